@@ -1,0 +1,142 @@
+"""Flags that several verbs have, and the configs that they make."""
+
+import dataclasses
+import fractions
+import os
+from typing import Any
+
+from absl import flags
+
+from tf_crobust import config
+from tf_crobust.errors import UserError
+from tf_crobust.threat import ThreatModel, resolve_threat
+
+
+class _Fraction(flags.ArgumentParser):
+    def parse(self, argument: str) -> float:
+        try:
+            top, slash, bottom = str(argument).partition("/")
+            return float(fractions.Fraction(top) / fractions.Fraction(bottom if slash else 1))
+        except (ValueError, ZeroDivisionError):
+            raise ValueError("expected a number such as 0.3 or 8/255") from None
+
+
+class _ImageSize(flags.ArgumentParser):
+    def parse(self, argument: str) -> tuple[int, int]:
+        sides = argument.lower().replace("×", "x").replace(",", "x").split("x")
+        if len(sides) > 2 or not all(side.strip().isdecimal() for side in sides):
+            raise ValueError("expected a side such as 32, or HEIGHTxWIDTH")
+        return int(sides[0]), int(sides[-1])
+
+
+class _Path(flags.ArgumentParser):
+    def parse(self, argument: str) -> str:
+        if not argument:
+            raise ValueError("expected a name or a path")
+        return os.path.expanduser(argument)  # Shells leave a ~ after = alone.
+
+
+class Flags(flags.FlagValues):
+    """One verb's flags. Each verb has its own set, as several give one name different meanings."""
+
+    def text(self, name: str, default: str | None, meaning: str) -> None:
+        self._define(_Path(), name, default, meaning)
+
+    def number(self, name: str, default: float | None, meaning: str) -> None:
+        self._define(_Fraction(), name, default, meaning)
+
+    def size(self, name: str, meaning: str) -> None:
+        self._define(_ImageSize(), name, None, meaning)
+
+    def integer(self, name: str, default: int | None, meaning: str, least: int | None = None) -> None:
+        flags.DEFINE_integer(name, default, meaning, least, flag_values=self, module_name="crobust")
+
+    def switch(self, name: str, default: bool | None, meaning: str) -> None:
+        flags.DEFINE_boolean(name, default, meaning, flag_values=self, module_name="crobust")
+
+    def choice(self, name: str, default: str, choices: tuple[str, ...], meaning: str) -> None:
+        flags.DEFINE_enum(name, default, choices, meaning, flag_values=self, module_name="crobust")
+
+    def listing(self, name: str, default: str | None, meaning: str) -> None:
+        flags.DEFINE_list(name, default, meaning, flag_values=self, module_name="crobust")
+
+    def require(self, *names: str) -> None:
+        for name in names:
+            if self[name].value is None:
+                raise UserError(f"--{name} is required: {self[name].help}")
+
+    def given_for(self, dataclass: Any) -> dict[str, Any]:
+        """The values, where set, of the flags named like the fields of a config."""
+        names = [field.name for field in dataclasses.fields(dataclass) if field.name in self]
+        return {name: self[name].value for name in names if self[name].value is not None}
+
+    def _define(self, parser: flags.ArgumentParser, name: str, default: Any, meaning: str) -> None:
+        flags.DEFINE(parser, name, default, meaning, self, flags.ArgumentSerializer(), "crobust")
+
+
+def define_data(values: Flags) -> None:
+    values.text("dataset", None, "A TFDS name, mnist_5k, an .npz file, or a folder of images.")
+    values.text("data_dir", None, "Where TFDS keeps its data sets.")
+    values.text("manual_dir", None, "Files that TFDS uses in place of downloads.")
+    values.size("image_size", "Resize image files and TFDS images to SIDE or HEIGHTxWIDTH.")
+    values.integer("channels", None, "Convert image files and TFDS images to 1 or 3 channels.")
+
+
+def define_threat(values: Flags) -> None:
+    values.number("epsilon", None, "The noise budget on a scale of 0 to 1, such as 0.3 or 8/255.")
+    values.number("max_rotation", None, "Degrees either way; 30 unless the model's run says.")
+    values.number("max_translation", None, "Pixels along each axis; 3 unless the model's run says.")
+    values.number("fill", None, "What a warp reads outside the image: 0 (black) to 1 (white).")
+
+
+def define_devices(values: Flags) -> None:
+    values.choice("strategy", "auto", config.STRATEGIES, "How to spread the work over devices.")
+    values.text("tpu", None, "The name or address of a remote TPU.")
+
+
+def define_training(values: Flags) -> None:
+    define_data(values)
+    define_threat(values)
+    define_devices(values)
+    values.text("output_dir", None, "The folder to write to. The same command resumes there.")
+    values.choice("defense", "all", config.DEFENSES, "What to train against.")
+    values.choice("recipe", "fast", config.RECIPES, "The source of every setting left unset.")
+    values.text(
+        "network",
+        None,
+        f"{', '.join(config.NETWORKS)}, wrn-DEPTH-WIDTH, a .keras file, or module:function.",
+    )
+    values.text("init_from", None, "A finished run or a .keras file to fine-tune.")
+    values.integer("epochs", None, "Passes over the training images.")
+    values.integer("batch_size", None, "Images per step, over all replicas.")
+    values.number("learning_rate", None, "The highest learning rate.")
+    values.number("weight_decay", None, "The coupled (L2) weight decay.")
+    values.integer("pgd_steps", None, "Steps of the search for noise.")
+    values.number("pgd_step_size", None, "The size of each of those steps.")
+    values.switch("random_crop", None, "Pad by 4 and crop at random; on for colour images.")
+    values.switch("random_flip", None, "Mirror at random; on for colour images.")
+    values.integer("train_examples", None, "Train on only this many images.")
+    values.integer("validation_examples", None, "Images held out of training: a tenth, up to 2000.")
+    values.choice("rt_candidates", "device", ("device", "pipeline"), "Where candidates are warped.")
+    values.choice("precision", "auto", config.PRECISIONS, "auto is bfloat16 where it is native.")
+    values.integer("seed", 0, "Decides the weights, the data order and every random draw.")
+    values.number("checkpoint_seconds", 300, "Save this often, as well as after each epoch.")
+
+
+def data_config(values: Flags) -> config.DataConfig:
+    return config.DataConfig(**values.given_for(config.DataConfig))
+
+
+def given_budgets(values: Flags) -> dict[str, float]:
+    """The threat flags that were set, already checked."""
+    budgets = values.given_for(ThreatModel)
+    ThreatModel(**{"epsilon": 0, **budgets})
+    return budgets
+
+
+def train_config(values: Flags) -> config.TrainConfig:
+    values.require("dataset")
+    threat = resolve_threat(given_budgets(values), values.dataset)
+    settings = config.TrainConfig(data_config(values), threat, **values.given_for(config.TrainConfig))
+    values.require("output_dir")
+    return settings

@@ -1,0 +1,31 @@
+"""Train a classifier against noise, warps or both. The same command resumes a stopped run."""
+
+from collections.abc import Callable
+
+from . import shared_flags
+from .program import run_program
+
+FLAGS = shared_flags.Flags()
+shared_flags.define_training(FLAGS)
+FLAGS.number("beta", 6.0, "The weight of robustness against clean accuracy.")
+
+
+def prepare() -> Callable[[], None]:
+    config = shared_flags.train_config(FLAGS)
+
+    def work() -> None:
+        from tf_crobust import hardware, training
+
+        strategy = hardware.get_strategy(FLAGS.strategy, FLAGS.tpu)
+        training.train(config, FLAGS.output_dir, strategy, FLAGS.checkpoint_seconds)
+        print(f"The model is in {FLAGS.output_dir}; `crobust evaluate --model` takes that folder.")
+
+    return work
+
+
+def run() -> None:
+    run_program(__doc__, FLAGS, prepare)
+
+
+if __name__ == "__main__":
+    run()

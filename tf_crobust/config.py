@@ -1,0 +1,196 @@
+"""The settings of each job. They check themselves, and import no TensorFlow."""
+
+import dataclasses
+import re
+
+from tf_crobust.errors import UserError, check_choice, check_range
+from tf_crobust.threat import THREATS, ThreatModel
+
+DEFENSES = ("natural", "linf", "rt", "union", "composition", "all")
+NETWORKS = ("small_cnn", "strided_cnn", "compact_resnet")
+WIDE_RESNET = re.compile(r"wrn[-_](\d+)[-_](\d+)", re.IGNORECASE)
+FACTORY = re.compile(r"[\w.]+:\w+")
+RECIPES = ("fast", "paper")
+PRECISIONS = ("auto", "float32", "bfloat16", "float16")
+STRATEGIES = ("auto", "mirrored", "multi_worker", "tpu")
+TUNERS = ("random", "grid", "bayesian", "hyperband")
+SPLITS = ("test", "validation")
+MAX_IMAGE_SIDE = 1024
+MAX_CLASSES = 10_000
+MAX_SEED = 2**31 - 2
+
+PAPER_ATTACKS = ("aaa", "pgd", "rt", "aaa_union_rt", "pgd_union_rt", "aaa_comp_rt", "pgd_comp_rt")
+# The threat that each attack stays within.
+ATTACK_THREATS = {
+    **dict.fromkeys(("pgd", "aaa", "apgd", "square"), "linf"),
+    **dict.fromkeys(("rt", "rt_refined"), "rt"),
+    **dict.fromkeys(("pgd_union_rt", "aaa_union_rt"), "union"),
+    **dict.fromkeys(
+        ("pgd_comp_rt", "aaa_comp_rt", "pgd_comp_rt_kl", "aaa_comp_rt_kl", "joint"), "composition"
+    ),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class DataConfig:
+    """Where the images come from.
+
+    Args:
+        dataset: a TFDS name or built folder, `mnist_5k`, an `.npz`, or a folder of images.
+        data_dir: where TFDS keeps its data sets.
+        manual_dir: files that TFDS uses in place of downloads.
+        image_size: (height, width) to resize to.
+        channels: 1 or 3, to convert images to.
+    """
+
+    dataset: str
+    data_dir: str | None = None
+    manual_dir: str | None = None
+    image_size: tuple[int, int] | None = None
+    channels: int | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dataset", str(self.dataset))
+        for side in self.image_size or ():
+            check_range("image_size", side, 1, MAX_IMAGE_SIDE)
+        if self.channels not in (None, 1, 3):
+            raise UserError(f"channels must be 1 or 3; got {self.channels}.")
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainConfig:
+    """One training run. The recipe fills each field that is None; see docs/training.md."""
+
+    data: DataConfig
+    threat: ThreatModel
+    defense: str = "all"
+    beta: float = 6.0
+    recipe: str = "fast"
+    network: str | None = None
+    init_from: str | None = None
+    epochs: int | None = None
+    batch_size: int | None = None
+    learning_rate: float | None = None
+    weight_decay: float | None = None
+    pgd_steps: int | None = None
+    pgd_step_size: float | None = None
+    random_crop: bool | None = None
+    random_flip: bool | None = None
+    train_examples: int | None = None
+    validation_examples: int | None = None
+    rt_candidates: str = "device"
+    precision: str = "auto"
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_choice("defense", self.defense, DEFENSES)
+        check_choice("recipe", self.recipe, RECIPES)
+        check_choice("precision", self.precision, PRECISIONS)
+        check_choice("rt_candidates", self.rt_candidates, ("device", "pipeline"))
+        for name in ("epochs", "batch_size", "pgd_steps", "train_examples"):
+            check_range(name, getattr(self, name), 1)
+        for name in ("beta", "learning_rate", "weight_decay", "validation_examples"):
+            check_range(name, getattr(self, name), 0)
+        check_range("pgd_step_size", self.pgd_step_size, 0, 1)
+        check_range("seed", self.seed, 0, MAX_SEED)
+        name = self.network
+        if name and not (
+            name in NETWORKS
+            or name.endswith(".keras")
+            or WIDE_RESNET.fullmatch(name)
+            or FACTORY.fullmatch(name)
+        ):
+            raise UserError(
+                f"network must be {', '.join(NETWORKS)}, wrn-DEPTH-WIDTH, a .keras file or "
+                f"module:function; got {name!r}."
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelConfig:
+    """How to call a model that was not made here.
+
+    Args:
+        input_range: 1 or 255, the value of white that the model expects.
+        input_mean: subtracted after that scaling; one value, or one per channel.
+        input_std: then divided by.
+        signature: which signature of a SavedModel to call.
+        output_key: which of several outputs holds the class scores.
+        channels_first: the model takes (N, C, H, W).
+    """
+
+    input_range: int | None = None
+    input_mean: tuple[float, ...] | None = None
+    input_std: tuple[float, ...] | None = None
+    signature: str | None = None
+    output_key: str | None = None
+    channels_first: bool = False
+
+    def __post_init__(self) -> None:
+        if self.input_range not in (None, 1, 255):
+            raise UserError(f"input_range must be 1 or 255; got {self.input_range}.")
+        for value in self.input_std or ():
+            check_range("input_std", value, 1e-6)
+
+
+@dataclasses.dataclass(frozen=True)
+class AttackConfig:
+    """Which attacks run and how hard; see docs/evaluation.md."""
+
+    attacks: tuple[str, ...] = ("standard",)
+    threats: tuple[str, ...] = THREATS
+    effort: float = 1.0
+    pgd_steps: int = 40
+    pgd_step_size: float | None = None
+    aaa_schedule: str = "auto"
+    eot_samples: int = 8
+    curves: tuple[str, ...] = ()
+    batch_size: int = 128
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for field, choices in (
+            ("attacks", ("standard", "paper", *ATTACK_THREATS)),
+            ("threats", THREATS),
+            ("curves", ("epsilon", "rotation")),
+        ):
+            given = getattr(self, field)
+            names = [given] if isinstance(given, str) else list(given)
+            if not names and field != "curves":
+                raise UserError(f"{field} is empty: name at least one of {', '.join(choices)}.")
+            for name in names:
+                check_choice(field, name, choices)
+            spelt_out = [n for name in names for n in (PAPER_ATTACKS if name == "paper" else [name])]
+            object.__setattr__(self, field, tuple(dict.fromkeys(spelt_out)))
+        check_choice("aaa_schedule", self.aaa_schedule, ("auto", "first", "second"))
+        check_range("effort", self.effort, 0.01, 100)
+        check_range("pgd_step_size", self.pgd_step_size, 1e-9, 1)
+        check_range("batch_size", self.batch_size, 1, 65_536)
+        check_range("seed", self.seed, 0, MAX_SEED)
+        for name in ("pgd_steps", "eot_samples"):
+            check_range(name, getattr(self, name), 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class TuneConfig:
+    """A search over β; see docs/tuning.md."""
+
+    tuner: str = "bayesian"
+    max_trials: int = 8
+    objective: str = "composition"
+    min_beta: float = 0.5
+    max_beta: float = 16.0
+    tune_learning_rate: bool = False
+    min_clean_accuracy: float = 0.0
+    num_examples: int = 500
+    effort: float = 1.0
+
+    def __post_init__(self) -> None:
+        check_choice("tuner", self.tuner, TUNERS)
+        check_choice("objective", self.objective, THREATS)
+        check_range("max_trials", self.max_trials, 1, 1000)
+        check_range("min_beta", self.min_beta, 1e-3)
+        check_range("max_beta", self.max_beta, self.min_beta)
+        check_range("min_clean_accuracy", self.min_clean_accuracy, 0, 1)
+        check_range("num_examples", self.num_examples, 1)
+        check_range("effort", self.effort, 0.01, 100)

@@ -1,0 +1,130 @@
+"""What every source provides: splits, held in memory if they fit and streamed if not."""
+
+import abc
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_crobust import files
+from tf_crobust.errors import UserError
+
+STREAM_ABOVE_BYTES = 1 << 30
+SHUFFLE_BUFFER_BYTES = 256 << 20
+MAX_EVALUATED_PIXELS = 1 << 30
+
+
+class Examples(abc.ABC):
+    """Labelled images that can be read in a seeded order."""
+
+    size: int
+    fingerprint: str
+
+    @abc.abstractmethod
+    def records(self, seed: int) -> tf.data.Dataset:
+        """One cheap handle per example, shuffled by `seed`."""
+
+    @abc.abstractmethod
+    def decode(self, records: Any) -> tuple[tf.Tensor, tf.Tensor]:
+        """The images and labels of a batch of handles."""
+
+
+class InMemory(Examples):
+    def __init__(self, images: np.ndarray, labels: np.ndarray) -> None:
+        self.size = len(labels)
+        self.fingerprint = files.fingerprint(images, labels)
+        with tf.device("CPU"):
+            self._images, self._labels = tf.constant(images), tf.constant(labels)
+
+    def records(self, seed: int) -> tf.data.Dataset:
+        return tf.data.Dataset.from_tensor_slices(np.random.RandomState(seed).permutation(self.size))
+
+    def decode(self, records: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return tf.gather(self._images, records), tf.gather(self._labels, records)
+
+
+@dataclasses.dataclass
+class Streamed(Examples):
+    """Read from disk in every epoch: shards in a seeded order, then a shuffle buffer."""
+
+    size: int
+    fingerprint: str
+    record_bytes: int
+    read_shards: Callable[[int], tf.data.Dataset]
+    decode_batch: Callable[[Any], tuple[tf.Tensor, tf.Tensor]]
+
+    def records(self, seed: int) -> tf.data.Dataset:
+        buffer = max(1, SHUFFLE_BUFFER_BYTES // self.record_bytes)
+        return self.read_shards(seed).shuffle(buffer, seed, reshuffle_each_iteration=False)
+
+    def decode(self, records: Any) -> tuple[tf.Tensor, tf.Tensor]:
+        return self.decode_batch(records)
+
+
+class Source(abc.ABC):
+    """A data set. `test` keeps the source's own order; `train` has one fixed, mixed order.
+
+    The validation split is the end of `train`, so it is the same for every seed, and never
+    touches the test set.
+    """
+
+    name: str
+    image_shape: tuple[int, ...]
+    num_classes: int
+    class_names: list[str] | None = None
+
+    @abc.abstractmethod
+    def size(self, split: str) -> int:
+        """How many examples `train` or `test` has; a missing split is refused."""
+
+    @abc.abstractmethod
+    def read(self, split: str, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        """Images and labels, in memory."""
+
+    def stream(self, stop: int) -> Examples:
+        """The first `stop` training examples, which are too many to hold in memory."""
+        return InMemory(*self.read("train", 0, stop))
+
+    def validation_size(self, wanted: int | None) -> int:
+        total = self.size("train")
+        if wanted is not None and wanted >= total:
+            raise UserError(f"--validation_examples={wanted} leaves none of {total} to train on.")
+        return min(total // 10, 2000) if wanted is None else wanted
+
+    def training(self, count: int | None, held_out: int) -> Examples:
+        stop = min(self.size("train") - held_out, count or math.inf)
+        if stop * math.prod(self.image_shape) > STREAM_ABOVE_BYTES:
+            return self.stream(int(stop))
+        return InMemory(*self.read("train", 0, int(stop)))
+
+    def first(
+        self, split: str, count: int | None, held_out: int | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The first `count` examples of `test` or `validation`; all of them for None."""
+        if split == "validation":
+            split, stop = "train", self.size("train")
+            start = stop - self.validation_size(held_out)
+        else:
+            start, stop = 0, self.size(split)
+        stop = min(stop, start + (count or stop))
+        if stop == start:
+            raise UserError(f"{self.name} has no examples in that split.")
+        check_evaluated_size(stop - start, self.image_shape)
+        return self.read(split, start, stop)
+
+
+def check_evaluated_size(count: int, image_shape: tuple[int, ...]) -> None:
+    most = MAX_EVALUATED_PIXELS // math.prod(image_shape)
+    if count > most:
+        raise UserError(
+            f"An evaluation holds at most {most} images of this size; got {count}. "
+            "Give --num_examples."
+        )
+
+
+def mixed_order(size: int) -> np.ndarray:
+    """The fixed order of a training split. RandomState's stream is frozen across NumPy releases."""
+    return np.random.RandomState(2210).permutation(size)

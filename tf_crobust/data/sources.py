@@ -1,0 +1,43 @@
+"""Tell from a name what kind of data set it is."""
+
+from collections.abc import Sequence
+
+from tf_crobust import files
+from tf_crobust.config import DataConfig
+from tf_crobust.data.examples import Source
+from tf_crobust.data.folder import FolderSource
+from tf_crobust.data.npz import open_mnist_5k, open_npz
+from tf_crobust.errors import UserError
+
+
+def open_source(
+    config: DataConfig,
+    split: str = "train",
+    class_names: Sequence[str] | None = None,
+    background: float = 0.0,
+) -> Source:
+    """Opens a data set.
+
+        images, labels = open_source(DataConfig("mnist_5k")).first("test", 100)
+
+    Args:
+        split: `train` or `test`, whichever must be there.
+        class_names: the classes of the model at hand, by which a folder is labelled.
+        background: what shows through transparent pixels.
+    """
+    name = config.dataset
+    if name == "mnist_5k":
+        return open_mnist_5k(config, split)
+    if name.lower().endswith(".npz"):
+        return open_npz(config, split)
+    if files.gfile.isdir(name):
+        if not files.gfile.exists(files.join(name, "dataset_info.json")):
+            return FolderSource(config, split, class_names, background)
+    elif files.gfile.exists(name):
+        raise UserError(f"{name} is not an .npz file or a folder: check --dataset.")
+    elif name.startswith((".", "/", "~")) or not files.is_local(name):
+        raise UserError(f"There is no file or folder at {name}: check --dataset.")
+
+    from tf_crobust.data.tfds import TfdsSource  # TFDS takes seconds to import.
+
+    return TfdsSource(config, background)

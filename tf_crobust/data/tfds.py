@@ -1,0 +1,144 @@
+"""Any image classification set of TensorFlow Datasets, by name or by its built folder."""
+
+import contextlib
+import io
+import logging
+import math
+import sys
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_datasets as tfds
+
+from tf_crobust import files
+from tf_crobust.config import DataConfig
+from tf_crobust.data.arrays import check_image_shape
+from tf_crobust.data.examples import Examples, Source, Streamed
+from tf_crobust.errors import UserError, first_line
+
+log = logging.getLogger(__name__)
+
+
+class TfdsSource(Source):
+    """TFDS has already mixed each split, by the hashes of its examples."""
+
+    def __init__(self, config: DataConfig, background: float) -> None:
+        self.name, self._background = config.dataset, background
+        self._builder = _prepared_builder(config)
+        info = self._builder.info
+        self._image_key = self._feature_key(tfds.features.Image, 0)
+        self._label_key = self._feature_key(tfds.features.ClassLabel, 1)
+        self._image, label = info.features[self._image_key], info.features[self._label_key]
+        self.class_names, self.num_classes = list(label.names), label.num_classes
+        size = config.image_size or self._image.shape[:2]
+        if None in size:
+            raise UserError(f"The images of {self.name} differ in size: give --image_size.")
+        check_image_shape(size, self.name)
+        self.image_shape = (*size, config.channels or (1 if self._image.shape[2] in (1, 2) else 3))
+
+    def size(self, split: str) -> int:
+        return int(self._builder.info.splits[self._own_name(split)].num_examples)
+
+    def read(self, split: str, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        images = np.empty((stop - start, *self.image_shape), np.uint8)
+        labels = np.empty(stop - start, np.int32)
+        records = self._records(f"{self._own_name(split)}[{start}:{stop}]", None)
+        batches = records.map(self._decode, tf.data.AUTOTUNE).batch(256).as_numpy_iterator()
+        for row, batch in zip(range(0, stop - start, 256), batches, strict=True):
+            images[row : row + 256], labels[row : row + 256] = batch
+        if labels.min() < 0:
+            raise UserError(f"The {split} split of {self.name} has no labels: use --split=validation.")
+        return images, labels
+
+    def stream(self, stop: int) -> Examples:
+        split = self._builder.info.splits["train"]
+
+        def decode(records: Any) -> tuple[tf.Tensor, tf.Tensor]:
+            return tf.map_fn(self._decode, records, fn_output_signature=(tf.uint8, tf.int32))
+
+        return Streamed(
+            stop,
+            files.fingerprint(self._builder.info.full_name, f"{stop} {split.num_bytes}"),
+            split.num_bytes // split.num_examples or math.prod(self.image_shape),
+            lambda seed: self._records(f"train[:{stop}]", seed),
+            decode,
+        )
+
+    def _own_name(self, split: str) -> str:
+        splits = self._builder.info.splits
+        for name in ("test", "validation") if split == "test" else (split,):
+            if name in splits:
+                return name
+        raise UserError(f"{self.name} has no {split} split, only {', '.join(splits)}.")
+
+    def _feature_key(self, kind: type, position: int) -> str:
+        info = self._builder.info
+        features = info.features if isinstance(info.features, tfds.features.FeaturesDict) else {}
+        keys = [key for key, feature in features.items() if isinstance(feature, kind)]
+        usual = [*(info.supervised_keys or ())[position : position + 1], ("image", "label")[position]]
+        for key in usual + (keys if len(keys) == 1 else []):
+            if key in keys:
+                return key
+        raise UserError(f"{self.name} is not an image classification set: it lacks one {kind.__name__}.")
+
+    def _records(self, split: str, seed: int | None) -> tf.data.Dataset:
+        # Without a seed, shards are read one by one, so that any slice keeps the source's order.
+        config = tfds.ReadConfig(
+            shuffle_seed=seed, interleave_cycle_length=1 if seed is None else 16, try_autocache=False
+        )
+        records = self._builder.as_dataset(
+            split=split,
+            shuffle_files=seed is not None,
+            read_config=config,
+            decoders={self._image_key: tfds.decode.SkipDecoding()},
+        )
+        return records.map(lambda record: {key: record[key] for key in self._keys})
+
+    @property
+    def _keys(self) -> tuple[str, str]:
+        return self._image_key, self._label_key
+
+    def _decode(self, record: dict[str, tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
+        image = self._image.decode_example(record[self._image_key])
+        if image.dtype != tf.uint8 or image.shape != self.image_shape:
+            image = self._convert(tf.image.convert_image_dtype(image, tf.float32))
+        return image, tf.cast(record[self._label_key], tf.int32)
+
+    def _convert(self, image: tf.Tensor) -> tf.Tensor:
+        height, width, channels = self.image_shape
+        count = tf.shape(image)[-1]
+        alpha = tf.where(count % 2 == 0, image[..., -1:], 1.0)
+        colour = tf.gather(image, tf.where(count < 3, [0, 0, 0], [0, 1, 2]), axis=-1)
+        colour = tf.ensure_shape(colour * alpha + self._background * (1 - alpha), [None, None, 3])
+        image = tf.image.rgb_to_grayscale(colour) if channels == 1 else colour
+        image = tf.image.resize(image, (height, width), antialias=True)
+        return tf.saturate_cast(tf.round(image * 255), tf.uint8)
+
+
+def _prepared_builder(config: DataConfig) -> Any:
+    # Else TFDS asks Google Cloud about every data set, even one that is already on disk.
+    tfds.core.utils.gcs_utils._is_gcs_disabled = True
+    if not sys.stderr.isatty():
+        tfds.disable_progress_bar()
+    try:
+        if files.gfile.isdir(config.dataset):
+            return tfds.builder_from_directory(config.dataset)
+        builder = tfds.builder(config.dataset, data_dir=config.data_dir)
+    except Exception as error:
+        raise UserError(
+            f"--dataset={config.dataset} is no file, folder or TFDS data set ({first_line(error)})."
+        ) from error
+    if builder.is_prepared():
+        return builder
+    log.info("Preparing %s in %s", config.dataset, builder.data_dir)
+    download = tfds.download.DownloadConfig(manual_dir=config.manual_dir, try_download_gcs=False)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            builder.download_and_prepare(download_config=download)
+    except Exception as error:
+        raise UserError(
+            f"TFDS could not download or prepare {config.dataset} ({first_line(error)}).\n"
+            "Put its files in --manual_dir, or use an .npz, a folder of images or mnist_5k."
+        ) from error
+    return builder

@@ -1,0 +1,269 @@
+"""The TRADES training step that all defences share."""
+
+import dataclasses
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_crobust import compat, files, hardware, losses, saving, warp
+from tf_crobust.config import MAX_SEED
+from tf_crobust.defenses.inputs import as_batch, as_pixels
+from tf_crobust.defenses.search import Batch, Search
+from tf_crobust.errors import UserError, check_range
+from tf_crobust.threat import ThreatModel
+
+_fold_in = tf.random.experimental.stateless_fold_in
+_NOISE, _TRANSFORMS, _LAYERS = range(3)
+
+
+class Defense(keras.Model):
+    """Trains `network` on mean CE(f(x), y) + β · mean KL(f(x) ‖ f(x')).
+
+        model = TradesAll(network, ThreatModel(0.3), beta=6.0)
+        model.compile(optimizer=keras.optimizers.Adam())
+        model.fit(images, labels, batch_size=128)
+
+    Args:
+        network: any Keras model from pixels in [0, 1] to logits.
+        threat: the budgets.
+        beta: the weight of the KL term.
+        pgd_steps: signed steps in the search for noise.
+        pgd_step_size: their size; by default 5/3 of ε shared among them.
+        rt_draws: random warps per image, of which the worst is kept.
+        epsilon_ramp_steps: updates over which ε grows from nothing.
+        weight_decay: coupled, as an L2 term on every trainable weight.
+        seed: with the step and the replica, it decides every random draw.
+    """
+
+    monitored_threat = "composition"
+    perturbs = True
+    uses_warps = True
+
+    def __init__(
+        self,
+        network: keras.Model,
+        threat: ThreatModel | None = None,
+        beta: float = 6.0,
+        pgd_steps: int = 10,
+        pgd_step_size: float | None = None,
+        rt_draws: int = 10,
+        epsilon_ramp_steps: int = 0,
+        weight_decay: float = 0.0,
+        seed: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        # Noise must reach the network in float32, whatever the global policy.
+        super().__init__(**{**kwargs, "dtype": "float32"})
+        if not isinstance(threat, ThreatModel) and (self.perturbs or threat is not None):
+            raise UserError(f"threat must be a ThreatModel; got {threat!r}.")
+        check_range("beta", beta, 0)
+        check_range("pgd_steps", pgd_steps, 1)
+        check_range("pgd_step_size", pgd_step_size, 0, 1)
+        check_range("rt_draws", rt_draws, 1)
+        check_range("epsilon_ramp_steps", epsilon_ramp_steps, 0)
+        check_range("weight_decay", weight_decay, 0)
+        check_range("seed", seed, 0, MAX_SEED)
+        self.num_classes = _count_logits(network)
+        self.network = network
+        self.threat = threat or ThreatModel(0, 0, 0)
+        self.has_threat = threat is not None
+        self.beta = float(beta)
+        self.pgd_steps = pgd_steps
+        default_size = self.threat.epsilon * min(1.0, 5 / 3 / pgd_steps)
+        self.pgd_step_size = default_size if pgd_step_size is None else pgd_step_size
+        self.rt_draws = rt_draws
+        self.epsilon_ramp_steps = epsilon_ramp_steps
+        self.weight_decay = weight_decay
+        self.seed = seed
+        self.seen_shape: tf.TensorShape | None = None
+        self.mean_loss = keras.metrics.Mean(name="loss")
+        self.mean_accuracy = keras.metrics.Mean(name="accuracy")
+        self.mean_robust_accuracy = keras.metrics.Mean(name="robust_accuracy")
+        self.built = network.built
+
+    def perturb(self, search: Search, batch: Batch, clean: tf.Tensor) -> tf.Tensor:
+        """x' for each image, given the clean logits in inference mode."""
+        raise NotImplementedError
+
+    def call(self, images: tf.Tensor, training: bool = False) -> tf.Tensor:
+        return self._logits(as_pixels(images), training)
+
+    def compile(self, optimizer: Any = "adam", **kwargs: Any) -> None:
+        """As Keras's, without a loss. A float16 network gets loss scaling."""
+        if kwargs.get("loss") is not None:
+            raise UserError("A defence has its own loss: call compile() without one.")
+        if set(map(str, kwargs.pop("metrics", None) or ())) - {"accuracy", "acc"}:
+            raise UserError("A defence reports its own metrics: call compile() without them.")
+        optimizer = keras.optimizers.get(optimizer)
+        if compat.computes_in_float16(self.network) and not hasattr(optimizer, "inner_optimizer"):
+            optimizer = keras.mixed_precision.LossScaleOptimizer(optimizer)
+        if kwargs.get("jit_compile", "auto") == "auto":
+            alone = self.distribute_strategy.num_replicas_in_sync == 1
+            kwargs["jit_compile"] = alone and hardware.wants_xla()
+        super().compile(optimizer=optimizer, **kwargs)
+
+    @property
+    def metrics(self) -> list[keras.metrics.Metric]:
+        return [self.mean_loss, self.mean_accuracy, self.mean_robust_accuracy]
+
+    def train_step(self, data: Any) -> dict[str, tf.Tensor]:
+        batch = self._as_batch(data)
+        figures = self.update(batch, self.optimizer.iterations, hardware.wants_xla())
+        self.mean_loss.update_state(figures["loss"])
+        self.mean_accuracy.update_state(figures["accuracy"])
+        return {"loss": self.mean_loss.result(), "accuracy": self.mean_accuracy.result()}
+
+    def test_step(self, data: Any) -> dict[str, tf.Tensor]:
+        """Clean cross-entropy and accuracy, and accuracy under a quick attack at the full budget."""
+        figures = self.monitor(self._as_batch(data))
+        tracked = [metric for metric in self.metrics if metric.name in figures]
+        for metric in tracked:
+            metric.update_state(figures[metric.name])
+        return {metric.name: metric.result() for metric in tracked}
+
+    def update(self, batch: Batch, step: tf.Tensor, xla: bool = False) -> dict[str, tf.Tensor]:
+        """One optimiser update on this replica's share. Returns per-example figures."""
+        context = tf.distribute.get_replica_context()
+        replicas = context.num_replicas_in_sync
+        size = tf.cast(tf.shape(batch.labels)[0], tf.float32)
+        global_size = context.all_reduce("sum", size) if replicas > 1 else size
+        # XLA cannot hold the exchange between replicas, so only what precedes it is compiled.
+        compute = tf.function(self.gradients, jit_compile=True) if xla else self.gradients
+        replica = tf.cast(context.replica_id_in_sync_group, tf.int32)
+        step = tf.cast(tf.convert_to_tensor(step), tf.int32)
+        gradients, figures = compute(batch, step, global_size, replica, replicas)
+        compat.apply_scaled_gradients(self.optimizer, gradients, self.network.trainable_weights)
+        if replicas > 1:
+            self._share_statistics(context)
+        return figures
+
+    def gradients(
+        self,
+        batch: Batch,
+        step: tf.Tensor,
+        global_size: tf.Tensor,
+        replica: tf.Tensor | int = 0,
+        replicas: int = 1,
+    ) -> tuple[list[tf.Tensor], dict[str, tf.Tensor]]:
+        """This replica's part of the (loss-scaled) weight gradients, and per-example figures."""
+        perturbed = self.adversarial(batch, step, replica, replicas) if self.perturbs else None
+        weights = self.network.trainable_weights
+        layer_seed = self._seed(_LAYERS, step, replica)
+        with compat.seeded_layers(self.network, layer_seed), tf.GradientTape() as tape:
+            clean = self._logits(batch.images, training=True)
+            loss = losses.cross_entropy(clean, batch.labels)
+            if perturbed is not None:
+                loss += self.beta * losses.kl_divergence(clean, self._logits(perturbed, True))
+            if batch.weights is not None:
+                loss *= batch.weights
+            penalty = sum(tf.cast(term, tf.float32) for term in self.network.losses)
+            if self.weight_decay:
+                penalty += self.weight_decay * tf.add_n([tf.nn.l2_loss(w) for w in weights])
+            total = tf.reduce_sum(loss) / global_size + penalty / replicas
+            scaled = compat.scale_loss(self.optimizer, total)
+        correct = tf.cast(losses.margin(clean, batch.labels) < 0, tf.float32)
+        return tape.gradient(scaled, weights), {"loss": loss, "accuracy": correct}
+
+    def adversarial(
+        self, batch: Batch, step: tf.Tensor | int, replica: tf.Tensor | int = 0, replicas: int = 1
+    ) -> tf.Tensor:
+        """The x' that training uses at `step`."""
+        share = 1.0
+        if self.epsilon_ramp_steps:
+            share = tf.minimum(1.0, tf.cast(step + 1, tf.float32) / self.epsilon_ramp_steps)
+        search = self._search(share, self._seed(_NOISE, step, replica), replica, replicas)
+        if self.uses_warps:
+            batch = self._with_transforms(batch, self._seed(_TRANSFORMS, step, replica))
+        perturbed = self.perturb(search, batch, self._logits(batch.images))
+        return tf.stop_gradient(tf.ensure_shape(perturbed, batch.images.shape))
+
+    def monitor(self, batch: Batch) -> dict[str, tf.Tensor]:
+        """Per-example validation figures."""
+        logits = self._logits(batch.images)
+        correct = losses.margin(logits, batch.labels) < 0
+        figures = {"loss": losses.cross_entropy(logits, batch.labels), "accuracy": correct}
+        if self.has_threat:
+            seed = self._seed(_TRANSFORMS, 0, 0)
+            batch = self._with_transforms(batch, seed)
+            standing = self._search(1.0, seed).survives(batch, self.monitored_threat)
+            figures["robust_accuracy"] = correct & standing
+        return {name: tf.cast(values, tf.float32) for name, values in figures.items()}
+
+    def export(self, filepath: files.PathLike) -> None:
+        """Writes the bare network as a float32 SavedModel that remembers the threat model."""
+        shape = getattr(self.network, "input_shape", None) or self.seen_shape
+        if shape is None:
+            raise UserError("The network's input shape is unknown: train it before exporting.")
+        threat = dataclasses.asdict(self.threat) if self.has_threat else None
+        record = {"format": 1, "settings": {"threat": threat}}
+        saving.export_saved_model(self.network, filepath, list(shape)[1:], record)
+
+    def get_config(self) -> dict[str, Any]:
+        plain = ("name", "beta", "pgd_steps", "pgd_step_size", "rt_draws", "epsilon_ramp_steps")
+        return {
+            "network": keras.saving.serialize_keras_object(self.network),
+            "threat": dataclasses.asdict(self.threat) if self.has_threat else None,
+            **{name: getattr(self, name) for name in (*plain, "weight_decay", "seed")},
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Defense":
+        network = keras.saving.deserialize_keras_object(config["network"])
+        threat = config["threat"] and ThreatModel(**config["threat"])
+        return cls(**{**config, "network": network, "threat": threat})
+
+    def _logits(self, images: tf.Tensor, training: bool = False) -> tf.Tensor:
+        return tf.cast(self.network(images, training=training), tf.float32)
+
+    def _as_batch(self, data: Any) -> Batch:
+        batch = as_batch(data, self.num_classes)
+        self.seen_shape = batch.images.shape
+        if not self.network.built:
+            with tf.init_scope():
+                self.network(tf.zeros([1, *batch.images.shape[1:]]))
+        return batch
+
+    def _seed(self, purpose: int, step: tf.Tensor | int, replica: tf.Tensor | int) -> tf.Tensor:
+        return _fold_in(_fold_in(tf.constant([self.seed, purpose]), step), replica)
+
+    def _search(
+        self, share: tf.Tensor | float, seed: tf.Tensor, replica: Any = 0, replicas: int = 1
+    ) -> Search:
+        epsilon, size = share * self.threat.epsilon, share * self.pgd_step_size
+        return Search(self._logits, self.threat, epsilon, size, self.pgd_steps, seed, replica, replicas)
+
+    def _with_transforms(self, batch: Batch, seed: tf.Tensor) -> Batch:
+        if batch.transforms is not None:
+            return batch
+        size = batch.images.shape[0] or tf.shape(batch.images)[0]
+        return batch._replace(transforms=warp.sample_transforms(self.threat, seed, size, self.rt_draws))
+
+    def _share_statistics(self, context: tf.distribute.ReplicaContext) -> None:
+        """Averages batch norm's statistics, so that one checkpoint describes every replica."""
+        statistics = [
+            variable
+            for layer in compat.all_layers(self.network)
+            if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
+            for variable in (layer.moving_mean, layer.moving_variance)
+        ]
+        if statistics:
+            means = context.all_reduce("mean", [tf.convert_to_tensor(v) for v in statistics])
+            for variable, mean in zip(statistics, means, strict=True):
+                variable.assign(mean)
+
+
+def _count_logits(network: keras.Model) -> int | None:
+    """The number of classes if the network knows it yet. Refuses one that gives no logits."""
+    if not isinstance(network, keras.Model):
+        raise UserError(f"network must be a Keras model; got {type(network).__name__}.")
+    last = network.layers[-1] if network.layers else None
+    activation = getattr(getattr(last, "activation", None), "__name__", "")
+    if isinstance(last, keras.layers.Softmax) or activation in ("softmax", "sigmoid"):
+        raise UserError(f"The network must return logits: remove the activation of {last}.")
+    shape = getattr(network, "output_shape", None)
+    if shape is None:
+        return None
+    if not isinstance(shape, tuple) or len(shape) != 2 or shape[1] < 2:
+        raise UserError(f"The network must return a logit per class, two or more; got {shape}.")
+    return shape[1]

@@ -1,0 +1,92 @@
+"""The compiled inner searches that find x' during training."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from tf_crobust import losses, steps, warp
+from tf_crobust.threat import ThreatModel
+
+# XLA makes the gather-based warp several times faster, on a CPU too.
+_compiled_warp = tf.function(warp.warp_many, jit_compile=True, autograph=False)
+
+
+class Batch(NamedTuple):
+    """One replica's share of a step. The RT candidates are drawn in the step if they are None."""
+
+    images: tf.Tensor
+    labels: tf.Tensor
+    transforms: tf.Tensor | None = None
+    warped: tf.Tensor | None = None
+    weights: tf.Tensor | None = None
+
+    def rows_from(self, start: tf.Tensor | int) -> "Batch":
+        return Batch(*(None if field is None else field[start:] for field in self))
+
+
+@dataclasses.dataclass(frozen=True)
+class Search:
+    """The searches of one step, with its budgets and its randomness."""
+
+    logits_of: Callable[[tf.Tensor], tf.Tensor]
+    threat: ThreatModel
+    epsilon: tf.Tensor | float
+    step_size: tf.Tensor | float
+    pgd_steps: int
+    seed: tf.Tensor
+    replica: tf.Tensor | int = 0
+    replicas: int = 1
+
+    def pgd(
+        self, start: tf.Tensor, centres: tf.Tensor, loss_of: Callable[[tf.Tensor], tf.Tensor]
+    ) -> tf.Tensor:
+        def step(points: tf.Tensor) -> list[tf.Tensor]:
+            _, [signs] = steps.ascent_signs(self.logits_of, loss_of, [points])
+            moved = steps.project(points + self.step_size * signs, centres, self.epsilon)
+            return [tf.ensure_shape(moved, start.shape)]
+
+        [points] = tf.while_loop(
+            lambda _: True, step, [start], maximum_iterations=self.pgd_steps, parallel_iterations=1
+        )
+        return points
+
+    def pgd_on_kl(self, centres: tf.Tensor, reference: tf.Tensor) -> tf.Tensor:
+        """Noise that moves the prediction away from `reference`, the logits at the centres."""
+        start = centres + 0.001 * tf.random.stateless_normal(tf.shape(centres), self.seed)
+        return self.pgd(start, centres, lambda logits: losses.kl_divergence(reference, logits))
+
+    def worst_warp(
+        self, batch: Batch, loss_of: Callable[[tf.Tensor], tf.Tensor]
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Each image's candidate of highest loss, and its logits. `loss_of` takes [N, K, classes]."""
+        warped = batch.warped
+        if warped is None:
+            warped = _compiled_warp(batch.images, batch.transforms, self.threat.fill)
+        # One pass per candidate keeps the activations at the size of a batch.
+        logits = tf.map_fn(self.logits_of, tf.transpose(warped, [1, 0, 2, 3, 4]), parallel_iterations=1)
+        logits = tf.transpose(logits, [1, 0, 2])
+        worst = tf.argmax(loss_of(logits), axis=1, output_type=tf.int32)
+        return tf.gather(warped, worst, batch_dims=1), tf.gather(logits, worst, batch_dims=1)
+
+    def worst_warp_by_kl(self, batch: Batch, clean: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return self.worst_warp(batch, lambda logits: losses.kl_divergence(clean[:, None], logits))
+
+    def survives(self, batch: Batch, threat: str) -> tf.Tensor:
+        """Which images a quick attack that knows the labels fails on: a monitor, not a verdict."""
+        labels = batch.labels
+
+        def survives_noise(centres: tf.Tensor) -> tf.Tensor:
+            points = self.pgd(centres, centres, lambda z: losses.log_odds_against(z, labels))
+            return losses.margin(self.logits_of(points), labels) < 0
+
+        if threat == "linf":
+            return survives_noise(batch.images)
+        warped, logits = self.worst_warp(batch, lambda z: losses.margin(z, labels[:, None]))
+        standing = losses.margin(logits, labels) < 0
+        if threat != "rt":
+            standing &= survives_noise(batch.images)
+        if threat == "composition":
+            standing &= survives_noise(warped)
+        return standing

@@ -1,0 +1,168 @@
+"""Atomic reads and writes through `tf.io.gfile`, so that any path may lie in a bucket."""
+
+import contextlib
+import csv
+import hashlib
+import io
+import json
+import os
+import tempfile
+import uuid
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_crobust.errors import UserError, first_line
+
+PathLike = str | os.PathLike[str]
+gfile = tf.io.gfile
+DRAFT_SUFFIX = ".draft"
+
+
+def join(folder: PathLike, *names: str) -> str:
+    return "/".join([os.fspath(folder).rstrip("/"), *names])
+
+
+def is_local(path: PathLike) -> bool:
+    return "://" not in os.fspath(path)
+
+
+def absolute(path: PathLike) -> str:
+    """The path as a record should hold it, to be found again from another folder."""
+    return os.path.abspath(path) if is_local(path) and os.path.exists(path) else os.fspath(path)
+
+
+def names_in(folder: PathLike) -> list[str]:
+    """The sorted entries of a folder that are not hidden; none if the folder is missing."""
+    names = gfile.listdir(folder) if gfile.isdir(folder) else []
+    return sorted(name.rstrip("/") for name in names if not name.startswith("."))
+
+
+def remove(path: PathLike) -> None:
+    if gfile.isdir(path):
+        gfile.rmtree(path)
+    elif gfile.exists(path):
+        gfile.remove(path)
+
+
+@contextlib.contextmanager
+def _draft_of(path: PathLike) -> Iterator[str]:
+    """A hidden name beside `path`, which is removed unless the caller renames it."""
+    folder, name = os.path.split(os.fspath(path).rstrip("/"))
+    draft = join(folder or ".", f".{name}.{uuid.uuid4().hex[:8]}{DRAFT_SUFFIX}")
+    try:
+        gfile.makedirs(folder or ".")
+        yield draft
+    except (OSError, tf.errors.OpError) as error:
+        raise UserError(
+            f"Cannot write {path}: {first_line(error).split('; ')[-1]}. "
+            "What was saved before is intact; mend that and run the same command again."
+        ) from error
+    finally:
+        remove(draft)
+
+
+def write_bytes(path: PathLike, content: bytes | str) -> None:
+    with _draft_of(path) as draft:
+        with gfile.GFile(draft, "wb") as file:
+            file.write(content)
+        gfile.rename(draft, path, overwrite=True)
+
+
+def read_bytes(path: PathLike) -> bytes:
+    if not gfile.exists(path) or gfile.isdir(path):
+        raise UserError(f"There is no file at {path}.")
+    with gfile.GFile(path, "rb") as file:
+        return file.read()
+
+
+@contextlib.contextmanager
+def staged(path: PathLike) -> Iterator[str]:
+    """A local name for a library to write a file or folder to; it then moves to `path` whole."""
+    with _draft_of(path) as draft, tempfile.TemporaryDirectory() as scratch:
+        local = os.path.join(scratch, os.path.basename(os.fspath(path).rstrip("/")))
+        yield local
+        if os.path.isfile(local):
+            gfile.copy(local, draft)
+            gfile.rename(draft, path, overwrite=True)
+            return
+        for folder, _, names in os.walk(local):
+            target = draft + folder.removeprefix(local)
+            gfile.makedirs(target)
+            for name in names:
+                gfile.copy(os.path.join(folder, name), join(target, name))
+        remove(path)
+        _rename_tree(draft, os.fspath(path).rstrip("/"))
+
+
+def _rename_tree(source: str, target: str) -> None:
+    if is_local(target):
+        gfile.rename(source, target)
+        return
+    # Object stores have no folders to rename.
+    gfile.makedirs(target)
+    for name in names_in(source):
+        move = _rename_tree if gfile.isdir(join(source, name)) else gfile.rename
+        move(join(source, name), join(target, name))
+
+
+def write_json(path: PathLike, value: Any) -> None:
+    write_bytes(path, json.dumps(value, indent=1, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def read_json(path: PathLike, newest_format: int = 1) -> dict[str, Any]:
+    """Reads one of our versioned records."""
+    try:
+        record = json.loads(read_bytes(path))
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise UserError(f"{path} is not valid JSON: {first_line(error)}.") from error
+    if not isinstance(record, dict) or not isinstance(record.get("format"), int):
+        raise UserError(f"{path} was not written by tf_crobust; choose another folder.")
+    check_format(path, record["format"], newest_format)
+    return record
+
+
+def check_format(path: PathLike, found: int, newest: int) -> None:
+    if found > newest:
+        raise UserError(f"{path} has format {found}, from a later release: upgrade tf_crobust.")
+
+
+def write_arrays(path: PathLike, arrays: Mapping[str, Any]) -> None:
+    buffer = io.BytesIO()
+    np.savez(buffer, **arrays)
+    write_bytes(path, buffer.getvalue())
+
+
+class DamagedFileError(UserError):
+    """An `.npz` that is cut short or fails its checksum."""
+
+
+def read_arrays(path: PathLike) -> dict[str, np.ndarray]:
+    content = io.BytesIO(read_bytes(path))
+    try:
+        return dict(np.load(content, allow_pickle=False))
+    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, OSError) as error:
+        raise DamagedFileError(f"{path} is damaged: {first_line(error)}.") from error
+
+
+def write_csv(path: PathLike, columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, columns, extrasaction="ignore", lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    write_bytes(path, text.getvalue())
+
+
+def fingerprint(*parts: np.ndarray | bytes | str) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, np.ndarray):
+            digest.update(f"{part.dtype}{part.shape}".encode())
+            digest.update(np.ascontiguousarray(part).data)
+        else:
+            digest.update(part.encode() if isinstance(part, str) else part)
+    return digest.hexdigest()[:32]

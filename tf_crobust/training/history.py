@@ -1,0 +1,29 @@
+"""`history.csv` and the TensorBoard log. Both are drawn from the checkpointed history."""
+
+import os
+from typing import Any
+
+import tensorflow as tf
+
+from tf_crobust import files
+
+CSV_FILE = "history.csv"
+LOG_FOLDER = "tensorboard"
+_SCALARS = ("loss", "accuracy", "val_loss", "val_accuracy", "val_robust_accuracy")
+
+
+def write(run_dir: files.PathLike, rows: list[dict[str, Any]]) -> None:
+    """Replaces both whole, so that a resumed run neither loses nor repeats a row."""
+    files.write_csv(files.join(run_dir, CSV_FILE), ("epoch", "step", *_SCALARS, "seconds"), rows)
+    # TensorBoard follows one file as it grows, so the name and the earlier bytes stay the same.
+    with (
+        files.staged(files.join(run_dir, LOG_FOLDER, "events.out.tfevents.0.crobust")) as local,
+        tf.io.TFRecordWriter(os.fspath(local)) as log,
+    ):
+        log.write(tf.compat.v1.Event(file_version="brain.Event:2").SerializeToString())
+        for row in rows:
+            event = tf.compat.v1.Event(step=row["step"], wall_time=row["time"])
+            for name in _SCALARS:
+                if name in row:
+                    event.summary.value.add(tag=name, simple_value=row[name])
+            log.write(event.SerializeToString())

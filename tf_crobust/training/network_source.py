@@ -1,0 +1,61 @@
+"""Make the network that a run names: one of ours, a `.keras` file, or a user's function."""
+
+import importlib
+import inspect
+import os
+import sys
+
+import keras
+import numpy as np
+
+from tf_crobust import compat, files, networks, saving
+from tf_crobust.config import FACTORY, WIDE_RESNET
+from tf_crobust.errors import UserError, first_line
+
+
+def make_network(
+    name: str, image_shape: tuple[int, ...], num_classes: int, dropout: float
+) -> keras.Model:
+    """A built float32 network, checked against the data."""
+    if name.endswith(".keras"):
+        network = saving.load_keras(name)
+    elif FACTORY.fullmatch(name):
+        network = _call_factory(name, image_shape, num_classes)
+    elif size := WIDE_RESNET.fullmatch(name):
+        network = networks.wide_resnet(image_shape, num_classes, *map(int, size.groups()))
+    elif name == "small_cnn":
+        network = networks.small_cnn(image_shape, num_classes, dropout)
+    else:
+        network = getattr(networks, name)(image_shape, num_classes)
+    try:
+        shape = tuple(network(np.zeros((1, *image_shape), np.float32)).shape)
+    except Exception as error:
+        raise UserError(
+            f"{name} cannot take images of shape {image_shape} ({first_line(error)}): "
+            "see --image_size and --channels."
+        ) from error
+    if len(shape) != 2 or shape[1] < num_classes:
+        raise UserError(f"{name} returns {shape[1:]} values, but the data has {num_classes} classes.")
+    return compat.with_precision(network, "float32")
+
+
+def keras_file_of(model: str) -> str:
+    """The `.keras` file that `--init_from` means."""
+    path = model if model.endswith(".keras") else files.join(model, saving.KERAS_FILE)
+    if not files.gfile.exists(path):
+        raise UserError(f"--init_from needs a .keras file or a finished run, and {path} is missing.")
+    return path
+
+
+def _call_factory(name: str, image_shape: tuple[int, ...], num_classes: int) -> keras.Model:
+    module, function = name.split(":")
+    if os.getcwd() not in sys.path:  # As under `python -m`, which an installed command is not.
+        sys.path.append(os.getcwd())
+    try:
+        factory = getattr(importlib.import_module(module), function)
+    except (ImportError, AttributeError) as error:
+        raise UserError(f"Cannot import --network={name}: {first_line(error)}.") from error
+    network = factory(image_shape, num_classes) if inspect.signature(factory).parameters else factory()
+    if not isinstance(network, keras.Model):
+        raise UserError(f"{name} must return a Keras model; got {type(network).__name__}.")
+    return network

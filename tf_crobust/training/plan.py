@@ -1,0 +1,148 @@
+"""From a config to everything that a run needs: its data, its settings and its model."""
+
+import dataclasses
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_crobust import __version__, compat, defenses, files, hardware, saving
+from tf_crobust.config import TrainConfig
+from tf_crobust.data import Examples, Pipeline, Source, open_source
+from tf_crobust.errors import UserError
+from tf_crobust.training import recipes
+from tf_crobust.training.network_source import keras_file_of, make_network
+
+_MONITORED_EXAMPLES = 256
+RT_DRAWS = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """A config with nothing left open, and its data."""
+
+    config: TrainConfig
+    strategy: tf.distribute.Strategy
+    source: Source
+    examples: Examples
+    monitored: tuple[np.ndarray, np.ndarray] | None
+
+    def with_settings(self, **changes: Any) -> "Plan":
+        return dataclasses.replace(self, config=dataclasses.replace(self.config, **changes))
+
+    @property
+    def pipeline(self) -> Pipeline:
+        config = self.config
+        assert config.batch_size is not None
+        return Pipeline(
+            self.examples,
+            config.threat,
+            config.batch_size,
+            config.seed,
+            bool(config.random_crop),
+            bool(config.random_flip),
+            RT_DRAWS if defenses.BY_NAME[config.defense].uses_warps else 0,
+            config.rt_candidates == "pipeline",
+        )
+
+    @property
+    def total_steps(self) -> int:
+        assert self.config.epochs is not None
+        return self.config.epochs * self.pipeline.steps_per_epoch
+
+    @property
+    def precision(self) -> str:
+        return hardware.resolve_precision(self.config.precision, self.strategy)
+
+    def record(self) -> dict[str, Any]:
+        """What `config.json` holds."""
+        return {
+            "format": 1,
+            "settings": dataclasses.asdict(self.config),
+            "data": {
+                "image_shape": self.source.image_shape,
+                "num_classes": self.source.num_classes,
+                "class_names": self.source.class_names,
+                "train_size": self.examples.size,
+                "data_fingerprint": self.examples.fingerprint,
+            },
+            "total_steps": self.total_steps,
+            "started_with": {
+                "tf_crobust": __version__,
+                "tensorflow": tf.__version__,
+                "keras": keras.__version__,
+                "precision": self.precision,
+                "replicas": self.strategy.num_replicas_in_sync,
+            },
+        }
+
+    def build_model(self) -> defenses.Defense:
+        """The compiled model at step 0, spread over the strategy's devices."""
+        config, shape = self.config, self.source.image_shape
+        keras.utils.set_random_seed(config.seed)
+        with self.strategy.scope():
+            network = self.new_network()
+            if config.init_from and keras_file_of(config.init_from) != config.network:
+                _copy_weights(keras_file_of(config.init_from), network)
+            model = self.wrap(compat.with_precision(network, self.precision))
+            schedule = recipes.learning_rate_schedule(config, shape[2] > 1, self.total_steps)
+            model.compile(recipes.make_optimizer(config, schedule))
+        return model
+
+    def new_network(self) -> keras.Model:
+        config, source = self.config, self.source
+        assert config.network is not None
+        dropout = recipes.dropout_rate(config)
+        return make_network(config.network, source.image_shape, source.num_classes, dropout)
+
+    def wrap(self, network: keras.Model) -> defenses.Defense:
+        config = self.config
+        assert config.pgd_steps is not None and config.weight_decay is not None
+        return defenses.BY_NAME[config.defense](
+            network,
+            config.threat,
+            beta=config.beta,
+            pgd_steps=config.pgd_steps,
+            pgd_step_size=config.pgd_step_size,
+            rt_draws=RT_DRAWS,
+            epsilon_ramp_steps=recipes.epsilon_ramp_steps(config, self.total_steps),
+            weight_decay=config.weight_decay,
+            seed=config.seed,
+        )
+
+
+def make_plan(config: TrainConfig, strategy: tf.distribute.Strategy | None = None) -> Plan:
+    """Loads the data and fills in the recipe."""
+    strategy = strategy or tf.distribute.get_strategy()
+    config = _with_absolute_paths(config)
+    source = open_source(config.data, "train", background=config.threat.fill)
+    if source.num_classes < 2:
+        raise UserError(f"{source.name} has one class; training needs two or more.")
+    held_out = source.validation_size(config.validation_examples)
+    examples = source.training(config.train_examples, held_out)
+    config = recipes.fill_in(config, source.image_shape, examples.size)
+    assert config.batch_size is not None
+    replicas = strategy.num_replicas_in_sync
+    batch_size = min(config.batch_size, examples.size - examples.size % replicas)
+    if batch_size % replicas or not batch_size:
+        raise UserError(f"--batch_size must be a multiple of the {replicas} replicas; got {batch_size}.")
+    config = dataclasses.replace(config, batch_size=batch_size, validation_examples=held_out)
+    monitored = source.first("validation", _MONITORED_EXAMPLES, held_out) if held_out else None
+    return Plan(config, strategy, source, examples, monitored)
+
+
+def _with_absolute_paths(config: TrainConfig) -> TrainConfig:
+    init_from = config.init_from and files.absolute(config.init_from)
+    network = config.network or (init_from and keras_file_of(init_from))
+    if network and network.endswith(".keras"):
+        network = files.absolute(network)
+    data = dataclasses.replace(config.data, dataset=files.absolute(config.data.dataset))
+    return dataclasses.replace(config, data=data, init_from=init_from, network=network)
+
+
+def _copy_weights(path: str, network: keras.Model) -> None:
+    weights = saving.load_keras(path).get_weights()
+    if [array.shape for array in weights] != [array.shape for array in network.get_weights()]:
+        raise UserError(f"The weights of {path} do not fit --network: leave that flag out.")
+    network.set_weights(weights)

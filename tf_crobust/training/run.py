@@ -1,0 +1,124 @@
+"""A run's folder: begin or resume it, and export from it."""
+
+import contextlib
+import logging
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_crobust import files, folders, hardware, saving
+from tf_crobust.config import DataConfig, TrainConfig
+from tf_crobust.defenses import Defense
+from tf_crobust.errors import UserError
+from tf_crobust.threat import ThreatModel
+from tf_crobust.training import checkpoints, history, recipes
+from tf_crobust.training.network_source import make_network
+from tf_crobust.training.plan import Plan, make_plan
+from tf_crobust.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+PRODUCTS = (
+    saving.RUN_RECORD,
+    saving.SAVED_MODEL,
+    saving.KERAS_FILE,
+    checkpoints.FOLDER,
+    history.CSV_FILE,
+    history.LOG_FOLDER,
+    "results.json",
+    "search.json",
+)
+# The data is known by its fingerprint, so it may move between one start and the next.
+MOVABLE_SETTINGS = ("dataset", "data_dir", "manual_dir")
+
+
+def train(
+    config: TrainConfig,
+    output_dir: files.PathLike,
+    strategy: tf.distribute.Strategy | None = None,
+    checkpoint_seconds: float = 300.0,
+) -> keras.Model:
+    """Trains, or resumes what `output_dir` holds, and exports. Returns the float32 network.
+
+    train(TrainConfig(DataConfig("mnist_5k"), ThreatModel(0.3), defense="all"), "runs/all")
+    """
+    plan = make_plan(config, strategy)
+    return run_plan(plan, plan.build_model(), output_dir, checkpoint_seconds)
+
+
+def run_plan(
+    plan: Plan,
+    model: Defense,
+    output_dir: files.PathLike,
+    checkpoint_seconds: float = 300.0,
+    stop_epoch: int | None = None,
+) -> keras.Model:
+    """As `train`. With `stop_epoch` it pauses there, on the schedule of the whole run."""
+    is_chief, record = hardware.is_chief(plan.strategy), plan.record()
+    with folders.locked(output_dir) if is_chief else contextlib.nullcontext():
+        begun = folders.holds_same_job(
+            output_dir, saving.RUN_RECORD, record, ("settings", "data"), PRODUCTS, MOVABLE_SETTINGS
+        )
+        if is_chief:
+            for subfolder in ("", checkpoints.FOLDER, history.LOG_FOLDER):
+                folders.sweep_drafts(files.join(output_dir, subfolder))
+            if not begun:
+                files.write_json(files.join(output_dir, saving.RUN_RECORD), record)
+        exported = files.join(output_dir, saving.KERAS_FILE)
+        trainer = Trainer(plan, model, output_dir, checkpoint_seconds)
+        trainer.restore()
+        if files.gfile.exists(exported):
+            if trainer.progress.step < plan.total_steps:  # Its checkpoints were cleared away.
+                return saving.load_keras(exported)
+            log.info("%s has already finished.", output_dir)
+        else:
+            log.info(_describe(plan))
+        per_epoch = plan.pipeline.steps_per_epoch
+        trainer.run_to(min(plan.total_steps, stop_epoch * per_epoch) if stop_epoch else plan.total_steps)
+        network = trainer.float32_model.network
+        if is_chief and trainer.progress.step == plan.total_steps and not files.gfile.exists(exported):
+            write_models(network, output_dir, record)
+        # A worker that left now would look to the others like a failure.
+        hardware.span_over_workers(plan.strategy, 0)
+        return network
+
+
+def export_run(run_dir: files.PathLike, output_dir: files.PathLike) -> int:
+    """Writes the latest checkpoint of a run, finished or not, as a SavedModel. Returns its step."""
+    if not files.gfile.exists(files.join(run_dir, saving.RUN_RECORD)):
+        raise UserError(f"{run_dir} is not a run's folder: it has no {saving.RUN_RECORD}.")
+    if files.names_in(output_dir):
+        raise UserError(f"{output_dir} is not empty: choose another --output_dir.")
+    record = files.read_json(files.join(run_dir, saving.RUN_RECORD))
+    checkpoint = checkpoints.load_latest(run_dir)
+    if checkpoint is None:
+        raise UserError(f"{run_dir} has no whole checkpoint yet.")
+    config, data = config_of(record), record["data"]
+    shape = tuple(data["image_shape"])
+    network = make_network(str(config.network), shape, data["num_classes"], recipes.dropout_rate(config))
+    network.set_weights(checkpoint.weights)
+    saving.export_saved_model(network, output_dir, shape, record)
+    return checkpoint.progress.step
+
+
+def config_of(record: dict[str, Any]) -> TrainConfig:
+    settings = record["settings"]
+    parts = {"data": DataConfig(**settings["data"]), "threat": ThreatModel(**settings["threat"])}
+    return TrainConfig(**{**settings, **parts})
+
+
+def write_models(network: keras.Model, folder: files.PathLike, record: dict[str, Any]) -> None:
+    """The `.keras` file comes last: it marks the run as finished."""
+    shape = record["data"]["image_shape"]
+    saving.export_saved_model(network, files.join(folder, saving.SAVED_MODEL), shape, record)
+    saving.save_keras(network, files.join(folder, saving.KERAS_FILE))
+
+
+def _describe(plan: Plan) -> str:
+    config = plan.config
+    return (
+        f"Defence {config.defense}, β = {config.beta:g}, {config.threat}; {config.network} in "
+        f"{plan.precision} on {plan.strategy.num_replicas_in_sync} device(s); "
+        f"{config.epochs} epoch(s) of {plan.examples.size:,} images"
+    )

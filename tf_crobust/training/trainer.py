@@ -1,0 +1,161 @@
+"""The step-indexed training loop.
+
+Keras's `fit` cannot start in mid-epoch, and fails under MultiWorkerMirroredStrategy.
+"""
+
+import functools
+import logging
+import math
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_crobust import compat, files, hardware
+from tf_crobust.data.arrays import as_unit
+from tf_crobust.defenses import Defense
+from tf_crobust.defenses.search import Batch
+from tf_crobust.errors import DivergedError, UserError
+from tf_crobust.interrupts import on_stop_signal
+from tf_crobust.progress import progress_bar
+from tf_crobust.training import checkpoints, history
+from tf_crobust.training.plan import Plan
+
+log = logging.getLogger(__name__)
+
+
+class Trainer:
+    """Takes a model from its latest checkpoint to a given step. Only the chief writes."""
+
+    def __init__(
+        self, plan: Plan, model: Defense, run_dir: files.PathLike, checkpoint_seconds: float
+    ) -> None:
+        self._plan, self._model, self._run_dir = plan, model, run_dir
+        self._strategy, self._pipeline = plan.strategy, plan.pipeline
+        self._is_chief = hardware.is_chief(plan.strategy)
+        self._checkpoint_seconds = checkpoint_seconds
+        self._saved_step = 0
+        self._saved_at = time.monotonic()
+        with plan.strategy.scope():
+            self._optimizer_state = compat.optimizer_variables(
+                model.optimizer, model.network.trainable_weights
+            )
+        self._step = tf.function(self._distributed_step)
+        # Validation and export use a float32 copy that no strategy spreads out.
+        self.float32_model = plan.wrap(plan.new_network())
+        self._monitor = tf.function(self.float32_model.monitor, reduce_retracing=True)
+        self.progress = checkpoints.Progress()
+
+    def restore(self) -> None:
+        if checkpoint := checkpoints.load_latest(self._run_dir):
+            if len(checkpoint.optimizer) != len(self._optimizer_state):
+                raise UserError(f"{self._run_dir} was begun under another Keras: resume it there.")
+            self._model.network.set_weights(checkpoint.weights)
+            for variable, value in zip(self._optimizer_state, checkpoint.optimizer, strict=True):
+                variable.assign(value)
+            self.progress = checkpoint.progress
+            self._saved_step = self.progress.step
+            if self._is_chief:
+                history.write(self._run_dir, self.progress.history)
+        earliest, latest = hardware.span_over_workers(self._strategy, self.progress.step)
+        if earliest != latest:
+            raise UserError("To resume, every worker must see the same --output_dir.")
+
+    def run_to(self, last_step: int) -> None:
+        """Trains, and leaves the weights in `float32_model`. Saves first if told to stop."""
+        progress, stop = self.progress, threading.Event()
+        if 0 < progress.step < last_step:
+            log.info("Resuming from step %d", progress.step)
+        shown = self._is_chief and progress.step < last_step
+        bar = progress_bar(shown, desc="Training", total=last_step, initial=progress.step)
+        with on_stop_signal(stop.set), bar:
+            for batch in self._batches(last_step):
+                began = time.monotonic()
+                due = began - self._saved_at >= self._checkpoint_seconds
+                sums = self._step(batch, tf.constant(progress.step), np.float32([due, stop.is_set()]))
+                loss, accuracy, any_due, any_stop = sums.numpy().tolist()
+                self._count(loss, accuracy, time.monotonic() - began)
+                bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
+                bar.update()
+                if progress.step % self._pipeline.steps_per_epoch == 0:
+                    self._end_epoch()
+                elif any_due or any_stop:
+                    self._save()
+                if any_stop:
+                    raise KeyboardInterrupt(f"Saved step {progress.step}.")
+        self.float32_model.network.set_weights(self._model.network.get_weights())
+
+    def _batches(self, last_step: int) -> Iterator[Any]:
+        while self.progress.step < last_step:
+            epoch = functools.partial(self._pipeline.rest_of_epoch, self.progress.step)
+            batches = iter(self._strategy.distribute_datasets_from_function(epoch))
+            per_epoch = self._pipeline.steps_per_epoch
+            for _ in range(per_epoch - self.progress.step % per_epoch):
+                yield next(batches)
+
+    def _distributed_step(self, batch: Any, step: tf.Tensor, requests: tf.Tensor) -> tf.Tensor:
+        """Mean loss and accuracy, and the workers' requests summed, so that all act together."""
+
+        def on_replica(batch: dict[str, tf.Tensor], step: tf.Tensor, requests: tf.Tensor) -> tf.Tensor:
+            figures = self._model.update(Batch(**batch), step, hardware.wants_xla())
+            sums = tf.reduce_sum([figures["loss"], figures["accuracy"]], axis=1)
+            return tf.concat([sums / self._pipeline.batch_size, requests], axis=0)
+
+        results = self._strategy.run(on_replica, (batch, step, requests))
+        return self._strategy.reduce("sum", results, axis=None)
+
+    def _count(self, loss: float, accuracy: float, seconds: float) -> None:
+        progress = self.progress
+        if not math.isfinite(loss):
+            raise self._diverged("The loss")
+        progress.step += 1
+        progress.seconds += seconds
+        for name, value in (("loss", loss), ("accuracy", accuracy)):
+            progress.epoch_sums[name] = progress.epoch_sums.get(name, 0.0) + value
+
+    def _end_epoch(self) -> None:
+        progress, per_epoch = self.progress, self._pipeline.steps_per_epoch
+        figures = {name: total / per_epoch for name, total in progress.epoch_sums.items()}
+        figures |= self._validate()
+        epoch = progress.step // per_epoch
+        clock = {"seconds": round(progress.seconds, 1), "time": time.time()}
+        progress.history.append({"epoch": epoch, "step": progress.step, **figures, **clock})
+        progress.epoch_sums = {}
+        self._save()
+        if self._is_chief:
+            history.write(self._run_dir, progress.history)
+            shown = ", ".join(f"{name} {value:.3f}" for name, value in figures.items())
+            log.info("Epoch %d/%s: %s", epoch, self._plan.config.epochs, shown)
+
+    def _validate(self) -> dict[str, float]:
+        weights = self._model.network.get_weights()  # Under Keras 2 all workers must take part.
+        if self._plan.monitored is None or not self._is_chief:
+            return {}
+        self.float32_model.network.set_weights(weights)
+        batches = tf.data.Dataset.from_tensor_slices(
+            (as_unit(self._plan.monitored[0]), self._plan.monitored[1])
+        ).batch(64)
+        parts = [self._monitor(Batch(images, labels)) for images, labels in batches]
+        return {
+            f"val_{name}": float(np.concatenate([part[name] for part in parts]).mean())
+            for name in ("loss", "accuracy", "robust_accuracy")
+        }
+
+    def _save(self) -> None:
+        weights = self._model.network.get_weights()
+        state = [np.asarray(variable.numpy()) for variable in self._optimizer_state]
+        if not all(np.isfinite(array).all() for array in weights):
+            raise self._diverged("A weight")
+        if self._is_chief:
+            checkpoints.save(self._run_dir, checkpoints.Checkpoint(self.progress, weights, state))
+        self._saved_step, self._saved_at = self.progress.step, time.monotonic()
+
+    def _diverged(self, what: str) -> DivergedError:
+        kept = f"step {self._saved_step} is kept" if self._saved_step else "none was saved"
+        return DivergedError(
+            f"{what} is not finite (NaN) at step {self.progress.step}; of good checkpoints, {kept}. "
+            "Try a lower --learning_rate or --beta in a new --output_dir."
+        )
