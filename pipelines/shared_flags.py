@@ -48,7 +48,9 @@ class Flags(flags.FlagValues):
     def size(self, name: str, meaning: str) -> None:
         self._define(_ImageSize(), name, None, meaning)
 
-    def integer(self, name: str, default: int | None, meaning: str, least: int | None = None) -> None:
+    def integer(
+        self, name: str, default: int | None, meaning: str, least: int | None = None
+    ) -> None:
         flags.DEFINE_integer(name, default, meaning, least, flag_values=self, module_name="crobust")
 
     def switch(self, name: str, default: bool | None, meaning: str) -> None:
@@ -137,6 +139,8 @@ def given_budgets(values: Flags) -> dict[str, float]:
 def train_config(values: Flags) -> config.TrainConfig:
     values.require("dataset")
     threat = resolve_threat(given_budgets(values), values.dataset)
-    settings = config.TrainConfig(data_config(values), threat, **values.given_for(config.TrainConfig))
+    settings = config.TrainConfig(
+        data_config(values), threat, **values.given_for(config.TrainConfig)
+    )
     values.require("output_dir")
     return settings

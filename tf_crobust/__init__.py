@@ -1,13 +1,13 @@
 """Train image classifiers against l-infinity noise, rotation and translation, and measure them.
 
-    import tf_crobust as cr
+import tf_crobust as cr
 
-    threat = cr.ThreatModel(epsilon=0.3, max_rotation=30, max_translation=3)
-    model = cr.TradesAll(cr.networks.small_cnn((28, 28, 1), 10), threat, beta=6.0)
-    model.compile(optimizer=keras.optimizers.Adam())
-    model.fit(images, labels, batch_size=128)
-    model.export("run/saved_model")
-    cr.evaluate("run/saved_model", images, labels, threat).robust_accuracy
+threat = cr.ThreatModel(epsilon=0.3, max_rotation=30, max_translation=3)
+model = cr.TradesAll(cr.networks.small_cnn((28, 28, 1), 10), threat, beta=6.0)
+model.compile(optimizer=keras.optimizers.Adam())
+model.fit(images, labels, batch_size=128)
+model.export("run/saved_model")
+cr.evaluate("run/saved_model", images, labels, threat).robust_accuracy
 """
 
 import importlib

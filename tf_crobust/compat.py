@@ -42,7 +42,9 @@ def with_precision(network: keras.Model, precision: str) -> keras.Model:
     body = "float32" if precision == "float32" else f"mixed_{precision}"
     layers = [layer for layer in network.layers if not isinstance(layer, keras.layers.InputLayer)]
     head = max((place for place, layer in enumerate(layers) if layer.weights), default=0)
-    policies = {layer.name: body if place < head else "float32" for place, layer in enumerate(layers)}
+    policies = {
+        layer.name: body if place < head else "float32" for place, layer in enumerate(layers)
+    }
     if KERAS_3 or precision == "float32":
         _set_policy(network, "float32")
         for layer in layers:

@@ -160,7 +160,9 @@ class AttackConfig:
                 raise UserError(f"{field} is empty: name at least one of {', '.join(choices)}.")
             for name in names:
                 check_choice(field, name, choices)
-            spelt_out = [n for name in names for n in (PAPER_ATTACKS if name == "paper" else [name])]
+            spelt_out = [
+                n for name in names for n in (PAPER_ATTACKS if name == "paper" else [name])
+            ]
             object.__setattr__(self, field, tuple(dict.fromkeys(spelt_out)))
         check_choice("aaa_schedule", self.aaa_schedule, ("auto", "first", "second"))
         check_range("effort", self.effort, 0.01, 100)

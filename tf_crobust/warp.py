@@ -77,7 +77,9 @@ def warp_on_host(images: tf.Tensor, transforms: tf.Tensor, fill: float = 0.0) ->
 
 def has_addons() -> bool:
     """Whether tensorflow-addons is installed beside a TensorFlow that it can run on."""
-    return tf.__version__.startswith("2.15.") and bool(importlib.util.find_spec("tensorflow_addons"))
+    return tf.__version__.startswith("2.15.") and bool(
+        importlib.util.find_spec("tensorflow_addons")
+    )
 
 
 def _projective_matrices(transforms: tf.Tensor, height: int, width: int) -> tf.Tensor:

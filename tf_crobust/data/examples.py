@@ -40,7 +40,9 @@ class InMemory(Examples):
             self._images, self._labels = tf.constant(images), tf.constant(labels)
 
     def records(self, seed: int) -> tf.data.Dataset:
-        return tf.data.Dataset.from_tensor_slices(np.random.RandomState(seed).permutation(self.size))
+        return tf.data.Dataset.from_tensor_slices(
+            np.random.RandomState(seed).permutation(self.size)
+        )
 
     def decode(self, records: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         return tf.gather(self._images, records), tf.gather(self._labels, records)

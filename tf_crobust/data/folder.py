@@ -126,7 +126,9 @@ class FolderSource(Source):
                 f"{root} has a class {unknown[0]!r}, which is not among "
                 f"{', '.join(list(label_of)[:12])}: rename or remove that folder."
             )
-        pairs = [(path, label) for name, label in label_of.items() for path in by_class.get(name, ())]
+        pairs = [
+            (path, label) for name, label in label_of.items() for path in by_class.get(name, ())
+        ]
         if split == "train":
             pairs = [pairs[row] for row in mixed_order(len(pairs))]
         return [path for path, _ in pairs], np.array([label for _, label in pairs], np.int32)

@@ -74,7 +74,9 @@ def open_npz(config: DataConfig, split: str) -> ArraySource:
             ) from error
 
     with opened() as archive:
-        members = {member.filename.removesuffix(".npy").lower(): member for member in archive.filelist}
+        members = {
+            member.filename.removesuffix(".npy").lower(): member for member in archive.filelist
+        }
 
     def load(key: str) -> np.ndarray:
         if members[key].file_size > MAX_ARRAY_BYTES:

@@ -48,7 +48,9 @@ class TfdsSource(Source):
         for row, batch in zip(range(0, stop - start, 256), batches, strict=True):
             images[row : row + 256], labels[row : row + 256] = batch
         if labels.min() < 0:
-            raise UserError(f"The {split} split of {self.name} has no labels: use --split=validation.")
+            raise UserError(
+                f"The {split} split of {self.name} has no labels: use --split=validation."
+            )
         return images, labels
 
     def stream(self, stop: int) -> Examples:
@@ -76,16 +78,23 @@ class TfdsSource(Source):
         info = self._builder.info
         features = info.features if isinstance(info.features, tfds.features.FeaturesDict) else {}
         keys = [key for key, feature in features.items() if isinstance(feature, kind)]
-        usual = [*(info.supervised_keys or ())[position : position + 1], ("image", "label")[position]]
+        usual = [
+            *(info.supervised_keys or ())[position : position + 1],
+            ("image", "label")[position],
+        ]
         for key in usual + (keys if len(keys) == 1 else []):
             if key in keys:
                 return key
-        raise UserError(f"{self.name} is not an image classification set: it lacks one {kind.__name__}.")
+        raise UserError(
+            f"{self.name} is not an image classification set: it lacks one {kind.__name__}."
+        )
 
     def _records(self, split: str, seed: int | None) -> tf.data.Dataset:
         # Without a seed, shards are read one by one, so that any slice keeps the source's order.
         config = tfds.ReadConfig(
-            shuffle_seed=seed, interleave_cycle_length=1 if seed is None else 16, try_autocache=False
+            shuffle_seed=seed,
+            interleave_cycle_length=1 if seed is None else 16,
+            try_autocache=False,
         )
         records = self._builder.as_dataset(
             split=split,

@@ -231,13 +231,17 @@ class Defense(keras.Model):
         self, share: tf.Tensor | float, seed: tf.Tensor, replica: Any = 0, replicas: int = 1
     ) -> Search:
         epsilon, size = share * self.threat.epsilon, share * self.pgd_step_size
-        return Search(self._logits, self.threat, epsilon, size, self.pgd_steps, seed, replica, replicas)
+        return Search(
+            self._logits, self.threat, epsilon, size, self.pgd_steps, seed, replica, replicas
+        )
 
     def _with_transforms(self, batch: Batch, seed: tf.Tensor) -> Batch:
         if batch.transforms is not None:
             return batch
         size = batch.images.shape[0] or tf.shape(batch.images)[0]
-        return batch._replace(transforms=warp.sample_transforms(self.threat, seed, size, self.rt_draws))
+        return batch._replace(
+            transforms=warp.sample_transforms(self.threat, seed, size, self.rt_draws)
+        )
 
     def _share_statistics(self, context: tf.distribute.ReplicaContext) -> None:
         """Averages batch norm's statistics, so that one checkpoint describes every replica."""

@@ -65,7 +65,9 @@ class Search:
         if warped is None:
             warped = _compiled_warp(batch.images, batch.transforms, self.threat.fill)
         # One pass per candidate keeps the activations at the size of a batch.
-        logits = tf.map_fn(self.logits_of, tf.transpose(warped, [1, 0, 2, 3, 4]), parallel_iterations=1)
+        logits = tf.map_fn(
+            self.logits_of, tf.transpose(warped, [1, 0, 2, 3, 4]), parallel_iterations=1
+        )
         logits = tf.transpose(logits, [1, 0, 2])
         worst = tf.argmax(loss_of(logits), axis=1, output_type=tf.int32)
         return tf.gather(warped, worst, batch_dims=1), tf.gather(logits, worst, batch_dims=1)

@@ -17,7 +17,9 @@ def small_cnn(input_shape: Sequence[int], num_classes: int, dropout: float = 0.5
         raise UserError(f"small_cnn needs images of 16×16 or more; got {tuple(input_shape)}.")
     hidden = images = keras.Input(tuple(input_shape))
     for filters in (32, 64):
-        hidden = layers.Conv2D(filters, 3, activation="relu", kernel_initializer="he_normal")(hidden)
+        hidden = layers.Conv2D(filters, 3, activation="relu", kernel_initializer="he_normal")(
+            hidden
+        )
         hidden = layers.Conv2D(filters, 3, kernel_initializer="he_normal")(hidden)
         # ReLU commutes with the maximum, and after it has a quarter of the pixels to do.
         hidden = layers.ReLU()(layers.MaxPooling2D()(hidden))
@@ -37,4 +39,6 @@ def strided_cnn(input_shape: Sequence[int], num_classes: int) -> keras.Model:
             filters, kernel, 2, "same", activation="relu", kernel_initializer="he_normal"
         )(hidden)
     hidden = layers.Dense(128, activation="relu")(layers.Flatten()(hidden))
-    return keras.Model(images, layers.Dense(num_classes, dtype="float32")(hidden), name="strided_cnn")
+    return keras.Model(
+        images, layers.Dense(num_classes, dtype="float32")(hidden), name="strided_cnn"
+    )

@@ -35,7 +35,9 @@ def make_network(
             "see --image_size and --channels."
         ) from error
     if len(shape) != 2 or shape[1] < num_classes:
-        raise UserError(f"{name} returns {shape[1:]} values, but the data has {num_classes} classes.")
+        raise UserError(
+            f"{name} returns {shape[1:]} values, but the data has {num_classes} classes."
+        )
     return compat.with_precision(network, "float32")
 
 
@@ -43,7 +45,9 @@ def keras_file_of(model: str) -> str:
     """The `.keras` file that `--init_from` means."""
     path = model if model.endswith(".keras") else files.join(model, saving.KERAS_FILE)
     if not files.gfile.exists(path):
-        raise UserError(f"--init_from needs a .keras file or a finished run, and {path} is missing.")
+        raise UserError(
+            f"--init_from needs a .keras file or a finished run, and {path} is missing."
+        )
     return path
 
 
@@ -55,7 +59,9 @@ def _call_factory(name: str, image_shape: tuple[int, ...], num_classes: int) -> 
         factory = getattr(importlib.import_module(module), function)
     except (ImportError, AttributeError) as error:
         raise UserError(f"Cannot import --network={name}: {first_line(error)}.") from error
-    network = factory(image_shape, num_classes) if inspect.signature(factory).parameters else factory()
+    network = (
+        factory(image_shape, num_classes) if inspect.signature(factory).parameters else factory()
+    )
     if not isinstance(network, keras.Model):
         raise UserError(f"{name} must return a Keras model; got {type(network).__name__}.")
     return network

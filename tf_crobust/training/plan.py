@@ -126,7 +126,9 @@ def make_plan(config: TrainConfig, strategy: tf.distribute.Strategy | None = Non
     replicas = strategy.num_replicas_in_sync
     batch_size = min(config.batch_size, examples.size - examples.size % replicas)
     if batch_size % replicas or not batch_size:
-        raise UserError(f"--batch_size must be a multiple of the {replicas} replicas; got {batch_size}.")
+        raise UserError(
+            f"--batch_size must be a multiple of the {replicas} replicas; got {batch_size}."
+        )
     config = dataclasses.replace(config, batch_size=batch_size, validation_examples=held_out)
     monitored = source.first("validation", _MONITORED_EXAMPLES, held_out) if held_out else None
     return Plan(config, strategy, source, examples, monitored)

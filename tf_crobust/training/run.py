@@ -75,9 +75,15 @@ def run_plan(
         else:
             log.info(_describe(plan))
         per_epoch = plan.pipeline.steps_per_epoch
-        trainer.run_to(min(plan.total_steps, stop_epoch * per_epoch) if stop_epoch else plan.total_steps)
+        trainer.run_to(
+            min(plan.total_steps, stop_epoch * per_epoch) if stop_epoch else plan.total_steps
+        )
         network = trainer.float32_model.network
-        if is_chief and trainer.progress.step == plan.total_steps and not files.gfile.exists(exported):
+        if (
+            is_chief
+            and trainer.progress.step == plan.total_steps
+            and not files.gfile.exists(exported)
+        ):
             write_models(network, output_dir, record)
         # A worker that left now would look to the others like a failure.
         hardware.span_over_workers(plan.strategy, 0)
@@ -96,7 +102,9 @@ def export_run(run_dir: files.PathLike, output_dir: files.PathLike) -> int:
         raise UserError(f"{run_dir} has no whole checkpoint yet.")
     config, data = config_of(record), record["data"]
     shape = tuple(data["image_shape"])
-    network = make_network(str(config.network), shape, data["num_classes"], recipes.dropout_rate(config))
+    network = make_network(
+        str(config.network), shape, data["num_classes"], recipes.dropout_rate(config)
+    )
     network.set_weights(checkpoint.weights)
     saving.export_saved_model(network, output_dir, shape, record)
     return checkpoint.progress.step

@@ -75,7 +75,9 @@ class Trainer:
             for batch in self._batches(last_step):
                 began = time.monotonic()
                 due = began - self._saved_at >= self._checkpoint_seconds
-                sums = self._step(batch, tf.constant(progress.step), np.float32([due, stop.is_set()]))
+                sums = self._step(
+                    batch, tf.constant(progress.step), np.float32([due, stop.is_set()])
+                )
                 loss, accuracy, any_due, any_stop = sums.numpy().tolist()
                 self._count(loss, accuracy, time.monotonic() - began)
                 bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
@@ -99,7 +101,9 @@ class Trainer:
     def _distributed_step(self, batch: Any, step: tf.Tensor, requests: tf.Tensor) -> tf.Tensor:
         """Mean loss and accuracy, and the workers' requests summed, so that all act together."""
 
-        def on_replica(batch: dict[str, tf.Tensor], step: tf.Tensor, requests: tf.Tensor) -> tf.Tensor:
+        def on_replica(
+            batch: dict[str, tf.Tensor], step: tf.Tensor, requests: tf.Tensor
+        ) -> tf.Tensor:
             figures = self._model.update(Batch(**batch), step, hardware.wants_xla())
             sums = tf.reduce_sum([figures["loss"], figures["accuracy"]], axis=1)
             return tf.concat([sums / self._pipeline.batch_size, requests], axis=0)
