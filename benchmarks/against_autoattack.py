@@ -1,14 +1,13 @@
 """The l-infinity verdict of `standard` beside AutoAttack's, on the TRADES authors' MNIST model."""
 
-import argparse
 import time
 from typing import Any
 
 import numpy as np
 
-from benchmarks.record import RESULTS, Record
-
-EPSILON = 0.3
+import tf_crobust as cr
+from benchmarks.published_model import THREAT, load_published, published_parser
+from benchmarks.record import Record
 
 
 def autoattack(weights: str, images: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
@@ -23,7 +22,7 @@ def autoattack(weights: str, images: np.ndarray, labels: np.ndarray) -> dict[str
     clean = torch.from_numpy(images[:, None] / np.float32(255))
     truth = torch.from_numpy(labels).long()
     start = time.perf_counter()
-    attack = AutoAttack(model, eps=EPSILON, seed=0)
+    attack = AutoAttack(model, eps=THREAT.epsilon, seed=0)
     adversarial = attack.run_standard_evaluation(clean, truth, batch_size=125)[0]
     seconds = time.perf_counter() - start
     robust = (model(adversarial).argmax(1) == truth).numpy()
@@ -31,14 +30,11 @@ def autoattack(weights: str, images: np.ndarray, labels: np.ndarray) -> dict[str
 
 
 def standard(weights: str, images: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
-    import tf_crobust as cr
-    from benchmarks.published_model import load_published
-
     model = load_published(weights)
     start = time.perf_counter()
-    results = cr.evaluate(model, images, labels, cr.ThreatModel(EPSILON), threats=["linf"])
+    results = cr.evaluate(model, images, labels, THREAT, threats=["linf"])
     seconds = time.perf_counter() - start
-    return {"passes": results.passes, **summary(results.verdicts["linf"], seconds)}
+    return {"passes": results.passes, **summary(results.verdicts["robust_linf"], seconds)}
 
 
 def summary(robust: np.ndarray, seconds: float) -> dict[str, Any]:
@@ -47,11 +43,7 @@ def summary(robust: np.ndarray, seconds: float) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--weights", required=True, help="the published weights, as an .npz")
-    parser.add_argument("--mnist", required=True, help="MNIST in its original order, as an .npz")
-    parser.add_argument("--output", default=RESULTS / "against_autoattack.json")
-    args = parser.parse_args()
+    args = published_parser(__doc__, "against_autoattack.json").parse_args()
     data = np.load(args.mnist)
     inputs = args.weights, data["x_test"][:500], data["y_test"][:500]
     record = Record(args.output)

@@ -21,6 +21,11 @@ class _Fraction(flags.ArgumentParser):
             raise ValueError("expected a number such as 0.3 or 8/255") from None
 
 
+class _Fractions(_Fraction):
+    def parse(self, argument: str) -> tuple[float, ...]:  # type: ignore[override]
+        return tuple(map(super().parse, argument.split(",")))
+
+
 class _ImageSize(flags.ArgumentParser):
     def parse(self, argument: str) -> tuple[int, int]:
         sides = argument.lower().replace("×", "x").replace(",", "x").split("x")
@@ -44,6 +49,9 @@ class Flags(flags.FlagValues):
 
     def number(self, name: str, default: float | None, meaning: str) -> None:
         self._define(_Fraction(), name, default, meaning)
+
+    def numbers(self, name: str, meaning: str) -> None:
+        self._define(_Fractions(), name, None, meaning)
 
     def size(self, name: str, meaning: str) -> None:
         self._define(_ImageSize(), name, None, meaning)

@@ -39,6 +39,7 @@ _HOMES = {
     "train": "training",
     "export_run": "training",
     "evaluate": "evaluation",
+    "evaluate_dataset": "evaluation",
     "verify": "evaluation",
     "Results": "results",
     "BetaHyperModel": "tuning",

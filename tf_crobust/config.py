@@ -3,6 +3,8 @@
 import dataclasses
 import re
 
+import numpy as np
+
 from tf_crobust.errors import UserError, check_choice, check_range
 from tf_crobust.threat import THREATS, ThreatModel
 
@@ -14,6 +16,7 @@ RECIPES = ("fast", "paper")
 PRECISIONS = ("auto", "float32", "bfloat16", "float16")
 STRATEGIES = ("auto", "mirrored", "multi_worker", "tpu")
 TUNERS = ("random", "grid", "bayesian", "hyperband")
+AAA_SCHEDULES = ("auto", "first", "second")
 SPLITS = ("test", "validation")
 MAX_IMAGE_SIDE = 1024
 MAX_CLASSES = 10_000
@@ -129,6 +132,9 @@ class ModelConfig:
     def __post_init__(self) -> None:
         if self.input_range not in (None, 1, 255):
             raise UserError(f"input_range must be 1 or 255; got {self.input_range}.")
+        for name in ("input_mean", "input_std"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, tuple(np.ravel(getattr(self, name)).tolist()))
         for value in self.input_std or ():
             check_range("input_std", value, 1e-6)
 
@@ -164,7 +170,7 @@ class AttackConfig:
                 n for name in names for n in (PAPER_ATTACKS if name == "paper" else [name])
             ]
             object.__setattr__(self, field, tuple(dict.fromkeys(spelt_out)))
-        check_choice("aaa_schedule", self.aaa_schedule, ("auto", "first", "second"))
+        check_choice("aaa_schedule", self.aaa_schedule, AAA_SCHEDULES)
         check_range("effort", self.effort, 0.01, 100)
         check_range("pgd_step_size", self.pgd_step_size, 1e-9, 1)
         check_range("batch_size", self.batch_size, 1, 65_536)

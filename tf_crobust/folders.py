@@ -13,14 +13,14 @@ from tf_crobust.errors import UserError
 
 
 @contextlib.contextmanager
-def locked(folder: files.PathLike) -> Iterator[None]:
+def locked(folder: files.PathLike, wait: bool = False) -> Iterator[None]:
     """Holds the folder against other processes. The system lets go if this one is killed."""
     if not files.is_local(folder):
         yield
         return
     try:
         os.makedirs(folder, exist_ok=True)
-        lock = filelock.FileLock(os.path.join(folder, ".lock"), timeout=0)
+        lock = filelock.FileLock(os.path.join(folder, ".lock"), timeout=-1 if wait else 0)
         lock.acquire()
     except filelock.Timeout:
         raise UserError(
@@ -43,6 +43,11 @@ def sweep_drafts(folder: files.PathLike) -> None:
             files.remove(files.join(folder, name))
 
 
+def refuse_taken(folder: files.PathLike, products: Collection[str]) -> None:
+    if taken := sorted(set(files.names_in(folder)) & set(products)):
+        raise UserError(f"{folder} already holds {taken[0]}: choose another --output_dir.")
+
+
 def holds_same_job(
     folder: files.PathLike,
     record_name: str,
@@ -61,8 +66,7 @@ def holds_same_job(
     """
     path = files.join(folder, record_name)
     if not files.gfile.exists(path):
-        if taken := sorted(set(files.names_in(folder)) & set(products)):
-            raise UserError(f"{folder} already holds {taken[0]}: choose another --output_dir.")
+        refuse_taken(folder, products)
         return False
     stored, wanted = files.read_json(path), json.loads(json.dumps(record))
     for entry in compared:

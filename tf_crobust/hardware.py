@@ -1,8 +1,10 @@
 """Choose the execution path for the devices at hand."""
 
+import contextlib
 import functools
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import tensorflow as tf
@@ -82,6 +84,17 @@ def wants_xla() -> bool:
     A TPU needs no request: its strategy compiles all that it runs.
     """
     return bool(tf.config.list_logical_devices("GPU"))
+
+
+@contextlib.contextmanager
+def full_precision() -> Iterator[None]:
+    """Stops GPUs from rounding float32 products to TF32."""
+    before = tf.config.experimental.tensor_float_32_execution_enabled()
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        tf.config.experimental.enable_tensor_float_32_execution(before)
 
 
 def resolve_precision(precision: str, strategy: tf.distribute.Strategy) -> str:

@@ -8,7 +8,6 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tf_crobust import __version__
 from tf_crobust.attacks import witnesses
 from tf_crobust.attacks.engine import Engine
 from tf_crobust.attacks.witnesses import Witnesses
@@ -34,7 +33,7 @@ class Arena:
     Args:
         name: of the attack. With the seed and the example, it decides every random draw.
         effort: scales the attack's work; 1 is the default.
-        masked: whether gradients are known to be of little use.
+        scope: tells the work of two attacks of one name apart in the memory.
         expect: told how many passes the attack may yet take, a gradient counting as two.
     """
 
@@ -45,7 +44,7 @@ class Arena:
     name: str = "attack"
     seed: int = 0
     effort: float = 1.0
-    masked: bool = False
+    scope: str = ""
     memory: Memory | None = None
     expect: Callable[[float], None] = lambda passes: None
 
@@ -109,19 +108,18 @@ class Arena:
 
     def _piece(self, examples: np.ndarray, work: Callable[[slice], Arrays], block: slice) -> Arrays:
         self._pieces += 1
-        key = f"{__version__} {self.name} {self._pieces} {zlib.crc32(examples.tobytes())}"
+        key = f"{self.name} {self.scope} {self._pieces} {zlib.crc32(examples.tobytes())}"
         passes, known = self.engine.passes, len(self._found)
-        if self.memory and (kept := self.memory.recall(key)):
+        if self.memory is not None and (kept := self.memory.recall(key)):
             self._add(Witnesses(*(kept.pop(f"found_{name}") for name in Witnesses._fields)))
             passes.add(*kept.pop("passes").tolist())
             return kept
-        before = np.array([passes.forward, passes.gradient])
+        before = passes.counts()
         result = work(block)
-        if self.memory:
+        if self.memory is not None:
             found = witnesses.merge(self._found[known:], self.image_shape)._asdict()
             extra: dict[str, Any] = {f"found_{name}": array for name, array in found.items()}
-            spent = np.array([passes.forward, passes.gradient]) - before
-            self.memory.keep(key, {**result, **extra, "passes": spent})
+            self.memory.keep(key, {**result, **extra, "passes": passes.counts() - before})
         return result
 
     def _add(self, found: Witnesses) -> None:

@@ -1,5 +1,6 @@
 """Every pass through the model: batched, counted, and spread over the devices."""
 
+import copy
 import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
@@ -56,9 +57,14 @@ class Passes:
 
     forward: int = 0
     gradient: int = 0
+    non_finite: int = 0
     on_cost: Callable[[int], object] = lambda cost: None
 
-    def add(self, forward: int = 0, gradient: int = 0) -> None:
+    def counts(self) -> np.ndarray:
+        return np.array([self.forward, self.gradient, self.non_finite])
+
+    def add(self, forward: int = 0, gradient: int = 0, non_finite: int = 0) -> None:
+        self.non_finite += non_finite
         self.forward += forward
         self.gradient += gradient
         self.on_cost(forward + 2 * gradient)
@@ -69,7 +75,6 @@ class Engine:
 
     Args:
         eot_samples: draws of a randomised model to average over.
-        guide: a surrogate whose gradients stand in for the target's.
     """
 
     def __init__(
@@ -79,11 +84,10 @@ class Engine:
         strategy: tf.distribute.Strategy | None = None,
         eot_samples: int = 8,
         passes: Passes | None = None,
-        guide: "Engine | None" = None,
     ) -> None:
         self.target, self.batch_size, self.passes = target, batch_size, passes or Passes()
-        self._guide = guide
-        self._draws = eot_samples if target.randomised else 1
+        self._guide: Engine | None = None
+        self.draws = eot_samples if target.randomised else 1
         replicas = strategy.num_replicas_in_sync if strategy else 1
         on_tpu = strategy is not None and hardware.is_tpu(strategy)
         spread = strategy if replicas > 1 or on_tpu else None
@@ -108,8 +112,14 @@ class Engine:
         self._warp = Batched(_warp_kernel, ladder(batch_size))
         self._warp_slope = Batched(_warp_slope_kernel, ladder(batch_size))
 
+    def guided_by(self, surrogate: "Engine") -> "Engine":
+        """This engine, with the surrogate's gradients in place of its own."""
+        guided = copy.copy(self)
+        guided._guide = surrogate
+        return guided
+
     def read(self, points: np.ndarray, labels: np.ndarray) -> Reading:
-        return _averaged([self._forward(points, labels) for _ in range(self._draws)])[0]
+        return _averaged([self._forward(points, labels) for _ in range(self.draws)])[0]
 
     def slope(self, points: np.ndarray, labels: np.ndarray, objective: Objective) -> Slope:
         """The objective's gradient in the pixels, up to a positive factor per row."""
@@ -117,7 +127,7 @@ class Engine:
             guided = self._guide.slope(points, labels, objective)
             return guided._replace(reading=self.read(points, labels))
         aim = objective.as_arrays(len(points), self.target.num_classes)
-        draws = [self._gradient(points, labels, *aim) for _ in range(self._draws)]
+        draws = [self._gradient(points, labels, *aim) for _ in range(self.draws)]
         reading, (loss, gradient) = _averaged(draws)
         return Slope(reading, loss, gradient)
 
@@ -128,8 +138,9 @@ class Engine:
     def is_wrong(self, points: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """The verdict on each point. A tie or a score that is not finite is wrong."""
         draws = VERDICT_DRAWS if self.target.randomised else 1
-        errors = [self.decide(points, labels)[1] >= 0 for _ in range(draws)]
-        return np.mean(errors, axis=0) >= WRONG_SHARE
+        margins = np.array([self.decide(points, labels)[1] for _ in range(draws)])
+        self.passes.non_finite += int(np.isposinf(margins).any(axis=0).sum())
+        return (margins >= 0).mean(axis=0) >= WRONG_SHARE
 
     def warp(self, images: np.ndarray, transforms: np.ndarray, fill: float) -> np.ndarray:
         if not transforms.any():

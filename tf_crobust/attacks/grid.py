@@ -35,6 +35,14 @@ class Survey(NamedTuple):
         rows = np.searchsorted(self.examples, examples)
         return Survey(examples, self.transforms, *(part[rows] for part in self[2:]))
 
+    def with_points_of(self, other: "Survey") -> "Survey":
+        """Of the other survey's examples, with the margins at both sets of transforms."""
+        own = self.of(other.examples)
+        return own._replace(
+            transforms=np.vstack([own.transforms, other.transforms]),
+            margin=np.hstack([own.margin, other.margin]),
+        )
+
     @property
     def worst(self) -> np.ndarray:
         return self.transforms[self.margin.argmax(axis=1)]

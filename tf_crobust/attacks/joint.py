@@ -29,8 +29,7 @@ class Plan:
         race: the heats among diverse transforms of the grid.
         apart: how far those lie from each other, with each limit as 1.
         shares: of the survivors, nearest first, that each later round attacks.
-        rematch: the heats of such a round.
-        aimed_steps: its first steps, which go towards one wrong class.
+        rematch: the heats of such a round, of which the first aims at one wrong class.
         move: the first step on the transform, as a share of the limits.
         finish: the share of survivors, and the Square queries, of the gradient-free finish.
     """
@@ -40,7 +39,6 @@ class Plan:
     apart: float = 0.55
     shares: tuple[float, ...] = (0.7, 0.4, 0.25, 0.15, 0.1)
     rematch: Heats = ((16, 6), (5, 14), (2, 40))
-    aimed_steps: int = 6
     move: float = 0.06
     first_size: float = 1.0
     last_size: float = 0.02

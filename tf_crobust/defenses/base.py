@@ -195,15 +195,18 @@ class Defense(keras.Model):
         shape = getattr(self.network, "input_shape", None) or self.seen_shape
         if shape is None:
             raise UserError("The network's input shape is unknown: train it before exporting.")
+        saving.export_saved_model(self.network, filepath, list(shape)[1:], self.record())
+
+    def record(self) -> dict[str, Any]:
+        """What an evaluation takes its defaults from."""
         threat = dataclasses.asdict(self.threat) if self.has_threat else None
-        record = {"format": 1, "settings": {"threat": threat}}
-        saving.export_saved_model(self.network, filepath, list(shape)[1:], record)
+        return {"format": 1, "settings": {"threat": threat}}
 
     def get_config(self) -> dict[str, Any]:
         plain = ("name", "beta", "pgd_steps", "pgd_step_size", "rt_draws", "epsilon_ramp_steps")
         return {
             "network": keras.saving.serialize_keras_object(self.network),
-            "threat": dataclasses.asdict(self.threat) if self.has_threat else None,
+            **self.record()["settings"],
             **{name: getattr(self, name) for name in (*plain, "weight_decay", "seed")},
         }
 

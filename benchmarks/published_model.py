@@ -1,0 +1,52 @@
+"""The paper's l-infinity attacks on the TRADES authors' MNIST model, on all 10,000 test images."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import tf_crobust as cr
+from benchmarks.record import RESULTS, Record
+
+THREAT = cr.ThreatModel(0.3)
+
+
+def load_published(weights: str) -> Any:
+    network = cr.networks.small_cnn((28, 28, 1), 10)
+    network.set_weights(list(np.load(weights).values()))
+    return network
+
+
+def published_parser(description: str, output: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--weights", required=True, help="the published weights, as an .npz")
+    parser.add_argument("--mnist", required=True, help="MNIST in its original order, as an .npz")
+    parser.add_argument("--output", default=RESULTS / output)
+    return parser
+
+
+def main() -> None:
+    parser = published_parser(__doc__, "published_model.json")
+    parser.add_argument("--work_dir", default="runs/published", help="where evaluations resume")
+    args = parser.parse_args()
+    data, model = np.load(args.mnist), load_published(args.weights)
+
+    def attack(name: str) -> dict[str, Any]:
+        folder = Path(args.work_dir, name)
+        found = cr.evaluate(model, data["x_test"], data["y_test"], THREAT, [name], output_dir=folder)
+        held = cr.verify(folder, model, data["x_test"], data["y_test"])
+        return {
+            "accuracy": found.accuracy,
+            "passes": found.passes,
+            "schedule": found.stages[-1].get("schedule"),
+            "witnesses_hold": bool(held),
+        }
+
+    record = Record(args.output)
+    record.measure("pgd", lambda: attack("pgd"))
+    record.measure("aaa", lambda: attack("aaa"))
+
+
+if __name__ == "__main__":
+    main()

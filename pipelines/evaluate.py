@@ -1,0 +1,80 @@
+"""Attack a model and report its robust accuracy. The same command resumes a stopped evaluation."""
+
+from collections.abc import Callable
+
+from tf_crobust import config
+from tf_crobust.errors import UserError
+from tf_crobust.threat import THREATS
+
+from . import shared_flags
+from .program import run_program
+
+FLAGS = shared_flags.Flags()
+FLAGS.text("model", None, "A SavedModel, a .keras file or a run's folder.")
+FLAGS.text("output_dir", None, "Where to write the results, the witnesses and the page.")
+shared_flags.define_data(FLAGS)
+shared_flags.define_threat(FLAGS)
+shared_flags.define_devices(FLAGS)
+FLAGS.choice("split", "test", config.SPLITS, "validation is what training held out.")
+FLAGS.integer("num_examples", None, "Take only the first so many.", least=1)
+FLAGS.listing("class_names", None, "The model's classes in order, to label a folder by.")
+FLAGS.listing("attacks", "standard", f"standard, paper, {', '.join(config.ATTACK_THREATS)}.")
+FLAGS.listing("threats", ",".join(THREATS), "The threats that standard gives a verdict on.")
+FLAGS.number("effort", 1.0, "Scales the work of every attack but pgd and rt.")
+FLAGS.listing("curves", None, "epsilon, rotation or both: accuracy at smaller budgets.")
+FLAGS.integer("pgd_steps", 40, "The steps of pgd.")
+FLAGS.number("pgd_step_size", None, "Their size; ε/30 by default.")
+FLAGS.choice("aaa_schedule", "auto", config.AAA_SCHEDULES, "Force one of aaa's two schedules.")
+FLAGS.integer("eot_samples", 8, "Draws of a randomised model to average each gradient over.")
+FLAGS.text("surrogate", None, "Another model, whose gradients the attacks also try.")
+FLAGS.integer("batch_size", 128, "Images per pass, over all replicas.")
+FLAGS.integer("seed", 0, "Decides the attacks' random draws.")
+FLAGS.integer("input_range", None, "1 or 255: the value of white that the model expects.")
+FLAGS.numbers("input_mean", "Subtracted after that scaling; one value, or one per channel.")
+FLAGS.numbers("input_std", "Then divided by.")
+FLAGS.switch("channels_first", False, "The model takes (N, C, H, W).")
+FLAGS.text("signature", None, "Which signature of a SavedModel to call.")
+FLAGS.text("output_key", None, "Which of several outputs holds the class scores.")
+
+
+def prepare() -> Callable[[], None]:
+    attacks = config.AttackConfig(**FLAGS.given_for(config.AttackConfig))
+    model_config = config.ModelConfig(**FLAGS.given_for(config.ModelConfig))
+    data, budgets = FLAGS.given_for(config.DataConfig), shared_flags.given_budgets(FLAGS)
+    config.DataConfig(**{"dataset": "", **data})
+    FLAGS.require("model")
+    if FLAGS["threats"].present and "standard" not in attacks.attacks:
+        raise UserError("--threats steers only standard: add standard to --attacks, or drop it.")
+
+    def work() -> None:
+        from tf_crobust import evaluation, files, hardware, report
+
+        strategy = hardware.get_strategy(FLAGS.strategy, FLAGS.tpu)
+        found = evaluation.evaluate_dataset(
+            FLAGS.model,
+            data,
+            budgets,
+            attacks,
+            model_config,
+            split=FLAGS.split,
+            num_examples=FLAGS.num_examples,
+            class_names=FLAGS.class_names,
+            surrogate=FLAGS.surrogate,
+            output_dir=FLAGS.output_dir,
+            strategy=strategy,
+        )
+        print(report.as_text(found))
+        if FLAGS.output_dir:
+            print(f"\nThe report is {files.join(FLAGS.output_dir, report.PAGE)}")
+        else:
+            print("\nNothing was saved: --output_dir keeps the results, witnesses and report.")
+
+    return work
+
+
+def run() -> None:
+    run_program(__doc__, FLAGS, prepare)
+
+
+if __name__ == "__main__":
+    run()

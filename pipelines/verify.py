@@ -1,0 +1,35 @@
+"""Check an evaluation's witnesses and figures again. Exits with 0 only if all of them hold."""
+
+from collections.abc import Callable
+
+from tf_crobust.errors import UserError
+
+from . import shared_flags
+from .program import run_program
+
+FLAGS = shared_flags.Flags()
+FLAGS.text("results_dir", None, "The --output_dir of an evaluation.")
+FLAGS.text("model", None, "Where the model is, if it has moved.")
+FLAGS.text("dataset", None, "Where the data set is, if it has moved.")
+
+
+def prepare() -> Callable[[], None]:
+    FLAGS.require("results_dir")
+
+    def work() -> None:
+        from tf_crobust import evaluation
+
+        checked = evaluation.verify(FLAGS.results_dir, FLAGS.model, dataset=FLAGS.dataset)
+        if not checked:
+            raise UserError("\n".join(["These results do not hold.", *checked.problems]))
+        print(f"All {checked.witnesses:,} witnesses hold, and they give the figures in the results.")
+
+    return work
+
+
+def run() -> None:
+    run_program(__doc__, FLAGS, prepare)
+
+
+if __name__ == "__main__":
+    run()

@@ -1,0 +1,38 @@
+"""The whole path in a few minutes: train, export, attack, report."""
+
+from tf_crobust import files, folders, report
+from tf_crobust.config import DataConfig, TrainConfig
+from tf_crobust.evaluation import evaluate_dataset
+from tf_crobust.results import Results
+from tf_crobust.threat import resolve_threat
+from tf_crobust.training import train
+
+_DATASET = "mnist_5k"
+_MODELS = {"Natural": "natural", "TRADES All": "all"}
+
+
+def run_demo(
+    output_dir: files.PathLike, epochs: int, train_examples: int | None, num_examples: int
+) -> dict[str, Results]:
+    # The page is ours to replace only if the first model's run stands beside it.
+    if not files.gfile.exists(files.join(output_dir, "natural")):
+        folders.refuse_taken(output_dir, [report.PAGE])
+    found = {}
+    for title, defense in _MODELS.items():
+        run_dir = files.join(output_dir, defense)
+        config = TrainConfig(
+            DataConfig(_DATASET),
+            resolve_threat({}, _DATASET),
+            defense,
+            beta=3.0,
+            network="strided_cnn",
+            epochs=epochs,
+            learning_rate=4e-3,
+            train_examples=train_examples,
+        )
+        train(config, run_dir)
+        found[title] = evaluate_dataset(
+            run_dir, num_examples=num_examples, output_dir=files.join(run_dir, "results")
+        )
+    report.write_page(found, files.join(output_dir, report.PAGE))
+    return found

@@ -1,0 +1,123 @@
+"""Read and rewrite a model's graph: find its logits, and bypass steps that have no gradient."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+
+_PASSING = ("Identity", "EnsureShape", "Cast", "StopGradient")
+_HEADS = ("Softmax", "Sigmoid", "LogSoftmax")
+_STAIRS = ("Round", "Rint", "Floor", "Ceil", "Sign")
+_BARRIERS = ("StopGradient", "PreventGradient", "IdentityN")
+_HALF = (tf.float16, tf.bfloat16)
+
+
+def frozen(function: Any) -> Any | None:
+    """One flat graph with the weights as constants; None for a model that keeps state."""
+    try:
+        flat = convert_variables_to_constants_v2(function, False, aggressive_inlining=True)
+        if any("Assign" in op.type or "PyFunc" in op.type for op in flat.graph.get_operations()):
+            return None
+        return _imported(flat.graph, flat.inputs[0], flat.outputs[0], {})
+    except Exception:
+        return None
+
+
+def behind_head(scores: tf.Tensor) -> tf.Tensor | None:
+    """What enters a final softmax or sigmoid, or the logarithm of one."""
+    tensor = scores
+    while tensor.op.type in (*_PASSING, "Log"):
+        tensor = tensor.op.inputs[0]
+    return tensor.op.inputs[0] if tensor.op.type in _HEADS else None
+
+
+def without_head(flat: Any) -> Any | None:
+    logits = behind_head(flat.outputs[0])
+    return None if logits is None else _imported(flat.graph, flat.inputs[0], logits, {})
+
+
+def computes_in_half(flat: Any) -> bool:
+    return any(out.dtype in _HALF for op in flat.graph.get_operations() for out in op.outputs)
+
+
+def divides_by_255(flat: Any) -> bool:
+    """Whether the first arithmetic on the input brings 0–255 down to a range of 1 or 2."""
+    tensor = flat.inputs[0]
+    while readers := [op for op in tensor.consumers() if op.type != "Shape"]:
+        op = readers[0]
+        if op.type in ("Mul", "RealDiv"):
+            factor = tf.get_static_value(op.inputs[1])
+            sizes = (255, 127.5) if op.type == "RealDiv" else (1 / 255, 1 / 127.5)
+            return factor is not None and any(np.allclose(factor, size) for size in sizes)
+        if op.type not in (*_PASSING, "Reshape", "Transpose"):
+            break
+        tensor = op.outputs[0]
+    return False
+
+
+def with_bypasses(flat: Any) -> tuple[Any, list[str]] | None:
+    """A copy with the same values whose gradient passes straight through steps, and their kinds."""
+    moving = {flat.inputs[0].name}
+    detours, kinds = {}, set()
+    with flat.graph.as_default():
+        for op in flat.graph.get_operations():
+            if op.type in ("Shape", "Size", "Rank") or not any(t.name in moving for t in op.inputs):
+                continue
+            moving.update(output.name for output in op.outputs)
+            for place, output in enumerate(op.outputs):
+                # Read before the detour is built, as it reads this tensor too.
+                readers = {reader.name for reader in output.consumers()}
+                detour = _detour(op, place, lambda tensor: tensor.name in moving)
+                if detour is not None:
+                    detours[output.name] = (detour, readers)
+                    kinds.add(op.type)
+    if not detours:
+        return None
+    return _imported(flat.graph, flat.inputs[0], flat.outputs[0], detours), sorted(kinds)
+
+
+def _detour(op: tf.Operation, place: int, moves: Callable[[tf.Tensor], bool]) -> tf.Tensor | None:
+    output = op.outputs[place]
+    if not output.dtype.is_floating:
+        return None
+    if op.type in _BARRIERS:
+        return tf.identity(op.inputs[place])
+    source, slope = op.inputs[0], 1.0
+    if op.type in ("Select", "SelectV2") and not any(map(moves, op.inputs[1:])):
+        slope = op.inputs[1] - op.inputs[2]
+    elif op.type not in (*_STAIRS, "FloorDiv") and (op.type != "Cast" or source.dtype.is_floating):
+        return None
+    while not source.dtype.is_floating:  # Back through integers and comparisons.
+        step = source.op
+        side = next(side for side, tensor in enumerate(step.inputs) if moves(tensor))
+        if step.type.startswith(("Less", "Greater")) and step.type.startswith("Less") != side:
+            slope = -slope
+        source = step.inputs[side]
+    if not source.shape.is_compatible_with(output.shape):
+        return None
+    nothing = tf.cast(source - tf.stop_gradient(source), output.dtype)
+    return tf.stop_gradient(op.outputs[place]) + slope * nothing
+
+
+def _imported(
+    graph: tf.Graph, feed: tf.Tensor, fetch: tf.Tensor, detours: dict[str, Any]
+) -> Any:
+    """A new function from `feed` to `fetch`. Each detour takes a tensor's place for its readers."""
+    definition = graph.as_graph_def()
+    for node in definition.node:
+        node.device = ""
+        for place, name in enumerate(node.input):
+            detour, readers = detours.get(name if ":" in name else f"{name}:0", (None, ()))
+            if node.name in readers:
+                node.input[place] = detour.name
+    fetch = detours.get(fetch.name, [fetch])[0]
+
+    def run(images: tf.Tensor) -> tf.Tensor:
+        [scores] = tf.graph_util.import_graph_def(definition, {feed.name: images}, [fetch.name], "")
+        return tf.cast(scores, tf.float32)
+
+    spec = tf.TensorSpec(feed.shape, name="crobust_pixels")
+    whole = tf.compat.v1.wrap_function(run, [spec])
+    return whole.prune(whole.inputs[0], whole.outputs[0])

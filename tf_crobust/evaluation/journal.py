@@ -1,0 +1,58 @@
+"""Keep an evaluation's finished pieces of work on disk, so that a stopped one resumes."""
+
+import functools
+import time
+
+from tf_crobust import __version__, files
+from tf_crobust.attacks.arena import Arrays
+
+FOLDER = "progress"
+FLUSH_SECONDS = 30.0
+_FLUSH_BYTES = 64 << 20
+
+
+class Journal:
+    """Numbered `.npz` files whose arrays are named `KEY|NAME`. A damaged one is worked again."""
+
+    def __init__(self, output_dir: files.PathLike, writes: bool = True) -> None:
+        # Another release may cut its work into other pieces, so it starts afresh.
+        self._folder, self._writes = files.join(output_dir, FOLDER, __version__), writes
+        self._read = functools.lru_cache(maxsize=1)(self._read_pieces)
+        names = [name for name in files.names_in(self._folder) if name.endswith(".npz")]
+        self._file_of = {key: name for name in names for key in self._read(name)}
+        self._files = len(names)
+        self._pending: Arrays = {}
+        self._pending_bytes, self._flushed_at = 0, time.monotonic()
+
+    def __len__(self) -> int:
+        return len(self._file_of)
+
+    def recall(self, key: str) -> Arrays | None:
+        return dict(self._read(self._file_of[key])[key]) if key in self._file_of else None
+
+    def keep(self, key: str, arrays: Arrays) -> None:
+        if not self._writes:
+            return
+        # One update, so that an interrupt cannot leave half a piece.
+        self._pending.update({f"{key}|{name}": array.copy() for name, array in arrays.items()})
+        self._pending_bytes += sum(array.nbytes for array in arrays.values())
+        overdue = time.monotonic() - self._flushed_at >= FLUSH_SECONDS
+        if overdue or self._pending_bytes > _FLUSH_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._pending:
+            files.write_arrays(files.join(self._folder, f"{self._files:06d}.npz"), self._pending)
+            self._files += 1
+        self._pending, self._pending_bytes, self._flushed_at = {}, 0, time.monotonic()
+
+    def _read_pieces(self, name: str) -> dict[str, Arrays]:
+        try:
+            arrays = files.read_arrays(files.join(self._folder, name))
+        except files.DamagedFileError:
+            return {}
+        pieces: dict[str, Arrays] = {}
+        for full_name, array in arrays.items():
+            key, _, part = full_name.rpartition("|")
+            pieces.setdefault(key, {})[part] = array
+        return pieces

@@ -1,0 +1,6 @@
+"""Tables, figures and the HTML page, from results alone."""
+
+from tf_crobust.report.page import PAGE, write_page
+from tf_crobust.report.tables import as_text, comparison_as_text
+
+__all__ = ["PAGE", "as_text", "comparison_as_text", "write_page"]

@@ -1,0 +1,71 @@
+"""One HTML file that needs no network and runs no script."""
+
+import base64
+from collections.abc import Iterator, Mapping
+from importlib import resources
+from typing import Any
+
+import jinja2
+
+from tf_crobust import files
+from tf_crobust.attacks.witnesses import merge
+from tf_crobust.report import figures, tables
+from tf_crobust.results import Results
+
+PAGE = "report.html"
+
+
+def write_page(models: Mapping[str, Results], path: files.PathLike) -> None:
+    """A section for each named result, under a comparison if there are several."""
+    source = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    environment.filters["data_url"] = _data_url
+    sections = [_section(name, found) for name, found in models.items()]
+    comparison = tables.comparison(models) if len(models) > 1 else None
+    page = environment.from_string(source).render(sections=sections, comparison=comparison)
+    files.write_bytes(path, page)
+
+
+def _data_url(png: bytes) -> str:
+    return f"data:image/png;base64,{base64.b64encode(png).decode()}"
+
+
+def _section(name: str, found: Results) -> dict[str, Any]:
+    return {
+        "name": name,
+        "found": found,
+        "threats": tables.by_threat(found),
+        "attacks": tables.by_attack(found),
+        "stages": tables.by_stage(found),
+        "classes": tables.by_class(found),
+        "curves": figures.curves(found.curves) if found.curves else None,
+        "transforms": _transforms(found),
+        "galleries": {name: list(_gallery(found, name)) for name in _shown_sets(found)},
+    }
+
+
+def _shown_sets(found: Results) -> list[str]:
+    return [name for name in found.witnesses if f"{name}_clean" in found.exhibits]
+
+
+def _transforms(found: Results) -> bytes | None:
+    """Each example's first witness that has a warp."""
+    parts = [found.witnesses[name] for name in _shown_sets(found)]
+    # Without their pixels, which may run to gigabytes.
+    bare = [part._replace(image=part.transform[:, :0]) for part in parts]
+    warped = merge([part.take(part.transform.any(axis=1)) for part in bare], [0]).transform
+    return figures.breaking_transforms(warped, found.threat) if len(warped) else None
+
+
+def _gallery(found: Results, name: str) -> Iterator[dict[str, Any]]:
+    shown = found.exhibits[f"{name}_clean"], found.exhibits[f"{name}_predicted"]
+    for clean, predicted, example, transform, image in zip(*shown, *found.witnesses[name], strict=False):
+        label = found.verdicts["label"][example]
+        yield {
+            "example": example,
+            "clean": figures.picture(clean),
+            "attacked": figures.picture(image),
+            "label": tables.class_name(found, label),
+            "predicted": "no clear class" if predicted == label else tables.class_name(found, predicted),
+            "warp": "{:+.0f}°, {:+.1f}, {:+.1f} px".format(*transform) if transform.any() else "no warp",
+        }

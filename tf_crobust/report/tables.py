@@ -1,0 +1,100 @@
+"""The rows that the terminal and the page both show."""
+
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tf_crobust.results import Results, interval
+
+THREAT_NAMES = {"linf": "ℓ∞", "rt": "RT", "union": "union", "composition": "composition"}
+_MOST_CLASSES = 100
+
+
+class Table(NamedTuple):
+    header: Sequence[str]
+    rows: Sequence[Sequence[Any]]
+
+    def __str__(self) -> str:
+        lines = [[str(cell) for cell in row] for row in (self.header, *self.rows)]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        return "\n".join(
+            "  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]).rstrip()
+            for line in lines
+        )
+
+
+def percent(fraction: float | None) -> str:
+    return "not searched" if fraction is None else f"{100 * fraction:.2f}%"
+
+
+def _with_interval(name: str, fraction: float | None, count: int) -> list[str]:
+    if fraction is None:
+        return [name, percent(None), ""]
+    low, high = interval(fraction, count)
+    return [name, percent(fraction), f"{100 * low:.1f}–{100 * high:.1f}"]
+
+
+def by_threat(found: Results) -> Table:
+    figures = {THREAT_NAMES[name]: value for name, value in found.robust_accuracy.items()}
+    figures = {"clean": found.accuracy["clean"], **figures}
+    rows = [_with_interval(name, value, found.num_examples) for name, value in figures.items()]
+    return Table(["Threat", "Accuracy", "95% interval"], rows)
+
+
+def by_attack(found: Results) -> Table:
+    attacks = {name: value for name, value in found.accuracy.items() if name != "clean"}
+    rows = [_with_interval(name, value, found.num_examples) for name, value in attacks.items()]
+    return Table(["Attack", "Accuracy", "95% interval"], rows)
+
+
+def by_stage(found: Results) -> Table:
+    columns = ("attacked", "broken", "forward", "gradient")
+    rows = [
+        [stage["name"], *(f"{stage[name]:,}" for name in columns), f"{stage['seconds']:.1f}"]
+        for stage in found.stages
+        if stage["name"] not in ("clean", "probe")
+    ]
+    return Table(["Stage", "Attacked", "Broken", "Forwards", "Gradients", "Seconds"], rows)
+
+
+def class_name(found: Results, label: int) -> str:
+    names = found.class_names or ()
+    return names[label] if label < len(names) else str(label)
+
+
+def by_class(found: Results) -> Table:
+    """Every class, or the weakest hundred."""
+    labels = found.verdicts["label"]
+    keys = ["clean", *(f"robust_{threat}" for threat in found.searched)]
+    classes, places, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    shares = np.array([np.bincount(places, found.verdicts[key]) / counts for key in keys]).T
+    shown = np.sort(np.argsort(shares.min(axis=1), kind="stable")[:_MOST_CLASSES])
+    rows = [
+        [class_name(found, classes[row]), counts[row], *(f"{share:.1%}" for share in shares[row])]
+        for row in shown
+    ]
+    title = "Class" if len(shown) == len(classes) else f"The {len(shown)} weakest classes"
+    return Table([title, "Examples", "clean", *map(THREAT_NAMES.__getitem__, found.searched)], rows)
+
+
+def comparison(models: Mapping[str, Results]) -> Table:
+    rows = [
+        [name, percent(found.accuracy["clean"]), *map(percent, found.robust_accuracy.values())]
+        for name, found in models.items()
+    ]
+    return Table(["Model", "clean", *THREAT_NAMES.values()], rows)
+
+
+def comparison_as_text(models: Mapping[str, Results]) -> str:
+    return str(comparison(models))
+
+
+def as_text(found: Results) -> str:
+    tables = [by_attack(found), by_threat(found)]
+    if "standard" in found.witness_sets:
+        tables.insert(0, by_stage(found))
+    warnings = [textwrap.fill(f"Warning: {sentence}", 100) for sentence in found.warnings]
+    heading = f"{found.num_examples:,} examples; {found.threat}"
+    return "\n\n".join([heading, *(str(table) for table in tables if table.rows), *warnings])

@@ -1,0 +1,50 @@
+"""Tell a dead worker from a busy one, by a file in the search's folder that it keeps changing."""
+
+import contextlib
+import threading
+import time
+import urllib.parse
+import uuid
+from collections.abc import Iterator
+
+from tf_crobust import files
+
+FOLDER = "workers"
+
+
+def _path(search_dir: files.PathLike, tuner_id: str) -> str:
+    return files.join(search_dir, FOLDER, urllib.parse.quote(tuner_id, safe=""))
+
+
+@contextlib.contextmanager
+def beating(search_dir: files.PathLike, tuner_id: str, timeout: float) -> Iterator[None]:
+    done = threading.Event()
+
+    def beat() -> None:
+        while True:
+            files.write_bytes(_path(search_dir, tuner_id), uuid.uuid4().hex)
+            if done.wait(timeout / 10):
+                return
+
+    thread = threading.Thread(target=beat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+class Watch:
+    """Goes by its own clock alone, as those of other hosts may be off."""
+
+    def __init__(self, search_dir: files.PathLike, timeout: float) -> None:
+        self._search_dir, self._timeout = search_dir, timeout
+        self._last: dict[str, tuple[bytes, float]] = {}
+
+    def is_silent(self, tuner_id: str) -> bool:
+        path = _path(self._search_dir, tuner_id)
+        beat = files.read_bytes(path) if files.gfile.exists(path) else b""
+        if tuner_id not in self._last or self._last[tuner_id][0] != beat:
+            self._last[tuner_id] = beat, time.monotonic()
+        return time.monotonic() - self._last[tuner_id][1] > self._timeout

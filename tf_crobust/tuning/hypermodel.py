@@ -1,0 +1,150 @@
+"""A keras-tuner HyperModel that trains a defence and scores it under `standard`."""
+
+import dataclasses
+from typing import Any
+
+import keras
+import keras_tuner
+import numpy as np
+import tensorflow as tf
+
+from tf_crobust import files, folders
+from tf_crobust.config import AttackConfig, ModelConfig, TrainConfig, TuneConfig
+from tf_crobust.data.folder import FolderSource
+from tf_crobust.defenses import Defense
+from tf_crobust.errors import DivergedError, UserError
+from tf_crobust.evaluation.loading import load
+from tf_crobust.evaluation.run import Job, run_job
+from tf_crobust.results import Results
+from tf_crobust.training.plan import Plan, make_plan
+from tf_crobust.training.run import run_plan
+from tf_crobust.tuning import trials
+from tf_crobust.tuning.trials import Candidate, Trial
+
+# The learning rate is searched within this factor of the recipe's.
+_RATE_FACTOR = 4.0
+
+
+class BetaHyperModel(keras_tuner.HyperModel):
+    """Searches β, and the learning rate on request, for any of keras-tuner's tuners.
+
+        hypermodel = BetaHyperModel(config, "runs/search", TuneConfig(objective="union"))
+        keras_tuner.RandomSearch(hypermodel, hypermodel.objective, max_trials=4).search()
+
+    Args:
+        config: the training run of each trial; its `beta` is not used.
+        directory: where the trials' runs are kept.
+    """
+
+    objective = keras_tuner.Objective("score", "max")
+
+    def __init__(
+        self,
+        config: TrainConfig,
+        directory: files.PathLike,
+        search: TuneConfig | None = None,
+        strategy: tf.distribute.Strategy | None = None,
+        checkpoint_seconds: float = 300.0,
+    ) -> None:
+        super().__init__()
+        if config.defense == "natural":
+            raise UserError("The natural defence has no β to search for: choose another --defense.")
+        self.plan, self.search = make_plan(config, strategy), search or TuneConfig()
+        self.directory, self._checkpoint_seconds = directory, checkpoint_seconds
+        source, held_out = self.plan.source, self.plan.config.validation_examples or 0
+        self.has_test_split = _has_test_split(source)
+        # Without a test split, half of the validation split is kept back for the winner.
+        self.searched = min(self.search.num_examples, held_out // (1 if self.has_test_split else 2))
+        if not self.searched:
+            raise UserError("A search needs validation images: raise --validation_examples.")
+        self._validation = source.first("validation", self.searched, held_out)
+
+    def declare_hyperparameters(self, hp: keras_tuner.HyperParameters) -> None:
+        self.candidate(hp)
+
+    def candidate(self, hp: keras_tuner.HyperParameters) -> Candidate:
+        """The trial's values, to three digits."""
+        search, config = self.search, self.plan.config
+        assert config.learning_rate is not None and config.epochs is not None
+        rate, rates = config.learning_rate, 3 if search.tune_learning_rate else 1
+
+        def draw(name: str, low: float, high: float, grid_points: int) -> float:
+            if search.tuner == "grid" or low == high:
+                points = sorted({_rounded(x) for x in np.geomspace(low, high, grid_points)})
+                return _rounded(hp.Choice(name, points))
+            return _rounded(hp.Float(name, low, high, sampling="log"))
+
+        beta = draw("beta", search.min_beta, search.max_beta, max(1, search.max_trials // rates))
+        if search.tune_learning_rate:
+            rate = draw("learning_rate", rate / _RATE_FACTOR, rate * _RATE_FACTOR, rates)
+        return Candidate(beta, rate, min(config.epochs, hp.values.get("tuner/epochs", config.epochs)))
+
+    def plan_of(self, candidate: Candidate) -> Plan:
+        return self.plan.with_settings(beta=candidate.beta, learning_rate=candidate.learning_rate)
+
+    def build(self, hp: keras_tuner.HyperParameters) -> Defense:
+        return self.plan_of(self.candidate(hp)).build_model()
+
+    def fit(
+        self, hp: keras_tuner.HyperParameters, model: Defense, *args: Any, **kwargs: Any
+    ) -> dict[str, float]:
+        """Trains on the config's data. Callbacks hear of one epoch, the last."""
+        trial = self.try_out(self.candidate(hp), model)
+        logs = {"score": trial.score}
+        callbacks = keras.callbacks.CallbackList(kwargs.get("callbacks"), model=model)
+        callbacks.on_train_begin()
+        callbacks.on_epoch_end(trial.epochs - 1, logs)
+        callbacks.on_train_end(logs)
+        return logs
+
+    def try_out(self, candidate: Candidate, model: Defense) -> Trial:
+        with folders.locked(candidate.folder(self.directory), wait=True):
+            try:
+                network = self.train(candidate, model)
+            except DivergedError:
+                trial = Trial(**vars(candidate), status="diverged", score=trials.DIVERGED_SCORE)
+            else:
+                known = trials.read(candidate.record_path(self.directory))
+                trial = known or self._scored(candidate, self.attack(network, *self._validation))
+            trial.save(self.directory)
+        return trial
+
+    def train(self, candidate: Candidate, model: Defense) -> keras.Model:
+        run_dir = files.join(candidate.folder(self.directory), "run")
+        plan = self.plan_of(candidate)
+        return run_plan(plan, model, run_dir, self._checkpoint_seconds, candidate.epochs)
+
+    def attack(
+        self,
+        model: Any,
+        images: np.ndarray,
+        labels: np.ndarray,
+        data: dict[str, Any] | None = None,
+        output_dir: str | None = None,
+    ) -> Results:
+        """`standard` on the objective's threat, at the full budget."""
+        search, plan = self.search, self.plan
+        attacks = AttackConfig(threats=(search.objective,), effort=search.effort, seed=plan.config.seed)
+        job = Job(load(model), images, labels, plan.config.threat, attacks, ModelConfig(input_range=1))
+        job = dataclasses.replace(job, class_names=plan.source.class_names, data=data)
+        return run_job(job, output_dir, plan.strategy)
+
+    def _scored(self, candidate: Candidate, found: Results) -> Trial:
+        clean, robust = found.accuracy["clean"], found.searched[self.search.objective]
+        shortfall = self.search.min_clean_accuracy - clean
+        status, score = ("below_floor", -shortfall) if shortfall > 0 else ("scored", robust)
+        return Trial(*vars(candidate).values(), status, score, clean, robust, found.warnings)
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.3g}")
+
+
+def _has_test_split(source: Any) -> bool:
+    if isinstance(source, FolderSource) and not source.is_split:
+        return False
+    try:
+        source.first("test", 1)
+    except UserError:
+        return False
+    return True

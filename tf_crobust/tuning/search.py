@@ -1,0 +1,146 @@
+"""A search's folder: begin or resume it, then choose the winner, export it and score it once."""
+
+import contextlib
+import dataclasses
+import logging
+import tempfile
+from typing import Any
+
+import tensorflow as tf
+
+from tf_crobust import files, folders, hardware, saving
+from tf_crobust.config import TrainConfig, TuneConfig
+from tf_crobust.errors import UserError
+from tf_crobust.report import figures, tables
+from tf_crobust.results import Results
+from tf_crobust.training import run
+from tf_crobust.tuning import heartbeats, trials, tuner
+from tf_crobust.tuning.hypermodel import BetaHyperModel
+from tf_crobust.tuning.trials import Candidate, Trial
+
+log = logging.getLogger(__name__)
+
+RECORD, TABLE, PLOT, BEST, WINNER = "search.json", "trials.csv", "trials.png", "best", "winner.json"
+_PRODUCTS = (TABLE, PLOT, BEST, WINNER, trials.FOLDER, tuner.PROPOSALS, *run.PRODUCTS)
+_COLUMNS = ("beta", "learning_rate", "epochs", "clean_accuracy", "robust_accuracy", "score", "status")
+
+
+@dataclasses.dataclass(frozen=True)
+class Winner:
+    """The best trial among `trials`, and its `results` on images that the search never saw."""
+
+    trial: Trial
+    results: Results
+    model_dir: str
+    trials: list[Trial]
+
+    def __str__(self) -> str:
+        rows = [
+            [f"{t.beta:g}", f"{t.learning_rate:g}", t.epochs, *map(_cell, _accuracies(t)), t.status]
+            for t in self.trials
+        ]
+        return str(tables.Table(["β", "Rate", "Epochs", "Clean", "Robust", "Status"], rows))
+
+
+def _accuracies(trial: Trial) -> tuple[float | None, float | None]:
+    return trial.clean_accuracy, trial.robust_accuracy
+
+
+def _cell(fraction: float | None) -> str:
+    return "" if fraction is None else tables.percent(fraction)
+
+
+def tune(
+    config: TrainConfig,
+    search: TuneConfig,
+    output_dir: files.PathLike,
+    strategy: tf.distribute.Strategy | None = None,
+    checkpoint_seconds: float = 300.0,
+    worker_timeout: float = 120.0,
+) -> Winner | None:
+    """Searches, or resumes the search that `output_dir` holds. A keras-tuner worker returns None.
+
+        tune(TrainConfig(DataConfig("mnist_5k"), ThreatModel(0.3)), TuneConfig(), "runs/search")
+
+    Args:
+        worker_timeout: the seconds of silence after which the chief takes a worker for dead.
+    """
+    if strategy and hardware.is_multi_worker(strategy):
+        raise UserError("A search spreads over hosts by KERASTUNER_ORACLE_IP, not by TF_CONFIG.")
+    is_worker = tuner.role() == "worker"
+    hypermodel = BetaHyperModel(config, output_dir, search, strategy, checkpoint_seconds)
+    record = hypermodel.plan.record() | {"search": dataclasses.asdict(search)}
+    del record["settings"]["beta"]
+
+    def begun() -> bool:
+        compared = ("settings", "search", "data")
+        return folders.holds_same_job(
+            output_dir, RECORD, record, compared, _PRODUCTS, run.MOVABLE_SETTINGS
+        )
+
+    with contextlib.nullcontext() if is_worker else folders.locked(output_dir):
+        if not begun() and not is_worker:
+            files.write_json(files.join(output_dir, RECORD), record)
+        if not files.gfile.exists(files.join(output_dir, WINNER)):
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+                searcher = tuner.Tuner(hypermodel, scratch)
+                if is_worker:  # Once the chief answers, its record is there to compare with.
+                    log.info("Waiting for the chief")
+                    searcher.oracle.get_space()
+                    if not begun():
+                        raise UserError("A worker must share the chief's --output_dir.")
+                searcher.run(worker_timeout)
+        return None if is_worker else _conclude(hypermodel)
+
+
+def _conclude(hypermodel: BetaHyperModel) -> Winner:
+    folder, best_dir = hypermodel.directory, files.join(hypermodel.directory, BEST)
+    best = _choose(hypermodel)
+    plan = hypermodel.plan_of(best)
+    if not files.gfile.exists(files.join(best_dir, saving.KERAS_FILE)):
+        files.write_json(files.join(best_dir, saving.RUN_RECORD), plan.record())
+        run.write_models(hypermodel.train(best, plan.build_model()), best_dir, plan.record())
+    found = _score_on_unseen(hypermodel, best_dir)
+    summary = {"format": 1, "trial": dataclasses.asdict(best), "results": f"{BEST}/results"}
+    files.write_json(files.join(folder, WINNER), summary)
+    files.remove(files.join(folder, heartbeats.FOLDER))
+    return Winner(best, found, best_dir, trials.read_all(folder))
+
+
+def _choose(hypermodel: BetaHyperModel) -> Trial:
+    """The best trial of full length. Writes the table and the plot, even if there is none."""
+    folder, epochs = hypermodel.directory, hypermodel.plan.config.epochs
+    assert epochs is not None
+    done = trials.read_all(folder)
+    if not any(trial.epochs == epochs for trial in done):  # --max_trials cut Hyperband short.
+        leader = max(done, key=lambda trial: (trial.epochs, trial.score))
+        finished = Candidate(leader.beta, leader.learning_rate, epochs)
+        hypermodel.try_out(finished, hypermodel.plan_of(finished).build_model())
+        done = trials.read_all(folder)
+    files.write_csv(files.join(folder, TABLE), _COLUMNS, map(dataclasses.asdict, done))
+    whole = [trial for trial in done if trial.epochs == epochs and trial.status != "diverged"]
+    if not whole:
+        raise UserError("Every full trial diverged: lower --learning_rate, in a new --output_dir.")
+    betas, clean, robust = zip(*((trial.beta, *_accuracies(trial)) for trial in whole), strict=True)
+    threat = tables.THREAT_NAMES[hypermodel.search.objective]
+    files.write_bytes(files.join(folder, PLOT), figures.trade_off(betas, clean, robust, threat))
+    best = max(whole, key=lambda trial: (trial.score, trial.clean_accuracy))
+    if best.status == "below_floor":
+        raise UserError(
+            f"No trial reached --min_clean_accuracy; the best had {best.clean_accuracy:.1%}. "
+            f"{files.join(folder, TABLE)} lists them all."
+        )
+    return best
+
+
+def _score_on_unseen(hypermodel: BetaHyperModel, best_dir: str) -> Results:
+    plan, count = hypermodel.plan, hypermodel.search.num_examples
+    data: dict[str, Any] | None = None
+    if hypermodel.has_test_split:
+        images, labels = plan.source.first("test", count)
+        data = {"source": dataclasses.asdict(plan.config.data), "split": "test", "held_out": None}
+    else:
+        seen = hypermodel.searched
+        both = plan.source.first("validation", seen + count, plan.config.validation_examples)
+        images, labels = (part[seen:] for part in both)
+    return hypermodel.attack(best_dir, images, labels, data, files.join(best_dir, "results"))
