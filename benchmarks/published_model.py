@@ -34,7 +34,9 @@ def main() -> None:
 
     def attack(name: str) -> dict[str, Any]:
         folder = Path(args.work_dir, name)
-        found = cr.evaluate(model, data["x_test"], data["y_test"], THREAT, [name], output_dir=folder)
+        found = cr.evaluate(
+            model, data["x_test"], data["y_test"], THREAT, [name], output_dir=folder
+        )
         held = cr.verify(folder, model, data["x_test"], data["y_test"])
         return {
             "accuracy": found.accuracy,

@@ -16,7 +16,9 @@ def prepare() -> Callable[[], None]:
     def work() -> None:
         from tf_crobust import demo, files, report
 
-        found = demo.run_demo(FLAGS.output_dir, FLAGS.epochs, FLAGS.train_examples, FLAGS.num_examples)
+        found = demo.run_demo(
+            FLAGS.output_dir, FLAGS.epochs, FLAGS.train_examples, FLAGS.num_examples
+        )
         print(f"\n{report.comparison_as_text(found)}\n")
         print(f"The report is {files.join(files.absolute(FLAGS.output_dir), report.PAGE)}")
 

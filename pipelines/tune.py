@@ -32,7 +32,12 @@ def prepare() -> Callable[[], None]:
 
         strategy = hardware.get_strategy(FLAGS.strategy, FLAGS.tpu)
         winner = tuning.tune(
-            settings, search, FLAGS.output_dir, strategy, FLAGS.checkpoint_seconds, FLAGS.worker_timeout
+            settings,
+            search,
+            FLAGS.output_dir,
+            strategy,
+            FLAGS.checkpoint_seconds,
+            FLAGS.worker_timeout,
         )
         if winner:
             print(f"On the validation split, under standard:\n{winner}\n")

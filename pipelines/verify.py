@@ -22,7 +22,9 @@ def prepare() -> Callable[[], None]:
         checked = evaluation.verify(FLAGS.results_dir, FLAGS.model, dataset=FLAGS.dataset)
         if not checked:
             raise UserError("\n".join(["These results do not hold.", *checked.problems]))
-        print(f"All {checked.witnesses:,} witnesses hold, and they give the figures in the results.")
+        print(
+            f"All {checked.witnesses:,} witnesses hold, and they give the figures in the results."
+        )
 
     return work
 

@@ -131,7 +131,9 @@ class _Search:
         broken = arena.broken[self.examples[rows]]
         if plan.direction_steps:
             # The point after the last direction step is seen by the next gradient.
-            self.broken_by_directions += (broken & (done["taken"] <= plan.direction_steps + 1)).sum()
+            self.broken_by_directions += (
+                broken & (done["taken"] <= plan.direction_steps + 1)
+            ).sum()
         if number == 1:
             self.wrong_sum += done["wrong_weight"][broken].sum()
             self.true_sum += done["true_weight"][broken].sum()
@@ -153,7 +155,9 @@ class _Search:
         direction = self._direction(number, rows)
         last = epsilon * (0.1 if plan.margin_steps <= 10 else 0.001)
         steps = [Step(epsilon, Objective(Loss.DIRECTION, direction=direction))]
-        steps = steps * plan.direction_steps + [*map(Step, cosine(epsilon, last, plan.margin_steps))]
+        steps = steps * plan.direction_steps + [
+            *map(Step, cosine(epsilon, last, plan.margin_steps))
+        ]
         taken, each = ascend(arena, start, steps), np.arange(len(rows))
         return {
             "margin": start.margin,

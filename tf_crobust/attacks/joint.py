@@ -12,7 +12,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tf_crobust.attacks import grid, square
-from tf_crobust.attacks.arena import Arena, Arrays
+from tf_crobust.attacks.arena import Arena
 from tf_crobust.attacks.ascent import Step, ascend, cosine
 from tf_crobust.attacks.candidates import Candidates, identity, join
 from tf_crobust.attacks.objectives import Loss, Objective
@@ -53,7 +53,9 @@ _FINISH_FROM = 2001
 
 def joint(arena: Arena, survey: grid.Survey, optimum: np.ndarray, plan: Plan = PLAN) -> None:
     """Attacks the survey's examples; `optimum` is the worst transform known for each."""
-    shares = np.resize(np.repeat(plan.shares, math.ceil(arena.effort)), arena.scaled(len(plan.shares)))
+    shares = np.resize(
+        np.repeat(plan.shares, math.ceil(arena.effort)), arena.scaled(len(plan.shares))
+    )
     heats = _scaled(plan.race, arena.effort), _scaled(plan.rematch, min(1, arena.effort))
     race_cost, rematch_cost = (2 * sum(kept * steps for kept, steps in part) for part in heats)
     search = _Search(arena, survey, optimum, plan)
@@ -128,7 +130,9 @@ class _Search:
         ranks = (np.arange(aimed) + (self.round - 1) * aimed) % survey.targets.shape[1]
         around = np.repeat(best.transform[:, None], count - aimed, axis=1)
         reach = np.float32([0.25] * aimed + [*np.geomspace(0.1, 1, count - aimed)])[:, None]
-        transforms = np.hstack([survey.target_transforms[:, ranks], around]) + draws * reach * limits
+        transforms = (
+            np.hstack([survey.target_transforms[:, ranks], around]) + draws * reach * limits
+        )
         rival = np.repeat(best.rival[:, None], count - aimed, axis=1)
         targets = np.hstack([survey.targets[:, ranks], rival]).ravel()
         start = self._start(best.example, np.clip(transforms, -limits, limits))

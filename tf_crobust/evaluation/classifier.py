@@ -48,7 +48,9 @@ class Classifier:
         unsettled = config.input_range is None and not (config.input_mean or config.input_std)
         if unsettled and self._takes_255():
             self.warnings.append("The model takes pixels from 0 to 255, so they were scaled up.")
-            self._trace(Adapter(model, dataclasses.replace(config, input_range=255), images.shape[1:]))
+            self._trace(
+                Adapter(model, dataclasses.replace(config, input_range=255), images.shape[1:])
+            )
             unsettled = False
         scores = self._run(self._graph, self._sample)
         self.randomised = not agree(scores, self._run(self._graph, self._sample), 1e-5)
@@ -62,7 +64,9 @@ class Classifier:
         self._refuse_training_mode(scores)
         if unsettled and model.record is None:
             self._refuse_other_scale()
-        outputs = "random" if self.randomised else files.fingerprint(scores.argmax(1), scores.round(2))
+        outputs = (
+            "random" if self.randomised else files.fingerprint(scores.argmax(1), scores.round(2))
+        )
         self.fingerprint = model.fingerprint or f"outputs:{outputs}"
 
     @property
@@ -108,7 +112,9 @@ class Classifier:
                     "attacks bypassed them, and each break was confirmed on the model as given."
                 )
         attacked = logits if gain is not None else lambda images: tf.stop_gradient(logits(images))
-        compiles = hardware.wants_xla() and self._gain_of_a_step(attacked, epsilon, True) is not None
+        compiles = (
+            hardware.wants_xla() and self._gain_of_a_step(attacked, epsilon, True) is not None
+        )
         return dataclasses.replace(self.judge(), logits=attacked, compiles=compiles)
 
     def _trace(self, adapter: Adapter) -> None:

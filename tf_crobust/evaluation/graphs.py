@@ -101,9 +101,7 @@ def _detour(op: tf.Operation, place: int, moves: Callable[[tf.Tensor], bool]) ->
     return tf.stop_gradient(op.outputs[place]) + slope * nothing
 
 
-def _imported(
-    graph: tf.Graph, feed: tf.Tensor, fetch: tf.Tensor, detours: dict[str, Any]
-) -> Any:
+def _imported(graph: tf.Graph, feed: tf.Tensor, fetch: tf.Tensor, detours: dict[str, Any]) -> Any:
     """A new function from `feed` to `fetch`. Each detour takes a tensor's place for its readers."""
     definition = graph.as_graph_def()
     for node in definition.node:

@@ -68,7 +68,9 @@ class Bench:
         passes, config, began = engine.passes, self.config, time.monotonic()
         before = passes.forward, passes.gradient
         label = f"{name} on {len(examples)}"
-        with progress_bar(self.shown and len(examples) > 0, desc=label, total=1, leave=False) as bar:
+        with progress_bar(
+            self.shown and len(examples) > 0, desc=label, total=1, leave=False
+        ) as bar:
 
             def expect(cost: float) -> None:
                 bar.total = bar.n + 1 + cost * engine.draws
@@ -78,7 +80,9 @@ class Bench:
                 bar.update(cost)
 
             data = self.images, self.labels, self.threat
-            arena = Arena(engine, *data, name, config.seed, config.effort, scope, self.memory, expect)
+            arena = Arena(
+                engine, *data, name, config.seed, config.effort, scope, self.memory, expect
+            )
             passes.on_cost = advance
             value = attack(arena, examples) if len(examples) else None
         found = arena.witnesses()

@@ -89,7 +89,9 @@ def _problems(
     clean = found.verdicts["clean"]
     if not engine.target.randomised:
         margin = _relative_margin(engine, images, labels)
-        yield from _listed("clean", "have another verdict", np.where(clean, margin, -margin) > _ROUNDING)
+        yield from _listed(
+            "clean", "have another verdict", np.where(clean, margin, -margin) > _ROUNDING
+        )
     robust = {threat: clean.copy() for threat in THREATS}
     for name, part in found.witnesses.items():
         if not _well_formed(part, images):

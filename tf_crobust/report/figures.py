@@ -49,18 +49,24 @@ def breaking_transforms(transforms: np.ndarray, threat: ThreatModel) -> bytes:
     """How the witnesses' rotations and shifts are spread."""
     figure, (angles, shifts) = _canvas(2)
     turn, reach = threat.max_rotation or 1.0, threat.max_translation or 1.0
-    angles.hist(transforms[:, 0], np.linspace(-turn, turn, 12 + 1) * 12 / 11, color=BLUE, rwidth=0.9)
+    angles.hist(
+        transforms[:, 0], np.linspace(-turn, turn, 12 + 1) * 12 / 11, color=BLUE, rwidth=0.9
+    )
     angles.set(xlabel="Rotation (°, counter-clockwise)", ylabel="Breaks")
     angles.yaxis.set_major_locator(MaxNLocator(integer=True))
     edges = np.linspace(-reach, reach, 5 + 1) * 5 / 4
-    mesh = shifts.hist2d(transforms[:, 1], transforms[:, 2], [edges, edges], cmap="Blues", vmin=0)[3]
+    mesh = shifts.hist2d(transforms[:, 1], transforms[:, 2], [edges, edges], cmap="Blues", vmin=0)[
+        3
+    ]
     shifts.set(xlabel="Shift right (px)", ylabel="Shift down (px)", aspect="equal")
     shifts.invert_yaxis()
     figure.colorbar(mesh, label="Breaks", ticks=MaxNLocator(integer=True))
     return _png(figure)
 
 
-def trade_off(betas: Sequence[float], clean: Sequence[float], robust: Sequence[float], threat: str) -> bytes:
+def trade_off(
+    betas: Sequence[float], clean: Sequence[float], robust: Sequence[float], threat: str
+) -> bytes:
     """Both accuracies against β, and one against the other."""
     figure, (by_beta, against) = _canvas(2)
     by_beta.plot(betas, clean, "o", color=BLUE, label="clean")

@@ -59,13 +59,19 @@ def _transforms(found: Results) -> bytes | None:
 
 def _gallery(found: Results, name: str) -> Iterator[dict[str, Any]]:
     shown = found.exhibits[f"{name}_clean"], found.exhibits[f"{name}_predicted"]
-    for clean, predicted, example, transform, image in zip(*shown, *found.witnesses[name], strict=False):
+    for clean, predicted, example, transform, image in zip(
+        *shown, *found.witnesses[name], strict=False
+    ):
         label = found.verdicts["label"][example]
         yield {
             "example": example,
             "clean": figures.picture(clean),
             "attacked": figures.picture(image),
             "label": tables.class_name(found, label),
-            "predicted": "no clear class" if predicted == label else tables.class_name(found, predicted),
-            "warp": "{:+.0f}°, {:+.1f}, {:+.1f} px".format(*transform) if transform.any() else "no warp",
+            "predicted": "no clear class"
+            if predicted == label
+            else tables.class_name(found, predicted),
+            "warp": "{:+.0f}°, {:+.1f}, {:+.1f} px".format(*transform)
+            if transform.any()
+            else "no warp",
         }

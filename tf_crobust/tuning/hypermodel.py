@@ -77,7 +77,9 @@ class BetaHyperModel(keras_tuner.HyperModel):
         beta = draw("beta", search.min_beta, search.max_beta, max(1, search.max_trials // rates))
         if search.tune_learning_rate:
             rate = draw("learning_rate", rate / _RATE_FACTOR, rate * _RATE_FACTOR, rates)
-        return Candidate(beta, rate, min(config.epochs, hp.values.get("tuner/epochs", config.epochs)))
+        return Candidate(
+            beta, rate, min(config.epochs, hp.values.get("tuner/epochs", config.epochs))
+        )
 
     def plan_of(self, candidate: Candidate) -> Plan:
         return self.plan.with_settings(beta=candidate.beta, learning_rate=candidate.learning_rate)
@@ -124,8 +126,12 @@ class BetaHyperModel(keras_tuner.HyperModel):
     ) -> Results:
         """`standard` on the objective's threat, at the full budget."""
         search, plan = self.search, self.plan
-        attacks = AttackConfig(threats=(search.objective,), effort=search.effort, seed=plan.config.seed)
-        job = Job(load(model), images, labels, plan.config.threat, attacks, ModelConfig(input_range=1))
+        attacks = AttackConfig(
+            threats=(search.objective,), effort=search.effort, seed=plan.config.seed
+        )
+        job = Job(
+            load(model), images, labels, plan.config.threat, attacks, ModelConfig(input_range=1)
+        )
         job = dataclasses.replace(job, class_names=plan.source.class_names, data=data)
         return run_job(job, output_dir, plan.strategy)
 

@@ -22,7 +22,15 @@ log = logging.getLogger(__name__)
 
 RECORD, TABLE, PLOT, BEST, WINNER = "search.json", "trials.csv", "trials.png", "best", "winner.json"
 _PRODUCTS = (TABLE, PLOT, BEST, WINNER, trials.FOLDER, tuner.PROPOSALS, *run.PRODUCTS)
-_COLUMNS = ("beta", "learning_rate", "epochs", "clean_accuracy", "robust_accuracy", "score", "status")
+_COLUMNS = (
+    "beta",
+    "learning_rate",
+    "epochs",
+    "clean_accuracy",
+    "robust_accuracy",
+    "score",
+    "status",
+)
 
 
 @dataclasses.dataclass(frozen=True)

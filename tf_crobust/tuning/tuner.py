@@ -57,7 +57,11 @@ class Tuner(BaseTuner):
         if known := trials.read(candidate.record_path(hypermodel.directory)):
             log.info("Trial %s was done before: β = %g", trial.trial_id, known.beta)
             return {"score": known.score}
-        log.info("Trial %s: β = %g, learning rate %g, %d epoch(s)", trial.trial_id, *vars(candidate).values())
+        log.info(
+            "Trial %s: β = %g, learning rate %g, %d epoch(s)",
+            trial.trial_id,
+            *vars(candidate).values(),
+        )
         scores = hypermodel.fit(hp, hypermodel.build(hp))
         keras.backend.clear_session()
         gc.collect()
