@@ -1,0 +1,119 @@
+"""A linear model's worst noise is known exactly, and a grid can be walked with SciPy."""
+
+import functools
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from sklearn.linear_model import LogisticRegression
+
+import tf_crobust as cr
+from tests import support
+from tests.support import THREAT
+
+
+@functools.cache
+def linear(classes):
+    """Weights and biases, and test images with their labels."""
+    (train, train_labels), (test, labels) = (
+        support.digits("train", 1000),
+        support.digits("test", 60),
+    )
+    fitted = LogisticRegression(C=0.1).fit(train.reshape(1000, -1) / 255, train_labels % classes)
+    weights, bias = fitted.coef_.T, fitted.intercept_
+    if classes == 2:
+        weights, bias = np.hstack([0 * weights, weights]), np.r_[0, bias]
+    return np.float32(weights), np.float32(bias), test, labels % classes
+
+
+def survives_noise(classes, centre, label, epsilon):
+    weights, bias = linear(classes)[:2]
+    gain = np.float64(weights - weights[:, [label]])
+    worst = np.clip(centre.reshape(-1, 1) + epsilon * np.sign(gain), 0, 1)
+    return np.delete((worst * gain).sum(axis=0) + bias - bias[label], label).max() < 0
+
+
+def exact(classes, threat, transforms):
+    return np.array(
+        [
+            all(
+                survives_noise(classes, support.scipy_warp(image / 255, t), label, threat.epsilon)
+                for t in transforms
+            )
+            for image, label in zip(*linear(classes)[2:], strict=True)
+        ]
+    )
+
+
+def attacked(classes, threat, attacks, **options):
+    weights, bias, images, labels = linear(classes)
+
+    def model(batch):
+        return tf.reshape(batch, [-1, len(weights)]) @ weights + bias
+
+    return cr.evaluate(model, images, labels, threat, attacks, **options).verdicts
+
+
+@pytest.mark.parametrize("classes", [2, 3, 10])
+def test_linf_matches_the_closed_form(classes):
+    threat = cr.ThreatModel(0.07)
+    expected = exact(classes, threat, [(0, 0, 0)])
+    found = attacked(
+        classes, threat, ["standard", "aaa", "apgd", "pgd", "square"], threats=["linf"], effort=0.2
+    )
+    assert 0 < expected.sum() < found["clean"].sum()
+    for name in ("robust_linf", "aaa", "apgd", *(["pgd"] if classes == 2 else [])):
+        np.testing.assert_array_equal(found[name], expected, name)
+    for name in ("pgd", "square"):
+        assert (found[name] >= expected).all()
+        assert found[name].sum() - expected.sum() <= (found["clean"].sum() - expected.sum()) / 3
+
+
+def test_joint_is_no_higher_than_the_closed_form_on_the_grid():
+    expected = exact(10, THREAT, [(0, 0, 0), *THREAT.grid()])
+    assert expected.any()
+    assert (attacked(10, THREAT, ["joint"])["joint"] <= expected).all()
+
+
+@pytest.mark.parametrize(
+    "threat", [cr.ThreatModel(0, 20, 0.8), cr.ThreatModel(0, 15, 0.3, fill=0.5)]
+)
+def test_rt_agrees_with_a_scipy_loop(threat):
+    images, labels = support.digits()
+    expected = []
+    for image, label in zip(images / 255, labels, strict=True):
+        points = np.array(
+            [image, *(support.scipy_warp(image, t, threat.fill) for t in threat.grid())]
+        )
+        expected.append((support.digit_logits(points).argmax(axis=1) == label).all())
+    found = support.evaluate(attacks=["rt", "rt_refined"], threat=threat).verdicts
+    assert 0 < sum(expected) < found["clean"].sum()
+    np.testing.assert_array_equal(found["rt"], expected)
+    assert (found["rt_refined"] <= found["rt"]).all()
+
+
+def test_rt_refined_finds_a_break_between_the_grids_points():
+    images, labels = support.digits("test", 1)
+    trap = np.float32(support.scipy_warp(images[0] / 255, (11.0, 0.7, -2.2)))
+
+    def model(batch):
+        distance = tf.norm(tf.reshape(batch - trap, [-1, trap.size]), axis=1)
+        return tf.stack([distance, tf.ones_like(distance) / 2], axis=1)
+
+    found = cr.evaluate(model, images, labels, cr.ThreatModel(0), ["rt", "rt_refined"])
+    assert found.accuracy == {"clean": 1, "rt": 1, "rt_refined": 0}
+
+
+def test_pgd_takes_the_papers_steps():
+    weights, bias, images, labels = linear(10)
+    clean = points = images.reshape(len(images), -1) / 255
+    standing = np.ones(len(labels), bool)
+    for _ in range(6):
+        logits = points @ weights + bias
+        standing &= logits.argmax(axis=1) == labels
+        slope = (
+            np.exp(logits) / np.exp(logits).sum(axis=1, keepdims=True) - np.eye(10)[labels]
+        ) @ weights.T
+        points = (points + 0.01 * np.sign(slope)).clip(clean - 0.3, clean + 0.3).clip(0, 1)
+    found = attacked(10, cr.ThreatModel(0.3), ["pgd"], pgd_steps=5)
+    np.testing.assert_array_equal(found["pgd"], standing)

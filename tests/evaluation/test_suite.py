@@ -1,0 +1,95 @@
+import numpy as np
+import pytest
+
+import tf_crobust as cr
+from tests import support
+from tests.support import THREAT
+from tf_crobust.config import ATTACK_THREATS
+
+
+@pytest.fixture(scope="module")
+def everything():
+    return support.evaluate(attacks=[*ATTACK_THREATS, "standard"], curves=["epsilon", "rotation"])
+
+
+def test_the_threats_nest_and_no_attack_is_below_its_threat(everything):
+    verdicts = everything.verdicts
+    np.testing.assert_array_equal(
+        verdicts["robust_union"], verdicts["robust_linf"] & verdicts["robust_rt"]
+    )
+    np.testing.assert_array_equal(verdicts["aaa_union_rt"], verdicts["aaa"] & verdicts["rt"])
+    assert (verdicts["robust_composition"] <= verdicts["robust_union"]).all()
+    assert 0 < verdicts["robust_composition"].sum() < verdicts["robust_union"].sum()
+    for attack, threat in ATTACK_THREATS.items():
+        assert (verdicts[f"robust_{threat}"] <= verdicts[attack]).all(), attack
+        assert (verdicts[attack] <= verdicts["clean"]).all(), attack
+
+
+def test_every_break_has_a_witness_that_holds(everything):
+    images, labels = support.digits()
+    for attack, threat in ATTACK_THREATS.items():
+        found = everything.witnesses[attack]
+        broken = everything.verdicts["clean"] & ~everything.verdicts[attack]
+        assert found.example.tolist() == np.flatnonzero(broken).tolist() != []
+        assert (support.digit_logits(found.image).argmax(axis=1) != labels[found.example]).all()
+        assert (np.abs(found.transform) <= THREAT.limits * (threat != "linf")).all()
+        for example, transform, image in zip(*found, strict=True):
+            noise_allowed = {"rt": False, "union": not transform.any()}.get(threat, True)
+            noise = np.abs(image - support.scipy_warp(images[example] / 255, transform)).max()
+            assert noise <= THREAT.epsilon * noise_allowed + 1e-5
+            assert 0 <= image.min() <= image.max() <= 1
+
+
+def test_curves_fall_from_clean_accuracy_to_the_verdict(everything):
+    for curve, threat, full in [("epsilon", "linf", 0.04), ("rotation", "rt", 12)]:
+        points = everything.curves[curve]
+        assert points["budget"] == pytest.approx(np.linspace(0, full, 5))
+        assert points["accuracy"] == sorted(points["accuracy"], reverse=True)
+        assert points["accuracy"][0] > points["accuracy"][-1] == everything.robust_accuracy[threat]
+    assert everything.curves["epsilon"]["accuracy"][0] == everything.accuracy["clean"]
+
+
+def test_an_attack_gives_the_same_alone_and_at_another_batch_size(everything):
+    alone = support.evaluate(attacks=["pgd_comp_rt", "aaa"], batch_size=7)
+    for name in ("pgd_comp_rt", "aaa"):
+        np.testing.assert_array_equal(alone.verdicts[name], everything.verdicts[name])
+
+
+def test_more_attacks_never_raise_a_figure(everything):
+    alone = support.evaluate(attacks=["standard"])
+    assert list(alone.accuracy) == ["clean"]
+    for threat in alone.robust_accuracy:
+        assert (everything.verdicts[f"robust_{threat}"] <= alone.verdicts[f"robust_{threat}"]).all()
+    [joint] = [stage for stage in alone.stages if stage["name"] == "joint"]
+    assert joint["attacked"] <= alone.verdicts["robust_union"].sum() + 1
+
+
+def test_a_union_costs_nothing_more_than_its_parts():
+    parts = support.evaluate(attacks=["pgd", "rt"])
+    union = support.evaluate(attacks=["pgd", "rt", "pgd_union_rt"])
+    assert union.stages[-1]["name"] == parts.stages[-1]["name"]
+    assert union.passes["gradient"] == parts.passes["gradient"]
+    assert union.passes["forward"] - parts.passes["forward"] == 8  # The page's examples.
+
+
+@pytest.mark.parametrize(
+    ("options", "searched"),
+    [
+        ({"attacks": ["pgd"]}, ["linf"]),
+        ({"attacks": ["pgd_comp_rt"]}, ["composition"]),
+        ({"attacks": ["pgd_union_rt"]}, ["linf", "rt", "union"]),
+        ({"attacks": ["standard"], "threats": ["union"]}, ["union"]),
+        ({"attacks": ["standard"], "threats": ["rt", "composition"]}, ["rt", "composition"]),
+    ],
+)
+def test_a_threat_that_was_not_searched_has_no_figure(options, searched):
+    assert list(support.evaluate(**options).searched) == searched
+
+
+def test_no_survivor_and_no_budget():
+    images, labels = support.digits()
+    wrong = support.digit_logits(images / 255).argmin(axis=1)
+    none = cr.evaluate(support.digit_logits, images, wrong, THREAT, [*ATTACK_THREATS, "standard"])
+    assert set(none.accuracy.values()) == set(none.robust_accuracy.values()) == {0}
+    free = support.evaluate(attacks=["paper", "standard"], threat=cr.ThreatModel(0, 0, 0))
+    assert {*free.accuracy.values(), *free.robust_accuracy.values()} == {free.accuracy["clean"]}

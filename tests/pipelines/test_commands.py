@@ -1,0 +1,90 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from pipelines.cli import VERBS
+from tests import support
+
+_WITHOUT_TENSORFLOW = (
+    "import sys; sys.modules['tensorflow'] = None; from pipelines.cli import main; main()"
+)
+
+
+def quickly(*arguments):
+    command = [sys.executable, "-c", _WITHOUT_TENSORFLOW, *arguments]
+    return subprocess.run(command, cwd=support.ROOT, capture_output=True, text=True)
+
+
+def run(verb, *flags):
+    return support.finish(support.start(verb, *flags))
+
+
+@pytest.mark.parametrize("verb", VERBS)
+def test_help_needs_no_tensorflow(verb):
+    done = quickly(verb, "--help")
+    assert done.returncode == 0
+    assert "_dir" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("fly", "no verb"),
+        ("train --output_dir=x", "--dataset is required"),
+        ("train --dataset=mnist --defence=all", "defense"),
+        ("train --dataset=mnist --epsilon=8", "8/255"),
+        ("train --dataset=flowers --output_dir=x", "--epsilon"),
+        ("train --dataset=mnist --beta=-1", "beta"),
+        ("train --flagfile=gone.flags", "gone.flags"),
+        ("evaluate --model=x --attacks=fgsm", "fgsm"),
+        ("evaluate --model=x --attacks=pgd --threats=rt", "only standard"),
+        ("evaluate --model=x --input_std=0,1/0", "input_std"),
+        ("tune --dataset=mnist --min_beta=9 --max_beta=3", "max_beta"),
+    ],
+)
+def test_flag_errors_are_one_line_and_need_no_tensorflow(arguments, message):
+    done = quickly(*arguments.split())
+    assert done.returncode == 2
+    [line] = done.stderr.splitlines()
+    assert message in line
+
+
+def test_a_missing_file_is_one_line(tmp_path):
+    code, output = run("train", *support.train_flags(tmp_path / "gone.npz", tmp_path / "run"))
+    assert (code, output) == (
+        1,
+        f"Error: There is no file at {tmp_path}/gone.npz: check --dataset.\n",
+    )
+    assert not (tmp_path / "run").exists()
+
+
+def test_export_evaluate_and_verify(finished_run, tmp_path):
+    model, results = tmp_path / "model", tmp_path / "results"
+    assert run("export", f"--run_dir={finished_run}", f"--output_dir={model}")[0] == 0
+    flags = ["--attacks=pgd,rt", "--num_examples=7", "--epsilon=8/255"]
+    code, output = run("evaluate", f"--model={model}", f"--output_dir={results}", *flags)
+    record = json.loads((results / "results.json").read_text())
+    assert code == 0
+    assert "ε = 0.03137, ±12°" in output
+    assert f"{record['accuracy']['rt']:.2%}" in output
+    assert "7 of the 10 classes" in output
+    assert run("verify", f"--results_dir={results}")[0] == 0
+    record["accuracy"]["rt"] += 0.01
+    (results / "results.json").write_text(json.dumps(record))
+    assert run("verify", f"--results_dir={results}")[0] == 1
+
+
+def test_the_demo_leaves_two_models_and_a_page(tmp_path):
+    code, output = run(
+        "demo", f"--output_dir={tmp_path}", "--epochs=1", "--train_examples=96", "--num_examples=2"
+    )
+    assert code == 0, output
+    assert output.endswith(f"{tmp_path}/report.html\n")
+    assert "TRADES All" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert (
+        len(list(tmp_path.glob("*/saved_model")))
+        == len(list(tmp_path.glob("*/results/results.json")))
+        == 2
+    )

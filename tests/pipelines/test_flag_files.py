@@ -1,0 +1,45 @@
+import pytest
+
+import tf_crobust as cr
+from pipelines import program, shared_flags
+
+CLEAN = "--dataset=mes données\\a.npz\n--output_dir=out\n--epsilon=8/255\n--norandom_flip\n"
+
+
+def parsed(path, content):
+    path.write_bytes(content)
+    values = shared_flags.Flags()
+    shared_flags.define_training(values)
+    program.parse(values, [f"--flagfile={path}"])
+    return shared_flags.train_config(values)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode(),
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.replace("\n", "  # why\n\n").encode(),
+        CLEAN.replace("=", " = ").replace("--", "\t--").encode(),
+        CLEAN.replace("=mes", '="mes').replace(".npz", '.npz"').rstrip().encode(),
+    ],
+)
+def test_files_as_people_save_them(content, tmp_path):
+    data, threat = cr.DataConfig("mes données\\a.npz"), cr.ThreatModel(8 / 255)
+    assert parsed(tmp_path / "run.flags", content) == cr.TrainConfig(
+        data, threat, random_flip=False
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN.encode("utf-16"), "not UTF-8"),
+        (b"--seed=1\nbeta=6", "Line 2"),
+        (b"--flagfile=run.flags", "itself"),
+    ],
+)
+def test_what_cannot_be_read_names_the_cause(content, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(cr.UserError, match=message):
+        parsed(tmp_path / "run.flags", content)
