@@ -1,0 +1,65 @@
+# Python and its packages come from PATH: activate a venv first. See docs/installing.md.
+
+package(default_visibility = ["//visibility:public"])
+
+VERBS = [
+    "demo",
+    "evaluate",
+    "export",
+    "train",
+    "tune",
+    "verify",
+]
+
+py_library(
+    name = "library",
+    srcs = glob(["tf_crobust/**/*.py"]),
+    data = ["tf_crobust/report/page.html"],
+    imports = ["."],
+)
+
+py_library(
+    name = "programs",
+    srcs = glob(["pipelines/*.py"]),
+    deps = [":library"],
+)
+
+# Bazel runs a main file as a script, where the pipelines' relative imports would fail.
+[genrule(
+    name = verb + "_launcher",
+    outs = [verb + "_main.py"],
+    cmd = "echo 'from pipelines.%s import run; run()' > $@" % verb,
+) for verb in VERBS]
+
+[py_binary(
+    name = verb,
+    srcs = [verb + "_main.py"],
+    legacy_create_init = False,
+    main = verb + "_main.py",
+    deps = [":programs"],
+) for verb in VERBS]
+
+genrule(
+    name = "pytest_launcher",
+    outs = ["pytest_main.py"],
+    cmd = "echo 'import pytest; raise SystemExit(pytest.main())' > $@",
+)
+
+TESTS = {
+    area: glob(["tests/%s/test_*.py" % area])
+    for area in ("attacks", "data", "defenses", "evaluation", "pipelines", "report", "training", "tuning")
+}
+
+[py_test(
+    name = area + "_test",
+    timeout = "long",
+    srcs = ["pytest_main.py"] + glob(["tests/**/*.py"]),
+    args = [
+        "-q",
+        "-p no:cacheprovider",
+    ] + paths,
+    data = ["pyproject.toml"],
+    legacy_create_init = False,
+    main = "pytest_main.py",
+    deps = [":programs"],
+) for area, paths in TESTS.items() + [("core", glob(["tests/test_*.py"]))]]

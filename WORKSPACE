@@ -1,0 +1,1 @@
+workspace(name = "tf_crobust_workspace")
