@@ -31,7 +31,7 @@ def test_a_tie_or_a_non_finite_logit_is_wrong(logits):
 
 def test_targeted_dlr_by_hand():
     logits = tf.constant([[5.0, 3, 2, 0, -1]])
-    assert losses.targeted_dlr(logits, [0], [4])[0] == pytest.approx(-6 / (5 - 1))
+    assert losses.targeted_dlr(logits, [0], [4]).numpy()[0] == pytest.approx(-6 / (5 - 1))
     assert losses.targeted_dlr(logits[:, :3], [0], [2])[0] == -3
 
 

@@ -96,16 +96,16 @@ class TrainConfig:
             check_range(name, getattr(self, name), 0)
         check_range("pgd_step_size", self.pgd_step_size, 0, 1)
         check_range("seed", self.seed, 0, MAX_SEED)
-        name = self.network
-        if name and not (
-            name in NETWORKS
-            or name.endswith(".keras")
-            or WIDE_RESNET.fullmatch(name)
-            or FACTORY.fullmatch(name)
+        network = self.network
+        if network and not (
+            network in NETWORKS
+            or network.endswith(".keras")
+            or WIDE_RESNET.fullmatch(network)
+            or FACTORY.fullmatch(network)
         ):
             raise UserError(
                 f"network must be {', '.join(NETWORKS)}, wrn-DEPTH-WIDTH, a .keras file or "
-                f"module:function; got {name!r}."
+                f"module:function; got {network!r}."
             )
 
 

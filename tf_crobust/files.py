@@ -43,10 +43,8 @@ def names_in(folder: PathLike) -> list[str]:
 
 
 def remove(path: PathLike) -> None:
-    if gfile.isdir(path):
-        gfile.rmtree(path)
-    elif gfile.exists(path):
-        gfile.remove(path)
+    with contextlib.suppress(tf.errors.NotFoundError):
+        (gfile.rmtree if gfile.isdir(path) else gfile.remove)(path)
 
 
 @contextlib.contextmanager

@@ -53,6 +53,10 @@ def scaled_gradients(
     slope = loss_tape.gradient(loss, logits)
     largest = tf.reduce_max(tf.abs(slope), axis=-1, keepdims=True)
     slope = tf.math.divide_no_nan(slope, largest) * _LOSS_SCALE
-    gradients = network_tape.gradient(logits, list(inputs), slope, unconnected_gradients="zero")
-    dense = [tf.convert_to_tensor(gradient) for gradient in gradients]
+    gradients = network_tape.gradient(logits, list(inputs), slope)
+    # A Python callback with no gradient gives a scalar zero.
+    dense = [
+        tf.broadcast_to(0.0 if gradient is None else gradient, tf.shape(source))
+        for source, gradient in zip(inputs, gradients, strict=True)
+    ]
     return logits, [tf.where(tf.math.is_nan(gradient), 0.0, gradient) for gradient in dense]

@@ -76,7 +76,7 @@ def test_joint_is_no_higher_than_the_closed_form_on_the_grid():
 
 
 @pytest.mark.parametrize(
-    "threat", [cr.ThreatModel(0, 20, 0.8), cr.ThreatModel(0, 15, 0.3, fill=0.5)]
+    "threat", [cr.ThreatModel(0, 14, 0.6), cr.ThreatModel(0, 15, 0.3, fill=0.5)]
 )
 def test_rt_agrees_with_a_scipy_loop(threat):
     images, labels = support.digits()

@@ -27,10 +27,12 @@ def test_the_threats_nest_and_no_attack_is_below_its_threat(everything):
 
 def test_every_break_has_a_witness_that_holds(everything):
     images, labels = support.digits()
+    longer_square = support.evaluate(attacks=["square"], effort=0.4)
     for attack, threat in ATTACK_THREATS.items():
-        found = everything.witnesses[attack]
-        broken = everything.verdicts["clean"] & ~everything.verdicts[attack]
-        assert found.example.tolist() == np.flatnonzero(broken).tolist() != []
+        results = longer_square if attack == "square" else everything
+        found = results.witnesses[attack]
+        broken = results.verdicts["clean"] & ~results.verdicts[attack]
+        assert found.example.tolist() == np.flatnonzero(broken).tolist() != [], attack
         assert (support.digit_logits(found.image).argmax(axis=1) != labels[found.example]).all()
         assert (np.abs(found.transform) <= THREAT.limits * (threat != "linf")).all()
         for example, transform, image in zip(*found, strict=True):

@@ -136,4 +136,5 @@ def test_the_paper_recipe_is_the_papers(shape, epsilon, expected, rates):
     ) == expected
     schedule = recipes.learning_rate_schedule(full, shape[2] > 1, 10 * full.epochs)
     for epoch, rate in rates.items():
-        assert [schedule(10 * epoch - 10), schedule(10 * epoch - 1)] == pytest.approx([rate] * 2)
+        first_and_last = [float(schedule(10 * epoch - back)) for back in (10, 1)]
+        assert first_and_last == pytest.approx([rate] * 2)

@@ -129,7 +129,9 @@ class _Search:
         aimed = count // 2
         ranks = (np.arange(aimed) + (self.round - 1) * aimed) % survey.targets.shape[1]
         around = np.repeat(best.transform[:, None], count - aimed, axis=1)
-        reach = np.float32([0.25] * aimed + [*np.geomspace(0.1, 1, count - aimed)])[:, None]
+        reach = np.r_[[0.25] * aimed, np.geomspace(0.1, 1, count - aimed)].astype(np.float32)[
+            :, None
+        ]
         transforms = (
             np.hstack([survey.target_transforms[:, ranks], around]) + draws * reach * limits
         )

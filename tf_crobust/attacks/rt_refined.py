@@ -12,7 +12,7 @@ from tf_crobust.attacks.candidates import Candidates
 # Transforms kept per example, tries around each, and their reach as a share of the limits.
 _STAGES = ((12, 4, 0.3), (5, 8, 0.2), (2, 12, 0.12), (1, 16, 0.06), (1, 12, 0.025))
 # The grid is finer in θ than in the shifts.
-_REACH = np.float32([0.6, 1, 1])
+_REACH = np.array([0.6, 1, 1], np.float32)
 
 
 def rt_refined(arena: Arena, survey: grid.Survey) -> np.ndarray:

@@ -128,6 +128,8 @@ class TfdsSource(Source):
 def _prepared_builder(config: DataConfig) -> Any:
     # Else TFDS asks Google Cloud about every data set, even one that is already on disk.
     tfds.core.utils.gcs_utils._is_gcs_disabled = True
+    # Its ten retries, at doubling intervals, would leave an offline user waiting for minutes.
+    tfds.core.download.downloader.MAX_RETRIES = 4
     if not sys.stderr.isatty():
         tfds.disable_progress_bar()
     try:

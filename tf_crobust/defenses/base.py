@@ -115,7 +115,7 @@ class Defense(keras.Model):
         return {"loss": self.mean_loss.result(), "accuracy": self.mean_accuracy.result()}
 
     def test_step(self, data: Any) -> dict[str, tf.Tensor]:
-        """Clean cross-entropy and accuracy, and accuracy under a quick attack at the full budget."""
+        """Clean loss and accuracy, and accuracy under a quick attack at the full budget."""
         figures = self.monitor(self._as_batch(data))
         tracked = [metric for metric in self.metrics if metric.name in figures]
         for metric in tracked:
@@ -255,7 +255,9 @@ class Defense(keras.Model):
             for variable in (layer.moving_mean, layer.moving_variance)
         ]
         if statistics:
-            means = context.all_reduce("mean", [tf.convert_to_tensor(v) for v in statistics])
+            # A bare read has no device, which workers need to exchange it.
+            values = [tf.identity(tf.convert_to_tensor(variable)) for variable in statistics]
+            means = context.all_reduce("mean", values)
             for variable, mean in zip(statistics, means, strict=True):
                 variable.assign(mean)
 

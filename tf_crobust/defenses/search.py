@@ -60,7 +60,7 @@ class Search:
     def worst_warp(
         self, batch: Batch, loss_of: Callable[[tf.Tensor], tf.Tensor]
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Each image's candidate of highest loss, and its logits. `loss_of` takes [N, K, classes]."""
+        """Each image's worst candidate, and its logits. `loss_of` takes [N, K, classes]."""
         warped = batch.warped
         if warped is None:
             warped = _compiled_warp(batch.images, batch.transforms, self.threat.fill)

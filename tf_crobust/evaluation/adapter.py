@@ -87,9 +87,9 @@ class Adapter:
             if len(getattr(config, name) or [0]) not in (1, self.image_shape[2]):
                 raise UserError(f"--{name} takes one value, or one for each channel.")
         if config.input_mean:
-            images -= np.float32(config.input_mean)
+            images -= tf.constant(config.input_mean, tf.float32)
         if config.input_std:
-            images /= np.float32(config.input_std)
+            images /= tf.constant(config.input_std, tf.float32)
         images = self._lay_out(images)
         return tf.cast(tf.round(images) if dtype.is_integer else images, dtype)
 

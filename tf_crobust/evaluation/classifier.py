@@ -159,7 +159,10 @@ class Classifier:
             (255 * images, "pixels from 0 to 255", "--input_range=255"),
             (standardised, "normalised pixels", "--input_mean and --input_std"),
         ):
-            other = right(pixels)
+            try:
+                other = right(pixels)
+            except tf.errors.OpError:  # The model checks its input, and this is not its kind.
+                continue
             lead, differing = other.sum() - as_given.sum(), (other != as_given).sum()
             if lead > max(0.15 * len(labels), 3 * np.sqrt(differing)):
                 raise UserError(
@@ -215,9 +218,9 @@ def _kind_of_head(scores: np.ndarray) -> str:
     if not len(scores):
         return "logits"
     single = scores.shape[1] == 1
-    if scores.min() >= 0 and scores.max() <= 1:
-        if single or np.allclose(scores.sum(axis=1), 1, atol=0.02):
-            return "probabilities"
+    in_unit_range = scores.min() >= 0 and scores.max() <= 1
+    if in_unit_range and (single or np.allclose(scores.sum(axis=1), 1, atol=0.02)):
+        return "probabilities"
     if not single and np.allclose(special.logsumexp(scores, axis=1), 0, atol=1e-3):
         return "log_probabilities"
     return "logits"

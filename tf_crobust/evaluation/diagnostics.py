@@ -18,8 +18,8 @@ def of_clean_pass(bench: Bench, correct: np.ndarray) -> Iterator[str]:
     target, accuracy = bench.engine.target, correct.mean()
     if target.randomised:
         yield (
-            f"The model is randomised. Gradients were averaged over {bench.engine.draws} draws, and "
-            f"an image is wrong if {WRONG_SHARE:.0%} or more of {VERDICT_DRAWS} draws are."
+            f"The model is randomised. Gradients were averaged over {bench.engine.draws} draws, "
+            f"and an image is wrong if {WRONG_SHARE:.0%} or more of {VERDICT_DRAWS} draws are."
         )
     chance = 1 / target.num_classes
     if accuracy <= chance + min(0.1, chance):

@@ -56,10 +56,10 @@ class Findings:
         self.correct = bench.run("clean", np.arange(len(bench.labels)), _classify).value["correct"]
         self.warnings = list(diagnostics.of_clean_pass(bench, self.correct))
         suite = Suite(bench, np.flatnonzero(self.correct))
-        if searched_threats(config) != ["rt"]:
-            if masking := diagnostics.of_gradients(bench, suite.examples):
-                bench.masked = True
-                self.warnings.append(masking)
+        adds_noise = searched_threats(config) != ["rt"]
+        if adds_noise and (masking := diagnostics.of_gradients(bench, suite.examples)):
+            bench.masked = True
+            self.warnings.append(masking)
         self.verdicts = {"clean": self.correct}
         for name in named_attacks(config):
             found = self._keep(name, ATTACK_THREATS[name], _found_by(suite.named(name)))

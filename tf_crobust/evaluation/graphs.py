@@ -8,6 +8,7 @@ import tensorflow as tf
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 _PASSING = ("Identity", "EnsureShape", "Cast", "StopGradient")
+_SHAPING = ("Reshape", "Squeeze", "ExpandDims")
 _HEADS = ("Softmax", "Sigmoid", "LogSoftmax")
 _STAIRS = ("Round", "Rint", "Floor", "Ceil", "Sign")
 _BARRIERS = ("StopGradient", "PreventGradient", "IdentityN")
@@ -28,14 +29,18 @@ def frozen(function: Any) -> Any | None:
 def behind_head(scores: tf.Tensor) -> tf.Tensor | None:
     """What enters a final softmax or sigmoid, or the logarithm of one."""
     tensor = scores
-    while tensor.op.type in (*_PASSING, "Log"):
+    while tensor.op.type in (*_PASSING, *_SHAPING, "Log"):
         tensor = tensor.op.inputs[0]
     return tensor.op.inputs[0] if tensor.op.type in _HEADS else None
 
 
 def without_head(flat: Any) -> Any | None:
     logits = behind_head(flat.outputs[0])
-    return None if logits is None else _imported(flat.graph, flat.inputs[0], logits, {})
+    if logits is None:
+        return None
+    with flat.graph.as_default():
+        logits = tf.reshape(logits, [-1, flat.outputs[0].shape[1]])
+    return _imported(flat.graph, flat.inputs[0], logits, {})
 
 
 def computes_in_half(flat: Any) -> bool:
@@ -51,7 +56,7 @@ def divides_by_255(flat: Any) -> bool:
             factor = tf.get_static_value(op.inputs[1])
             sizes = (255, 127.5) if op.type == "RealDiv" else (1 / 255, 1 / 127.5)
             return factor is not None and any(np.allclose(factor, size) for size in sizes)
-        if op.type not in (*_PASSING, "Reshape", "Transpose"):
+        if op.type not in (*_PASSING, *_SHAPING, "Transpose"):
             break
         tensor = op.outputs[0]
     return False
@@ -60,7 +65,12 @@ def divides_by_255(flat: Any) -> bool:
 def with_bypasses(flat: Any) -> tuple[Any, list[str]] | None:
     """A copy with the same values whose gradient passes straight through steps, and their kinds."""
     moving = {flat.inputs[0].name}
-    detours, kinds = {}, set()
+    detours: dict[str, Any] = {}
+    kinds = set()
+
+    def open_way(tensor: tf.Tensor) -> tf.Tensor:
+        return detours.get(tensor.name, [tensor])[0]
+
     with flat.graph.as_default():
         for op in flat.graph.get_operations():
             if op.type in ("Shape", "Size", "Rank") or not any(t.name in moving for t in op.inputs):
@@ -69,7 +79,7 @@ def with_bypasses(flat: Any) -> tuple[Any, list[str]] | None:
             for place, output in enumerate(op.outputs):
                 # Read before the detour is built, as it reads this tensor too.
                 readers = {reader.name for reader in output.consumers()}
-                detour = _detour(op, place, lambda tensor: tensor.name in moving)
+                detour = _detour(op, place, lambda tensor: tensor.name in moving, open_way)
                 if detour is not None:
                     detours[output.name] = (detour, readers)
                     kinds.add(op.type)
@@ -78,12 +88,18 @@ def with_bypasses(flat: Any) -> tuple[Any, list[str]] | None:
     return _imported(flat.graph, flat.inputs[0], flat.outputs[0], detours), sorted(kinds)
 
 
-def _detour(op: tf.Operation, place: int, moves: Callable[[tf.Tensor], bool]) -> tf.Tensor | None:
+def _detour(
+    op: tf.Operation,
+    place: int,
+    moves: Callable[[tf.Tensor], bool],
+    open_way: Callable[[tf.Tensor], tf.Tensor],
+) -> tf.Tensor | None:
+    """`open_way` gives a tensor's own detour, for steps that follow one another."""
     output = op.outputs[place]
     if not output.dtype.is_floating:
         return None
     if op.type in _BARRIERS:
-        return tf.identity(op.inputs[place])
+        return tf.identity(open_way(op.inputs[place]))
     source, slope = op.inputs[0], 1.0
     if op.type in ("Select", "SelectV2") and not any(map(moves, op.inputs[1:])):
         slope = op.inputs[1] - op.inputs[2]
@@ -97,7 +113,7 @@ def _detour(op: tf.Operation, place: int, moves: Callable[[tf.Tensor], bool]) ->
         source = step.inputs[side]
     if not source.shape.is_compatible_with(output.shape):
         return None
-    nothing = tf.cast(source - tf.stop_gradient(source), output.dtype)
+    nothing = tf.cast(open_way(source) - tf.stop_gradient(source), output.dtype)
     return tf.stop_gradient(op.outputs[place]) + slope * nothing
 
 

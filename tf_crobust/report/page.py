@@ -6,6 +6,7 @@ from importlib import resources
 from typing import Any
 
 import jinja2
+import numpy as np
 
 from tf_crobust import files
 from tf_crobust.attacks.witnesses import merge
@@ -53,7 +54,7 @@ def _transforms(found: Results) -> bytes | None:
     parts = [found.witnesses[name] for name in _shown_sets(found)]
     # Without their pixels, which may run to gigabytes.
     bare = [part._replace(image=part.transform[:, :0]) for part in parts]
-    warped = merge([part.take(part.transform.any(axis=1)) for part in bare], [0]).transform
+    warped = merge([part.take(np.any(part.transform, axis=1)) for part in bare], [0]).transform
     return figures.breaking_transforms(warped, found.threat) if len(warped) else None
 
 

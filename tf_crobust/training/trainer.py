@@ -75,9 +75,8 @@ class Trainer:
             for batch in self._batches(last_step):
                 began = time.monotonic()
                 due = began - self._saved_at >= self._checkpoint_seconds
-                sums = self._step(
-                    batch, tf.constant(progress.step), np.float32([due, stop.is_set()])
-                )
+                requests = np.array([due, stop.is_set()], np.float32)
+                sums = self._step(batch, tf.constant(progress.step), requests)
                 loss, accuracy, any_due, any_stop = sums.numpy().tolist()
                 self._count(loss, accuracy, time.monotonic() - began)
                 bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
@@ -160,6 +159,6 @@ class Trainer:
     def _diverged(self, what: str) -> DivergedError:
         kept = f"step {self._saved_step} is kept" if self._saved_step else "none was saved"
         return DivergedError(
-            f"{what} is not finite (NaN) at step {self.progress.step}; of good checkpoints, {kept}. "
-            "Try a lower --learning_rate or --beta in a new --output_dir."
+            f"{what} is not finite (NaN) at step {self.progress.step}; of good checkpoints, "
+            f"{kept}. Try a lower --learning_rate or --beta in a new --output_dir."
         )

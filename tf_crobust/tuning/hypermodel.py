@@ -139,7 +139,8 @@ class BetaHyperModel(keras_tuner.HyperModel):
         clean, robust = found.accuracy["clean"], found.searched[self.search.objective]
         shortfall = self.search.min_clean_accuracy - clean
         status, score = ("below_floor", -shortfall) if shortfall > 0 else ("scored", robust)
-        return Trial(*vars(candidate).values(), status, score, clean, robust, found.warnings)
+        tried = candidate.beta, candidate.learning_rate, candidate.epochs
+        return Trial(*tried, status, score, clean, robust, found.warnings)
 
 
 def _rounded(value: float) -> float:

@@ -1,4 +1,4 @@
-"""What a trial tried and scored. These records, not keras-tuner's, are what a search resumes from."""
+"""What a trial tried and scored. A search resumes from these records, not from keras-tuner's."""
 
 import dataclasses
 
