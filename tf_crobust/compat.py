@@ -117,6 +117,13 @@ def optimizer_variables(optimizer: Any, weights: list[Any]) -> list[Any]:
     return [*inner.variables, optimizer._loss_scale.current_loss_scale, optimizer.dynamic_counter]
 
 
+def slot_of(optimizer: Any, variable: Any) -> int:
+    """Where the optimiser keeps its state for a variable."""
+    if KERAS_3:
+        return optimizer._get_variable_index(variable)
+    return optimizer._index_dict[optimizer._var_key(variable)]
+
+
 def optimizer_options() -> dict[str, Any]:
     """Keras 2 would compile each variable's update on its own, which only costs time."""
     return {} if KERAS_3 else {"jit_compile": False}

@@ -27,7 +27,6 @@ def run_demo(
             beta=3.0,
             network="strided_cnn",
             epochs=epochs,
-            learning_rate=4e-3,
             train_examples=train_examples,
         )
         train(config, run_dir)

@@ -14,6 +14,7 @@ def progress_bar(shown: bool = True, **options: Any) -> tqdm:
         disable=not (shown and logging.getLogger("tf_crobust").isEnabledFor(logging.INFO)),
         mininterval=interval,
         maxinterval=2 * interval,
+        delay=interval,
         miniters=1,
         dynamic_ncols=True,
         smoothing=0.05,

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 import tensorflow_datasets as tfds
+from tensorflow_datasets.core.download import downloader
 
 from tf_crobust import files
 from tf_crobust.config import DataConfig
@@ -129,7 +130,7 @@ def _prepared_builder(config: DataConfig) -> Any:
     # Else TFDS asks Google Cloud about every data set, even one that is already on disk.
     tfds.core.utils.gcs_utils._is_gcs_disabled = True
     # Its ten retries, at doubling intervals, would leave an offline user waiting for minutes.
-    tfds.core.download.downloader.MAX_RETRIES = 4
+    downloader.MAX_RETRIES = 4
     if not sys.stderr.isatty():
         tfds.disable_progress_bar()
     try:

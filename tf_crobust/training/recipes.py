@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tf_crobust import compat
 from tf_crobust.config import TrainConfig
+from tf_crobust.training.optimizer import MATRIX_RATE_SHARE, OrthogonalAdam
 
 # The fast recipe trains for about this many images, within these epochs.
 _FAST_IMAGES, _FAST_EPOCHS = 120_000, (2, 30)
@@ -30,8 +31,8 @@ def fill_in(config: TrainConfig, image_shape: tuple[int, ...], train_size: int) 
         recipe |= {
             "network": "small_cnn" if digit_like else "compact_resnet",
             "epochs": min(max(round(_FAST_IMAGES / train_size), _FAST_EPOCHS[0]), _FAST_EPOCHS[1]),
-            "batch_size": 48,
-            "learning_rate": 1.5e-3,
+            "batch_size": 64,
+            "learning_rate": 5e-4 if config.init_from else 5e-3,
             "weight_decay": 0.0,
             "pgd_steps": steps,
             "pgd_step_size": epsilon * min(1.0, 5 / 3 / steps),
@@ -77,7 +78,7 @@ class WarmUpCosine(keras.optimizers.schedules.LearningRateSchedule):
 def learning_rate_schedule(config: TrainConfig, colour: bool, total_steps: int) -> Any:
     assert config.learning_rate is not None
     if config.recipe == "fast":
-        return WarmUpCosine(config.learning_rate, total_steps)
+        return WarmUpCosine(config.learning_rate / MATRIX_RATE_SHARE, total_steps)
     # The rate falls as these epochs begin, counting from 1; a shorter run keeps the proportions.
     drops, epochs = ((75,), 76) if colour else ((55, 75, 90), 100)
     return keras.optimizers.schedules.PiecewiseConstantDecay(
@@ -88,5 +89,5 @@ def learning_rate_schedule(config: TrainConfig, colour: bool, total_steps: int) 
 
 def make_optimizer(config: TrainConfig, schedule: Any) -> keras.optimizers.Optimizer:
     if config.recipe == "fast":
-        return keras.optimizers.Adam(schedule, **compat.optimizer_options())
+        return OrthogonalAdam(schedule, **compat.optimizer_options())
     return keras.optimizers.SGD(schedule, momentum=0.9, **compat.optimizer_options())
