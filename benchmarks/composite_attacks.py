@@ -9,6 +9,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import tf_crobust as cr
+from benchmarks.plain_halving import plain_halving
 from benchmarks.record import RESULTS, Record
 from tf_crobust.attacks import grid, pgd
 from tf_crobust.attacks.arena import Arena
@@ -36,12 +37,24 @@ def by_name(inputs: tuple[Any, ...], attack: str, options: dict[str, Any]) -> di
     return {"accuracy": found.accuracy[attack], "passes": cost(found.passes)}
 
 
-def pgd_on_the_grid(model: str, images: np.ndarray, labels: np.ndarray, record: Record) -> None:
-    """Each example's points are taken worst first, and it leaves as soon as one breaks it."""
+def surveyed(model: str, images: np.ndarray, labels: np.ndarray) -> tuple[Arena, grid.Survey]:
+    """An arena, and the grid's margins for the examples that the grid leaves standing."""
     engine = Engine(Classifier(load(model), cr.ModelConfig(), images, labels).target(0.3))
     arena = Arena(engine, images, labels, THREAT)
     correct = np.flatnonzero(~engine.is_wrong(arena.clean(np.arange(COUNT)), labels))
     survey = grid.scan(arena, correct, THREAT.grid())
+    return arena, survey.of(correct[~arena.broken[correct]])
+
+
+def halving(arena: Arena, survey: grid.Survey) -> dict[str, Any]:
+    plain_halving(arena, survey)
+    standing = np.count_nonzero(~arena.broken[survey.examples])
+    return {"accuracy": standing / COUNT, "passes": cost(vars(arena.engine.passes))}
+
+
+def pgd_on_the_grid(arena: Arena, survey: grid.Survey, record: Record) -> None:
+    """Each example's points are taken worst first, and it leaves as soon as one breaks it."""
+    engine = arena.engine
 
     def leg(last: dict[str, Any], first: int, stop: int) -> dict[str, Any]:
         standing, before = np.array(last["standing"].split(), int), cost(vars(engine.passes))
@@ -55,7 +68,7 @@ def pgd_on_the_grid(model: str, images: np.ndarray, labels: np.ndarray, record: 
             "standing": " ".join(map(str, standing)),
         }
 
-    standing = " ".join(map(str, correct[~arena.broken[correct]]))
+    standing = " ".join(map(str, survey.examples))
     last = {"standing": standing, "passes": cost(vars(engine.passes))}
     for first, stop in zip((0, *GRID_POINTS), GRID_POINTS, strict=False):
         last = record.measure(f"pgd_on_grid {stop}", functools.partial(leg, last, first, stop))
@@ -64,8 +77,9 @@ def pgd_on_the_grid(model: str, images: np.ndarray, labels: np.ndarray, record: 
 def draw(record: Record, path: Path) -> None:
     figure = Figure(figsize=(6.4, 3.8), dpi=110, layout="constrained")
     panel = figure.subplots()
-    titles = {**{name: name for name in SWEEPS}, "pgd_on_grid": "PGD-40 at 1 to 300 grid points"}
-    for (name, title), marker in zip(titles.items(), "s^oD", strict=True):
+    titles = {name: name for name in SWEEPS}
+    titles |= {"pgd_on_grid": "PGD-40 at 1 to 300 grid points", "halving": "Plain halving"}
+    for (name, title), marker in zip(titles.items(), "s^oDX", strict=True):
         points = [point for key, point in record.figures.items() if key.split()[0] == name]
         passes, accuracy = np.array(sorted((p["passes"], p["accuracy"]) for p in points)).T
         panel.plot(passes, 100 * accuracy, marker=marker, label=title)
@@ -83,10 +97,12 @@ def main() -> None:
     args = parser.parse_args()
     data, record = np.load(args.mnist), Record(args.output)
     images, labels = data["x_test"][:COUNT, ..., None], data["y_test"][:COUNT].astype(np.int32)
-    pgd_on_the_grid(args.model, images, labels, record)
+    inputs = args.model, images, labels
+    record.measure("halving", lambda: halving(*surveyed(*inputs)))
+    pgd_on_the_grid(*surveyed(*inputs), record)
     for attack, (option, values) in SWEEPS.items():
         for value in values:
-            run = functools.partial(by_name, (args.model, images, labels), attack, {option: value})
+            run = functools.partial(by_name, inputs, attack, {option: value})
             record.measure(f"{attack} {option}={value}", run)
     draw(record, record.path.with_suffix(".png"))
 

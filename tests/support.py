@@ -83,7 +83,7 @@ def train_config(dataset, **changes):
         "epochs": 2,
         "batch_size": 40,
         "pgd_steps": 2,
-        "learning_rate": 0.02,
+        "learning_rate": 0.005,
         "validation_examples": 40,
         "precision": "float32",
         "threat": THREAT,
@@ -96,7 +96,7 @@ def train_flags(dataset, folder, epochs=2):
     """The flags for the run that `train_config` describes."""
     return [
         *(f"--dataset={dataset}", f"--output_dir={folder}", f"--network={NETWORK}"),
-        *(f"--epochs={epochs}", "--batch_size=40", "--pgd_steps=2", "--learning_rate=0.02"),
+        *(f"--epochs={epochs}", "--batch_size=40", "--pgd_steps=2", "--learning_rate=0.005"),
         *("--validation_examples=40", "--precision=float32", *THREAT_FLAGS),
     ]
 

@@ -88,7 +88,7 @@ def test_no_trial_below_the_floor_wins(digits_npz, tmp_path):
         cr.tune(config(digits_npz), floored, tmp_path)
     [row] = csv.DictReader((tmp_path / "trials.csv").read_text().splitlines())
     assert row["status"] == "below_floor"
-    assert 0.005 <= float(row["learning_rate"]) != 0.02
+    assert 0.005 / 4 <= float(row["learning_rate"]) != 0.005
     assert not (tmp_path / "best").exists()
 
 
