@@ -4,10 +4,12 @@ from tf_crobust import files, folders, report
 from tf_crobust.config import DataConfig, TrainConfig
 from tf_crobust.evaluation import evaluate_dataset
 from tf_crobust.results import Results
-from tf_crobust.threat import resolve_threat
+from tf_crobust.threat import ThreatModel
 from tf_crobust.training import train
 
 _DATASET = "mnist_5k"
+# At MNIST's usual ε of 0.3, a minute of training leaves almost nothing under composition.
+_THREAT = ThreatModel(epsilon=0.2)
 _MODELS = {"Natural": "natural", "TRADES All": "all"}
 
 
@@ -22,10 +24,9 @@ def run_demo(
         run_dir = files.join(output_dir, defense)
         config = TrainConfig(
             DataConfig(_DATASET),
-            resolve_threat({}, _DATASET),
+            _THREAT,
             defense,
             beta=3.0,
-            network="strided_cnn",
             epochs=epochs,
             train_examples=train_examples,
         )

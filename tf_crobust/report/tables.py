@@ -9,6 +9,7 @@ import numpy as np
 from tf_crobust.results import Results, interval
 
 THREAT_NAMES = {"linf": "ℓ∞", "rt": "RT", "union": "union", "composition": "composition"}
+_NAMED_ONLY = "Only the named attacks ran. The default, standard, may find far lower figures."
 _MOST_CLASSES = 100
 
 
@@ -88,13 +89,28 @@ def comparison(models: Mapping[str, Results]) -> Table:
 
 
 def comparison_as_text(models: Mapping[str, Results]) -> str:
-    return str(comparison(models))
+    """For results on the same examples, under one threat model."""
+    warnings = [
+        _warning(f"{name}: {sentence}")
+        for name, found in models.items()
+        for sentence in found.warnings
+    ]
+    heading = _heading(next(iter(models.values())))
+    return "\n\n".join([heading, str(comparison(models)), *warnings])
 
 
 def as_text(found: Results) -> str:
     tables = [by_attack(found), by_threat(found)]
     if "standard" in found.witness_sets:
         tables.insert(0, by_stage(found))
-    warnings = [textwrap.fill(f"Warning: {sentence}", 100) for sentence in found.warnings]
-    heading = f"{found.num_examples:,} examples; {found.threat}"
-    return "\n\n".join([heading, *(str(table) for table in tables if table.rows), *warnings])
+    notes = [] if "standard" in found.witness_sets else [_NAMED_ONLY]
+    notes += map(_warning, found.warnings)
+    return "\n\n".join([_heading(found), *(str(table) for table in tables if table.rows), *notes])
+
+
+def _heading(found: Results) -> str:
+    return f"{found.num_examples:,} examples; {found.threat}"
+
+
+def _warning(sentence: str) -> str:
+    return textwrap.fill(f"Warning: {sentence}", 100)
