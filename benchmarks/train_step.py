@@ -11,7 +11,7 @@ import numpy as np
 import tf_crobust as cr
 from benchmarks.record import RESULTS, Record
 
-BATCH, STEPS, ROUNDS = 128, 8, 7
+BATCH, STEPS, ROUNDS = 128, 16, 7
 # SmallCNN's multiply-adds, twice over. A step has 13 forward passes, 10 back to the input, and
 # two back to the weights, which cost double.
 FORWARD_FLOP = 2 * (26**2 * 288 + 24**2 * 9216 + 10**2 * 18432 + 8**2 * 36864 + 246_800)

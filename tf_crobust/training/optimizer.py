@@ -42,6 +42,6 @@ class OrthogonalAdam(keras.optimizers.Adam):
         momentum.assign(carried)
         direction = orthogonalised(tf.reshape(gradient + self.beta_1 * carried, [rows, columns]))
         # Keras 3 hands the rate over, and Keras 2 does not.
-        size = tf.cast(rate[0] if rate else self.learning_rate, direction.dtype)
-        size *= MATRIX_RATE_SHARE * _ADAM_STEP * math.sqrt(max(rows, columns))
+        adam_rate = tf.cast(rate[0] if rate else self.learning_rate, direction.dtype)
+        size = adam_rate * (MATRIX_RATE_SHARE * _ADAM_STEP * math.sqrt(max(rows, columns)))
         variable.assign_sub(size * tf.reshape(direction, gradient.shape))
