@@ -1,6 +1,7 @@
 """What every verb does around its work: parse flags, keep the output clean, explain failures."""
 
 import importlib
+import io
 import logging
 import os
 import shlex
@@ -23,9 +24,12 @@ def run_program(
     """`prepare` checks the parsed flags and returns the work; TensorFlow is loaded in between."""
     # `bazel run` starts a program in its own folder, but paths are meant from the user's.
     os.chdir(os.environ.get("BUILD_WORKING_DIRECTORY", "."))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe on Windows has no ε.
+        sys.stdout.reconfigure(errors="replace")
     if {"-h", "--help", "--helpfull", "--helpshort"} & set(sys.argv[1:]):
-        print(f"{description}\n\nFlags (--flagfile=FILE reads them from a file, one a line):")
-        print(values.get_help(include_special_flags=False).split(":\n", 1)[1].rstrip())
+        heading = "Flags (--flagfile=FILE reads them from a file, one a line):"
+        listing = values.get_help(include_special_flags=False).split(":\n", 1)[1].rstrip()
+        sys.stdout.write(f"{description}\n\n{heading}\n{listing}\n")
         return
     try:
         parse(values, sys.argv[1:])

@@ -204,9 +204,13 @@ class Classifier:
             moved = tf.clip_by_value(images + size * signs, 0.0, 1.0)
             return [losses.margin(logits_of(moved), labels)]
 
+        # A plain call would make TensorFlow warn of retracing after a few models.
+        def traced(*batch: tf.Tensor) -> list[tf.Tensor]:
+            return step.get_concrete_function(*batch)(*batch)
+
         count = len(self._sample)
         try:
-            [margin] = self._batched(step, count, "gradient")(self._sample, self._labels[:count])
+            [margin] = self._batched(traced, count, "gradient")(self._sample, self._labels[:count])
         except (LookupError, ValueError, TypeError, tf.errors.OpError):
             return None
         self._passes.add(forward=count)
