@@ -84,6 +84,8 @@ def draw(record: Record, path: Path) -> None:
         passes, accuracy = np.array(sorted((p["passes"], p["accuracy"]) for p in points)).T
         panel.plot(passes, 100 * accuracy, marker=marker, label=title)
     panel.set(xscale="log", xlabel="Passes per image", ylabel="Accuracy left (%)")
+    ticks = (300, 500, 1000, 2000, 5000, 10_000)
+    panel.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
     panel.grid(alpha=0.3)
     panel.legend()
     figure.savefig(path)

@@ -138,6 +138,8 @@ def _choose(hypermodel: BetaHyperModel) -> Trial:
             f"No trial reached --min_clean_accuracy; the best had {best.clean_accuracy:.1%}. "
             f"{files.join(folder, TABLE)} lists them all."
         )
+    if not best.score and len(whole) > 1:
+        log.warning("No trial kept an example, so clean accuracy chose the winner: train longer.")
     return best
 
 
