@@ -73,13 +73,14 @@ def scipy_warp(image, transform, fill=0.0):
     centre = np.array([(image.shape[0] - 1) / 2, (image.shape[1] - 1) / 2, 0])
     offset = centre - matrix @ (centre + [dy, dx, 0])
     return ndimage.affine_transform(
-        np.float64(image), matrix, offset, order=1, mode="grid-constant", cval=fill
+        np.asarray(image, np.float64), matrix, offset, order=1, mode="grid-constant", cval=fill
     )
 
 
 def train_config(dataset, **changes):
     settings = {
         "network": NETWORK,
+        "beta": 1.0,
         "epochs": 2,
         "batch_size": 40,
         "pgd_steps": 2,
@@ -92,12 +93,13 @@ def train_config(dataset, **changes):
     return cr.TrainConfig(data, **{**settings, **changes})
 
 
-def train_flags(dataset, folder, epochs=2):
+def train_flags(dataset, folder, epochs=2, verb="train"):
     """The flags for the run that `train_config` describes."""
     return [
         *(f"--dataset={dataset}", f"--output_dir={folder}", f"--network={NETWORK}"),
         *(f"--epochs={epochs}", "--batch_size=40", "--pgd_steps=2", "--learning_rate=0.005"),
         *("--validation_examples=40", "--precision=float32", *THREAT_FLAGS),
+        *(["--beta=1"] if verb == "train" else []),
     ]
 
 

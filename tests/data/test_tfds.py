@@ -55,7 +55,7 @@ def test_a_local_set_is_built_and_read_by_name_or_by_folder(config):
 
 def test_a_streamed_set_trains_and_evaluates(config, tmp_path, monkeypatch):
     monkeypatch.setattr(examples, "STREAM_ABOVE_BYTES", 0)
-    cr.train(support.train_config(config, defense="natural", epochs=8), tmp_path)
+    cr.train(support.train_config(config, defense="natural", epochs=8, batch_size=10), tmp_path)
     assert cr.evaluate_dataset(tmp_path, config=cr.AttackConfig(["pgd"])).accuracy["clean"] > 0.5
 
 

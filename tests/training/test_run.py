@@ -36,8 +36,8 @@ def test_a_run_leaves_its_history_in_csv_and_tensorboard(finished_run):
 
 def test_another_runs_folder_is_refused_and_untouched(finished_run, digits_npz, tmp_path):
     before = snapshot(finished_run)
-    with pytest.raises(cr.UserError, match="its beta is 6.0, not 1.0"):
-        cr.train(train_config(digits_npz, epochs=4, beta=1.0), finished_run)
+    with pytest.raises(cr.UserError, match="its beta is 1.0, not 6.0"):
+        cr.train(train_config(digits_npz, epochs=4, beta=6.0), finished_run)
     assert snapshot(finished_run) == before
     (tmp_path / "model.keras").write_text("mine")
     with pytest.raises(cr.UserError, match="already holds model.keras"):

@@ -6,7 +6,7 @@ from tests import support
 def test_the_chief_finishes_the_trial_of_a_worker_that_died(digits_npz, tmp_path):
     port = str(support.free_port())
     flags = [
-        *support.train_flags(digits_npz, tmp_path),
+        *support.train_flags(digits_npz, tmp_path, verb="tune"),
         *("--defense=linf", "--tuner=random", "--max_trials=3", "--objective=rt"),
         *("--effort=0.05", "--worker_timeout=10"),
     ]

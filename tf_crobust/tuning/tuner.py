@@ -4,19 +4,18 @@ keras-tuner does not write its state atomically, and its grid oracle does not ke
 its state is thrown away: a resumed search asks a new oracle again, and answers from our records.
 """
 
-import gc
 import logging
 import os
 import threading
 import time
 from typing import Any
 
-import keras
 import keras_tuner
 from keras_tuner.engine.base_tuner import BaseTuner
 
 from tf_crobust import files
 from tf_crobust.errors import UserError
+from tf_crobust.memory import releasing_graphs
 from tf_crobust.tuning import heartbeats, trials
 from tf_crobust.tuning.hypermodel import BetaHyperModel
 
@@ -62,9 +61,8 @@ class Tuner(BaseTuner):
             trial.trial_id,
             *vars(candidate).values(),
         )
-        scores = hypermodel.fit(hp, hypermodel.build(hp))
-        keras.backend.clear_session()
-        gc.collect()
+        with releasing_graphs():
+            scores = hypermodel.fit(hp, hypermodel.build(hp))
         log.info("Trial %s scored %.4f", trial.trial_id, scores["score"])
         return scores
 
