@@ -4,6 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import keras
 import tensorflow as tf
@@ -90,6 +91,25 @@ def seeded_layers(network: keras.Model, seed: tf.Tensor) -> Iterator[None]:
         for generator, attributes in patched:
             vars(generator).clear()
             vars(generator).update(attributes)
+
+
+def without_autotuning(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """tf.data's autotuner often sleeps through an epoch's end, which stalls for up to a minute."""
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return dataset.with_options(options)
+
+
+def arrays_without_autotuning() -> contextlib.AbstractContextManager[Any]:
+    """Spares `fit` that stall on arrays, of which Keras 3 makes a new iterator in every epoch."""
+    if not KERAS_3:
+        return contextlib.nullcontext()
+    from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
+
+    plain = ArrayDataAdapter.get_tf_dataset
+    return mock.patch.object(
+        ArrayDataAdapter, "get_tf_dataset", lambda adapter: without_autotuning(plain(adapter))
+    )
 
 
 def scale_loss(optimizer: Any, loss: tf.Tensor) -> tf.Tensor:

@@ -57,3 +57,8 @@ def test_workers_share_out_the_examples_and_draw_apart():
     first, second = (batches(context=tf.distribute.InputContext(2, worker, 2)) for worker in (0, 1))
     assert sorted(order(first) + order(second)) == list(range(40))
     assert not np.allclose(first[0]["transforms"], second[0]["transforms"])
+
+
+def test_no_autotuner_can_stall_the_end_of_an_epoch():
+    epoch = Pipeline(InMemory(*support.digits()), THREAT, 8).rest_of_epoch(0)
+    assert epoch.options().autotune.enabled is False

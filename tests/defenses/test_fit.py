@@ -117,3 +117,18 @@ def test_export_remembers_the_threat_and_spares_other_files(tmp_path):
     assert cr.evaluate(tmp_path / "model", *support.digits(), attacks=["rt"]).threat == THREAT
     with pytest.raises(cr.UserError, match="other than a SavedModel"):
         model.export(tmp_path)
+
+
+@pytest.mark.skipif(not compat.KERAS_3, reason="Keras 2 keeps one iterator for all epochs")
+def test_fit_on_arrays_runs_without_the_autotuner_and_leaves_keras_as_it_was(monkeypatch):
+    tuned, iterate = [], tf.data.Dataset.__iter__
+
+    def noted(dataset):
+        tuned.append(dataset.options().autotune.enabled)
+        return iterate(dataset)
+
+    monkeypatch.setattr(tf.data.Dataset, "__iter__", noted)
+    model = compiled(cr.Natural)
+    model.fit(*support.digits(), verbose=0)
+    model.evaluate(*support.digits(), verbose=0)
+    assert list(dict.fromkeys(tuned)) == [False, None]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_crobust import warp
+from tf_crobust import compat, warp
 from tf_crobust.data.examples import Examples
 from tf_crobust.threat import ThreatModel
 
@@ -47,7 +47,7 @@ class Pipeline:
         per_worker = replicas // context.num_input_pipelines
         epoch, done = divmod(step, self.steps_per_epoch)
         order = int(np.random.SeedSequence([self.seed, epoch]).generate_state(1)[0] >> 1)
-        return (
+        return compat.without_autotuning(
             self.examples.records(order)
             .batch(self.batch_size // replicas, drop_remainder=True)
             .take(self.steps_per_epoch * replicas)

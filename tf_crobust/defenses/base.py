@@ -103,6 +103,11 @@ class Defense(keras.Model):
             kwargs["jit_compile"] = alone and hardware.wants_xla()
         super().compile(optimizer=optimizer, **kwargs)
 
+    def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
+        """As Keras's."""
+        with compat.arrays_without_autotuning():
+            return super().fit(*args, **kwargs)
+
     @property
     def metrics(self) -> list[keras.metrics.Metric]:
         return [self.mean_loss, self.mean_accuracy, self.mean_robust_accuracy]
