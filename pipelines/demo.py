@@ -7,7 +7,7 @@ from .program import run_program
 
 FLAGS = shared_flags.Flags()
 FLAGS.text("output_dir", "runs/demo", "The folder to write to. The same command resumes there.")
-FLAGS.integer("epochs", 5, "Passes over the training images.", least=1)
+FLAGS.integer("epochs", 20, "Passes over the training images.", least=1)
 FLAGS.integer("train_examples", None, "Train on only this many images.", least=1)
 FLAGS.integer("num_examples", 100, "Test images to attack.", least=1)
 

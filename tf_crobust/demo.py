@@ -9,7 +9,7 @@ from tf_crobust.training import train
 
 _DATASET = "mnist_5k"
 # At MNIST's usual ε of 0.3, a minute of training leaves almost nothing under composition.
-_THREAT = ThreatModel(epsilon=0.2)
+_THREAT = ThreatModel(epsilon=0.1)
 _MODELS = {"Natural": "natural", "TRADES All": "all"}
 
 
@@ -27,6 +27,7 @@ def run_demo(
             _THREAT,
             defense,
             beta=3.0,
+            network="strided_cnn",
             epochs=epochs,
             train_examples=train_examples,
         )
