@@ -6,6 +6,9 @@ VERBS = [
     "demo",
     "evaluate",
     "export",
+    "report",
+    "study",
+    "theory",
     "train",
     "tune",
     "verify",
@@ -14,7 +17,7 @@ VERBS = [
 py_library(
     name = "library",
     srcs = glob(["tf_crobust/**/*.py"]),
-    data = ["tf_crobust/report/page.html"],
+    data = glob(["tf_crobust/report/*.html"]),
     imports = ["."],
 )
 
@@ -47,7 +50,7 @@ genrule(
 
 TESTS = {
     area: glob(["tests/%s/test_*.py" % area])
-    for area in ("attacks", "data", "defenses", "evaluation", "pipelines", "report", "training", "tuning")
+    for area in ("attacks", "data", "defenses", "evaluation", "pipelines", "report", "study", "theory", "training", "tuning")
 }
 
 [py_test(
@@ -58,7 +61,7 @@ TESTS = {
         "-q",
         "-p no:cacheprovider",
     ] + paths,
-    data = ["pyproject.toml"],
+    data = ["pyproject.toml"] + glob(["pipelines/flags/*"]),
     legacy_create_init = False,
     main = "pytest_main.py",
     deps = [":programs"],

@@ -12,6 +12,9 @@ VERBS = {
     "evaluate": "attack a model and report its robust accuracy",
     "verify": "check an evaluation's witnesses again",
     "tune": "search for β with keras-tuner",
+    "study": "train and attack a grid of defences, for the paper's table and figures",
+    "report": "compare result folders on one page",
+    "theory": "test the paper's theorem on linear classifiers",
 }
 
 

@@ -19,9 +19,16 @@ _INTERRUPTED = 130
 
 
 def run_program(
-    description: str, values: flags.FlagValues, prepare: Callable[[], Callable[[], None]]
+    description: str,
+    values: flags.FlagValues,
+    prepare: Callable[[], Callable[[], None]],
+    bare_flag: str | None = None,
 ) -> None:
-    """`prepare` checks the parsed flags and returns the work; TensorFlow is loaded in between."""
+    """`prepare` checks the parsed flags and returns the work; TensorFlow is loaded in between.
+
+    Args:
+        bare_flag: the repeated flag that bare arguments go to.
+    """
     # `bazel run` starts a program in its own folder, but paths are meant from the user's.
     os.chdir(os.environ.get("BUILD_WORKING_DIRECTORY", "."))
     if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe on Windows has no ε.
@@ -32,7 +39,7 @@ def run_program(
         sys.stdout.write(f"{description}\n\n{heading}\n{listing}\n")
         return
     try:
-        parse(values, sys.argv[1:])
+        parse(values, sys.argv[1:], bare_flag)
         work = prepare()
     except (flags.Error, UserError) as error:
         _fail(str(error), 2)
@@ -46,8 +53,11 @@ def run_program(
         sys.exit(_INTERRUPTED)
 
 
-def parse(values: flags.FlagValues, arguments: Sequence[str]) -> None:
-    if stray := values(["crobust", *_expand_flag_files(arguments, ())])[1:]:
+def parse(values: flags.FlagValues, arguments: Sequence[str], bare_flag: str | None = None) -> None:
+    stray = values(["crobust", *_expand_flag_files(arguments, ())])[1:]
+    if stray and bare_flag:
+        values[bare_flag].parse(stray)
+    elif stray:
         raise UserError(f"Unexpected argument {stray[0]!r}: flags are written --name=value.")
 
 

@@ -26,6 +26,14 @@ class _Fractions(_Fraction):
         return tuple(map(super().parse, argument.split(",")))
 
 
+class _Integers(flags.ArgumentParser):
+    def parse(self, argument: str) -> tuple[int, ...]:
+        try:
+            return tuple(map(int, argument.split(",")))
+        except ValueError:
+            raise ValueError("expected whole numbers, such as 0,1,2") from None
+
+
 class _ImageSize(flags.ArgumentParser):
     def parse(self, argument: str) -> tuple[int, int]:
         sides = argument.lower().replace("×", "x").replace(",", "x").split("x")
@@ -46,6 +54,14 @@ class Flags(flags.FlagValues):
 
     def text(self, name: str, default: str | None, meaning: str) -> None:
         self._define(_Path(), name, default, meaning)
+
+    def texts(self, name: str, meaning: str) -> None:
+        flags.DEFINE_multi(
+            _Path(), flags.ArgumentSerializer(), name, None, meaning, self, "crobust"
+        )
+
+    def integers(self, name: str, meaning: str) -> None:
+        self._define(_Integers(), name, None, meaning)
 
     def number(self, name: str, default: float | None, meaning: str) -> None:
         self._define(_Fraction(), name, default, meaning)

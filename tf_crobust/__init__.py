@@ -30,6 +30,8 @@ _HOMES = {
     "AttackConfig": "config",
     "ModelConfig": "config",
     "TuneConfig": "config",
+    "StudyConfig": "config",
+    "TheoryConfig": "config",
     "Natural": "defenses",
     "TradesLinf": "defenses",
     "TradesRT": "defenses",
@@ -44,8 +46,11 @@ _HOMES = {
     "Results": "results",
     "BetaHyperModel": "tuning",
     "tune": "tuning",
+    "run_study": "study",
+    "measure_stability": "evaluation",
+    "compare": "report",
 }
-_SUBMODULES = ("networks", "data", "warp", "losses")
+_SUBMODULES = ("networks", "data", "warp", "losses", "theory")
 
 __all__ = [*_HOMES, *_SUBMODULES]
 

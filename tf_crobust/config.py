@@ -1,6 +1,7 @@
 """The settings of each job. They check themselves, and import no TensorFlow."""
 
 import dataclasses
+import math
 import re
 
 import numpy as np
@@ -20,9 +21,13 @@ AAA_SCHEDULES = ("auto", "first", "second")
 SPLITS = ("test", "validation")
 MAX_IMAGE_SIDE = 1024
 MAX_CLASSES = 10_000
+MAX_STUDY_ROWS = 1000
+MAX_STABILITY_EXAMPLES = 4096
+MAX_THEORY_VALUES = 2**28
 MAX_SEED = 2**31 - 2
 
 PAPER_ATTACKS = ("aaa", "pgd", "rt", "aaa_union_rt", "pgd_union_rt", "aaa_comp_rt", "pgd_comp_rt")
+STUDY_ATTACKS = (*PAPER_ATTACKS, "pgd_comp_rt_kl", "joint")
 # The threat that each attack stays within.
 ATTACK_THREATS = {
     **dict.fromkeys(("pgd", "aaa", "apgd", "square"), "linf"),
@@ -202,3 +207,91 @@ class TuneConfig:
         check_range("min_clean_accuracy", self.min_clean_accuracy, 0, 1)
         check_range("num_examples", self.num_examples, 1)
         check_range("effort", self.effort, 0.01, 100)
+
+
+@dataclasses.dataclass(frozen=True)
+class StudyConfig:
+    """The rows of a study, and how each is attacked; see docs/studies.md.
+
+    Args:
+        defenses: a name stands for a row at each of `betas`, and `NAME:BETA` for one row.
+        shard: `I/N` takes the I-th of every N rows, counting from 1.
+    """
+
+    defenses: tuple[str, ...] = DEFENSES
+    betas: tuple[float, ...] = (1.0, 3.0, 6.0)
+    seeds: tuple[int, ...] = (0,)
+    shard: str = "1/1"
+    num_examples: int | None = None
+    effort: float = 1.0
+    attack_pgd_steps: int = 40
+    attack_pgd_step_size: float | None = None
+    stability_examples: int = 128
+
+    def __post_init__(self) -> None:
+        for name in ("defenses", "betas", "seeds"):
+            if not len(getattr(self, name)):
+                raise UserError(f"{name} is empty: give at least one.")
+        for seed in self.seeds:
+            check_range("seeds", seed, 0, MAX_SEED)
+        check_range("num_examples", self.num_examples, 1)
+        check_range("stability_examples", self.stability_examples, 0, MAX_STABILITY_EXAMPLES)
+        self.attack_config()
+        if not self.points_of_shard():
+            raise UserError(f"Shard {self.shard} is empty: there are {len(self.points())} rows.")
+
+    def attack_config(self) -> AttackConfig:
+        return AttackConfig(
+            STUDY_ATTACKS,
+            effort=self.effort,
+            pgd_steps=self.attack_pgd_steps,
+            pgd_step_size=self.attack_pgd_step_size,
+        )
+
+    def points(self) -> list[tuple[str, float, int]]:
+        """(defence, β, seed) for each row. Natural training has no β, and so one row a seed."""
+        pairs: dict[tuple[str, float], None] = {}
+        for item in self.defenses:
+            defense, colon, only = (part.strip() for part in item.partition(":"))
+            check_choice("defenses", defense, DEFENSES)
+            if colon and not re.fullmatch(r"\d+\.?\d*|\.\d+", only):
+                raise UserError(f"defenses takes NAME or NAME:BETA, such as all:6; got {item!r}.")
+            for beta in [float(only)] if colon else self.betas:
+                check_range("betas", beta, 0)
+                pairs[defense, 0.0 if defense == "natural" else float(beta)] = None
+        seeds = dict.fromkeys(self.seeds)
+        if len(pairs) * len(seeds) > MAX_STUDY_ROWS:
+            raise UserError(f"A study has at most {MAX_STUDY_ROWS:,} rows: give fewer of each.")
+        return [(*pair, seed) for seed in seeds for pair in pairs]
+
+    def points_of_shard(self) -> list[tuple[str, float, int]]:
+        parts = re.fullmatch(r"(\d+)/(\d+)", self.shard)
+        if not parts or not 1 <= int(parts[1]) <= int(parts[2]):
+            raise UserError(f"shard is I/N with I from 1 to N, such as 1/4; got {self.shard!r}.")
+        return self.points()[int(parts[1]) - 1 :: int(parts[2])]
+
+
+@dataclasses.dataclass(frozen=True)
+class TheoryConfig:
+    """The theorem's experiment; see docs/theory.md. η is 3/√d unless it is given."""
+
+    dimension: int = 1024
+    p: float = 0.9
+    eta: float | None = None
+    swaps: tuple[int, ...] = ()
+    train_examples: int = 10_000
+    test_examples: int = 20_000
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_range("dimension", self.dimension, 2, 2**20)
+        check_range("p", self.p, 0.5, 1)
+        check_range("eta", self.eta, 1e-6, 100)
+        check_range("seed", self.seed, 0, MAX_SEED)
+        for name in ("train_examples", "test_examples"):
+            check_range(name, getattr(self, name), 1, MAX_THEORY_VALUES // self.dimension)
+        for count in self.swaps:
+            check_range("swaps", count, 0, self.dimension - 1)
+        usual = [count for count in (0, 1, 2, 4, 8, 16, 24, 48) if count < self.dimension]
+        object.__setattr__(self, "swaps", tuple(sorted(set(self.swaps or usual))))
+        object.__setattr__(self, "eta", self.eta or 3 / math.sqrt(self.dimension))

@@ -30,6 +30,7 @@ class Results:
         accuracy: a fraction for `clean` and for each attack that was asked for by name.
         robust_accuracy: for each threat the worst case over all breaks; None if not searched.
         witness_sets: for each set of witnesses, the threat and the budgets that it stays within.
+        training: the settings and seconds of the run that made the model, if it is ours.
         verdicts: per example: `label`, `clean`, each attack, and `robust_` with each threat.
         exhibits: the clean images and the wrong classes of the witnesses that the page shows.
     """
@@ -43,6 +44,7 @@ class Results:
     curves: dict[str, dict[str, list[float]]]
     witness_sets: dict[str, dict[str, Any]]
     class_names: list[str] | None
+    training: dict[str, Any] | None
     settings: dict[str, Any]
     fingerprints: dict[str, str | None]
     versions: dict[str, str]
@@ -70,7 +72,8 @@ class Results:
         files.write_json(files.join(folder, RECORD), {"format": FORMAT, **record})
 
     @classmethod
-    def load(cls, folder: files.PathLike) -> "Results":
+    def load(cls, folder: files.PathLike, arrays: bool = True) -> "Results":
+        """Without `arrays` it reads the record alone, which is all that a table needs."""
         path = files.join(folder, RECORD)
         if not files.gfile.exists(path):
             raise UserError(f"{folder} holds no finished evaluation: it has no {RECORD}.")
@@ -78,8 +81,11 @@ class Results:
         names = [field.name for field in dataclasses.fields(cls) if field.name not in _ARRAY_FIELDS]
         if missing := [name for name in names if name not in record]:
             raise UserError(f"{path} lacks {missing[0]}: evaluate again in a new folder.")
+        fields = {name: record[name] for name in names}
+        if not arrays:
+            return cls(**fields, verdicts={}, exhibits={}, witnesses={})
         return cls(
-            **{name: record[name] for name in names},
+            **fields,
             verdicts=files.read_arrays(files.join(folder, VERDICTS)),
             exhibits=files.read_arrays(files.join(folder, EXHIBITS)),
             witnesses={

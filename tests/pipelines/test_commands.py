@@ -42,6 +42,10 @@ def test_help_needs_no_tensorflow(verb):
         ("evaluate --model=x --attacks=pgd --threats=rt", "only standard"),
         ("evaluate --model=x --input_std=0,1/0", "input_std"),
         ("tune --dataset=mnist --min_beta=9 --max_beta=3", "max_beta"),
+        ("study --dataset=mnist --shard=0/3", "from 1 to N"),
+        ("study --dataset=mnist --defenses=all:six", "NAME:BETA"),
+        ("report", "FOLDER"),
+        ("theory --dimension=10 --swaps=10", "swaps"),
     ],
 )
 def test_flag_errors_are_one_line_and_need_no_tensorflow(arguments, message):
@@ -60,7 +64,7 @@ def test_a_missing_file_is_one_line(tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-def test_export_evaluate_and_verify(finished_run, tmp_path):
+def test_export_evaluate_verify_and_report(finished_run, tmp_path):
     model, results = tmp_path / "model", tmp_path / "results"
     assert run("export", f"--run_dir={finished_run}", f"--output_dir={model}")[0] == 0
     flags = ["--attacks=pgd,rt", "--num_examples=7", "--epsilon=8/255"]
@@ -71,6 +75,9 @@ def test_export_evaluate_and_verify(finished_run, tmp_path):
     assert f"{record['accuracy']['rt']:.2%}" in output
     assert "7 of the 10 classes" in output
     assert run("verify", f"--results_dir={results}")[0] == 0
+    code, output = run("report", results, f"--output_dir={tmp_path / 'page'}")
+    assert code == 0
+    assert f"{100 * record['accuracy']['rt']:.1f}" in output
     record["accuracy"]["rt"] += 0.01
     (results / "results.json").write_text(json.dumps(record))
     assert run("verify", f"--results_dir={results}")[0] == 1

@@ -37,6 +37,20 @@ class Loaded:
         return (self.record or {}).get("settings", {}).get(name)
 
     @property
+    def training(self) -> dict[str, Any] | None:
+        """How the model was trained, with its data known by fingerprint and not by path."""
+        record = self.record or {}
+        if "started_with" not in record:
+            return None
+        settings = {name: value for name, value in record["settings"].items() if name != "data"}
+        return {
+            **settings,
+            "precision": record["started_with"]["precision"],
+            "data_fingerprint": record["data"]["data_fingerprint"],
+            **record.get("trained", {}),
+        }
+
+    @property
     def class_names(self) -> list[str] | None:
         return (self.record or {}).get("data", {}).get("class_names")
 

@@ -180,6 +180,7 @@ class _Evaluation:
             curves=findings.curves,
             witness_sets=findings.witness_sets,
             class_names=job.class_names,
+            training=job.model.training,
             **self._identity,
             versions={
                 "tf_crobust": __version__,

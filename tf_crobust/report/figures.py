@@ -16,15 +16,15 @@ _AXIS_NAMES = {"epsilon": ("ε", "ℓ∞ accuracy"), "rotation": ("Largest rotat
 _THUMBNAIL_SIDE = 224
 
 
-def _canvas(panels: int) -> tuple[Figure, Any]:
-    figure = Figure(figsize=(4.4 * panels, 3.2), dpi=130, layout="constrained")
+def canvas(panels: int, height: float = 3.2) -> tuple[Figure, Any]:
+    figure = Figure(figsize=(4.4 * panels, height), dpi=130, layout="constrained")
     axes = figure.subplots(1, panels, squeeze=False)[0]
     for panel in axes:
         panel.spines[["top", "right"]].set_visible(False)
     return figure, axes
 
 
-def _png(figure: Figure) -> bytes:
+def png(figure: Figure) -> bytes:
     content = io.BytesIO()
     figure.savefig(content, format="png")
     return content.getvalue()
@@ -37,17 +37,17 @@ def _percent_scale(panel: Any) -> None:
 
 
 def curves(points: Mapping[str, Mapping[str, Sequence[float]]]) -> bytes:
-    figure, axes = _canvas(len(points))
+    figure, axes = canvas(len(points))
     for panel, (name, curve) in zip(axes, points.items(), strict=True):
         panel.plot(curve["budget"], curve["accuracy"], "o-", color=BLUE)
         panel.set(xlabel=_AXIS_NAMES[name][0], ylabel=_AXIS_NAMES[name][1])
         _percent_scale(panel)
-    return _png(figure)
+    return png(figure)
 
 
 def breaking_transforms(transforms: np.ndarray, threat: ThreatModel) -> bytes:
     """How the witnesses' rotations and shifts are spread."""
-    figure, (angles, shifts) = _canvas(2)
+    figure, (angles, shifts) = canvas(2)
     turn, reach = threat.max_rotation or 1.0, threat.max_translation or 1.0
     angles.hist(
         transforms[:, 0], np.linspace(-turn, turn, 12 + 1) * 12 / 11, color=BLUE, rwidth=0.9
@@ -61,14 +61,14 @@ def breaking_transforms(transforms: np.ndarray, threat: ThreatModel) -> bytes:
     shifts.set(xlabel="Shift right (px)", ylabel="Shift down (px)", aspect="equal")
     shifts.invert_yaxis()
     figure.colorbar(mesh, label="Breaks", ticks=MaxNLocator(integer=True))
-    return _png(figure)
+    return png(figure)
 
 
 def trade_off(
     betas: Sequence[float], clean: Sequence[float], robust: Sequence[float], threat: str
 ) -> bytes:
     """Both accuracies against β, and one against the other."""
-    figure, (by_beta, against) = _canvas(2)
+    figure, (by_beta, against) = canvas(2)
     by_beta.plot(betas, clean, "o", color=BLUE, label="clean")
     by_beta.plot(betas, robust, "s", color=ORANGE, label=threat)
     by_beta.set(xscale="log", xlabel="β", ylabel="Validation accuracy")
@@ -86,7 +86,30 @@ def trade_off(
     against.locator_params(nbins=5)
     for axis in (against.xaxis, against.yaxis):
         axis.set_major_formatter(PercentFormatter(1))
-    return _png(figure)
+    return png(figure)
+
+
+def by_swaps(swaps: Sequence[int], lines: Mapping[str, Sequence[float]], chance_from: int) -> bytes:
+    """The theorem's figure: accuracy against the number of places that RT reaches."""
+    figure, [panel] = canvas(1)
+    figure.set_size_inches(6.4, 3.8)
+    for (title, accuracy), marker in zip(lines.items(), "X^vDo", strict=True):
+        panel.plot(
+            swaps, accuracy, marker=marker, markersize=9 if marker == "X" else 4, label=title
+        )
+    if chance_from <= max(swaps):
+        bound = [max(chance_from, min(swaps)), max(swaps)]
+        panel.fill_between(bound, 0, 0.5, color="0.9", label="the theorem's bound\non composition")
+    panel.set_xscale("symlog", linthresh=2, base=2, linscale=1)
+    ticks = swaps[:: 1 + len(swaps) // 12]
+    panel.set_xticks(ticks, map(str, ticks))
+    panel.set(
+        xlabel="N, the places that RT reaches", ylabel="Best accuracy of the five classifiers"
+    )
+    panel.minorticks_off()
+    _percent_scale(panel)
+    figure.legend(loc="outside right center", frameon=False)
+    return png(figure)
 
 
 def picture(image: np.ndarray) -> bytes:

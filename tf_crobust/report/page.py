@@ -2,7 +2,6 @@
 
 import base64
 from collections.abc import Iterator, Mapping
-from importlib import resources
 from typing import Any
 
 import jinja2
@@ -18,13 +17,19 @@ PAGE = "report.html"
 
 def write_page(models: Mapping[str, Results], path: files.PathLike) -> None:
     """A section for each named result, under a comparison if there are several."""
-    source = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    environment.filters["data_url"] = _data_url
     sections = [_section(name, found) for name, found in models.items()]
     comparison = tables.comparison(models) if len(models) > 1 else None
-    page = environment.from_string(source).render(sections=sections, comparison=comparison)
-    files.write_bytes(path, page)
+    files.write_bytes(path, render("page.html", sections=sections, comparison=comparison))
+
+
+def render(template: str, **values: Any) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, ""),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    environment.filters["data_url"] = _data_url
+    return environment.get_template(template).render(values)
 
 
 def _data_url(png: bytes) -> str:

@@ -30,6 +30,12 @@ def percent(fraction: float | None) -> str:
     return "not searched" if fraction is None else f"{100 * fraction:.2f}%"
 
 
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:,.1f} h"
+
+
 def _with_interval(name: str, fraction: float | None, count: int) -> list[str]:
     if fraction is None:
         return [name, percent(None), ""]

@@ -84,7 +84,7 @@ def run_plan(
             and trainer.progress.step == plan.total_steps
             and not files.gfile.exists(exported)
         ):
-            write_models(network, output_dir, record)
+            write_models(network, output_dir, _trained(record, trainer.progress))
         # A worker that left now would look to the others like a failure.
         hardware.span_over_workers(plan.strategy, 0)
         return network
@@ -106,7 +106,7 @@ def export_run(run_dir: files.PathLike, output_dir: files.PathLike) -> int:
         str(config.network), shape, data["num_classes"], recipes.dropout_rate(config)
     )
     network.set_weights(checkpoint.weights)
-    saving.export_saved_model(network, output_dir, shape, record)
+    saving.export_saved_model(network, output_dir, shape, _trained(record, checkpoint.progress))
     return checkpoint.progress.step
 
 
@@ -121,6 +121,11 @@ def write_models(network: keras.Model, folder: files.PathLike, record: dict[str,
     shape = record["data"]["image_shape"]
     saving.export_saved_model(network, files.join(folder, saving.SAVED_MODEL), shape, record)
     saving.save_keras(network, files.join(folder, saving.KERAS_FILE))
+
+
+def _trained(record: dict[str, Any], progress: checkpoints.Progress) -> dict[str, Any]:
+    """The record that an exported model carries."""
+    return {**record, "trained": {"steps": progress.step, "seconds": round(progress.seconds, 1)}}
 
 
 def _describe(plan: Plan) -> str:

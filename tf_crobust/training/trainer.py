@@ -8,7 +8,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -89,6 +89,11 @@ class Trainer:
                     raise KeyboardInterrupt(f"Saved step {progress.step}.")
         self.float32_model.network.set_weights(self._model.network.get_weights())
 
+    def trial_step(self) -> Callable[[], object]:
+        """One step on the first batch, for timing. It spoils the model, and writes nothing."""
+        batch, requests = next(self._batches(1)), np.zeros(2, np.float32)
+        return lambda: self._step(batch, tf.constant(0), requests).numpy()
+
     def _batches(self, last_step: int) -> Iterator[Any]:
         while self.progress.step < last_step:
             epoch = functools.partial(self._pipeline.rest_of_epoch, self.progress.step)
@@ -141,7 +146,7 @@ class Trainer:
         batches = tf.data.Dataset.from_tensor_slices(
             (as_unit(self._plan.monitored[0]), self._plan.monitored[1])
         ).batch(64)
-        parts = [self._monitor(Batch(images, labels)) for images, labels in batches]
+        parts = [self._monitor(Batch(*batch)) for batch in compat.without_autotuning(batches)]
         return {
             f"val_{name}": float(np.concatenate([part[name] for part in parts]).mean())
             for name in ("loss", "accuracy", "robust_accuracy")

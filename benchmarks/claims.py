@@ -1,0 +1,130 @@
+"""Put the paper's claims to a study's rows, by sign tests on the same images. Prints Markdown."""
+
+import argparse
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from scipy import stats
+
+from benchmarks.keep_rows import ARRAYS
+
+LEVEL = 0.05
+# A measure of a row, as "DEFENCE[-betaB] MEASURE".
+Measure = str
+
+
+class Claim(NamedTuple):
+    """It holds if the first measure of each pair is the higher. With `level`, if none is."""
+
+    text: str
+    pairs: list[tuple[Measure, Measure]]
+    level: bool = False
+
+
+def claims() -> Iterator[Claim]:
+    linf, rt, union, composition, best = robust = [
+        f"{defense}-beta6" for defense in ("linf", "rt", "union", "composition", "all")
+    ]
+    general = [union, composition, best]
+    yield Claim(
+        "The named composite attacks are stronger than the union ones",
+        [(f"{r} {a}_union_rt", f"{r} {a}_comp_rt") for r in general for a in ("pgd", "aaa")],
+    )
+    yield Claim(
+        "ℓ∞ is stronger than RT against models that specialise in neither",
+        [(f"{row} rt", f"{row} aaa") for row in ("natural", *general)],
+    )
+    yield Claim(
+        "Union training does not defend against the composition",
+        [(f"{union} robust_union", f"{union} robust_composition")]
+        + [(f"{best} robust_composition", f"{union} robust_composition")],
+    )
+    yield Claim(
+        "All beats composition-only training, and is the best against the composition",
+        [
+            (f"{best} {attack}", f"{row} {attack}")
+            for row in ("natural", linf, rt, union, composition)
+            for attack in ("aaa_comp_rt", "robust_composition")
+        ],
+    )
+    yield Claim(
+        "A higher β helps against ℓ∞",
+        [(f"{defense}-beta6 aaa", f"{defense}-beta1 aaa") for defense in ("linf", "all")],
+    )
+    for cost, measure in (("natural", "clean"), ("RT", "rt")):
+        yield Claim(
+            f"A higher β costs {cost} accuracy",
+            [(f"{d}-beta1 {measure}", f"{d}-beta6 {measure}") for d in ("linf", "rt", "all")],
+        )
+    yield Claim(
+        "RT training gives the best natural accuracy",
+        [(f"{rt} clean", f"{row} clean") for row in ("natural", linf, *general)],
+    )
+    yield Claim(
+        "Of the robust models other than RT, All has the most stable logits",
+        [
+            (f"{row} {distance}", f"{best} {distance}")
+            for row in (linf, union, composition)
+            for distance in ("distance", "relative_distance")
+        ],
+    )
+    yield Claim(
+        "The worst transform gives the worst composite",
+        [(f"{row} stands_at_worst", f"{row} stands_everywhere") for row in robust],
+        level=True,
+    )
+
+
+def read_measures(study: Path, seed: int) -> dict[Measure, np.ndarray]:
+    measures: dict[Measure, np.ndarray] = {}
+    for row in study.glob(f"*-seed{seed}"):
+        paths = [row / name for name in ARRAYS if (row / name).exists()]
+        arrays = {name: array for path in paths for name, array in np.load(path).items()}
+        if "by_image" in arrays:
+            arrays["distance"], arrays["relative_distance"] = arrays["by_image"][0]
+        name = row.name.removesuffix(f"-seed{seed}")
+        measures |= {f"{name} {measure}": array for measure, array in arrays.items()}
+    return measures
+
+
+def sign_test(first: np.ndarray, second: np.ndarray) -> int:
+    """1 if the first is surely the higher, −1 if the second is, else 0. On verdicts, McNemar's."""
+    above, below = int((first > second).sum()), int((first < second).sum())
+    if above == below or stats.binomtest(above, above + below).pvalue >= LEVEL:
+        return 0
+    return 1 if above > below else -1
+
+
+def judge(claim: Claim, measures: dict[Measure, np.ndarray]) -> list[str]:
+    """The verdict, and how many pairs are for the claim, against it, too close, and missing."""
+    signs = [
+        sign_test(measures[first], measures[second])
+        for first, second in claim.pairs
+        if first in measures and second in measures
+    ]
+    if claim.level:  # No test can show two measures equal.
+        signs = [-abs(sign) for sign in signs]
+    counts = [*map(signs.count, (1, -1, 0)), len(claim.pairs) - len(signs)]
+    _, against, close, missing = counts
+    objections = {"does not hold": against, "not fully tested": missing, "too close to call": close}
+    verdict = next((words for words, count in objections.items() if count), "holds")
+    return [verdict, *map(str, counts)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("study", type=Path, help="such as benchmarks/results/mnist")
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    measures = read_measures(args.study, args.seed)
+    print(
+        "| Claim | Verdict | For | Against | Too close | Rows missing |\n|---|---|--:|--:|--:|--:|"
+    )
+    for claim in claims():
+        print(f"| {' | '.join([claim.text, *judge(claim, measures)])} |")
+
+
+if __name__ == "__main__":
+    main()

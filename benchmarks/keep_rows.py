@@ -1,0 +1,45 @@
+"""Copy the small files of a study's finished rows, with each path cut to its last name.
+
+`crobust report` draws the tables from the copy, and `crobust study` goes on from it.
+"""
+
+import argparse
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+ARRAYS = ("verdicts.npz", "stability.npz")
+
+
+def without_folders(entries: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: os.path.basename(value) if isinstance(value, str) and os.path.isabs(value) else value
+        for name, value in entries.items()
+    }
+
+
+def copy_record(source: Path, target: Path) -> None:
+    record = json.loads(source.read_text(encoding="utf-8"), object_hook=without_folders)
+    target.write_text(json.dumps(record, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("study", type=Path, help="the --output_dir of a study")
+    parser.add_argument("copy", type=Path, help="such as benchmarks/results/mnist")
+    args = parser.parse_args()
+    for row in sorted(path.parent for path in args.study.glob("*/results.json")):
+        kept = args.copy / row.name
+        kept.mkdir(parents=True, exist_ok=True)
+        for name in ("config.json", "results.json"):
+            copy_record(row / name, kept / name)
+        for name in ARRAYS:
+            if (row / name).exists():
+                shutil.copyfile(row / name, kept / name)
+    copy_record(args.study / "study.json", args.copy / "study.json")
+
+
+if __name__ == "__main__":
+    main()

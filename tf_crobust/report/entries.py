@@ -1,0 +1,172 @@
+"""Find results on disk, and sort them into those that may be ranked together."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from tf_crobust import files, results
+from tf_crobust.config import DEFENSES
+from tf_crobust.errors import UserError
+from tf_crobust.results import Results
+from tf_crobust.stability import Stability
+
+MOST_RESULTS = 1000
+DEFENSE_NAMES = {
+    "natural": "Natural",
+    "linf": "TRADES ℓ∞",
+    "rt": "TRADES RT",
+    "union": "TRADES ∪",
+    "composition": "TRADES ∘",
+    "all": "TRADES All",
+}
+_DEPTH = 2
+_ATTACK_SETTINGS = ("attacks", "threats", "effort", "pgd_steps", "pgd_step_size", "aaa_schedule")
+_Thing = TypeVar("_Thing")
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """One evaluation. `name` is its folder, less what all the folders have in common."""
+
+    name: str
+    results: Results
+    stability: Stability | None
+
+    @property
+    def training(self) -> dict:
+        return self.results.training or {}
+
+    @property
+    def attack_settings(self) -> str:
+        settings = self.results.settings
+        values = [settings[name] for name in _ATTACK_SETTINGS]
+        unordered = [sorted(value) if isinstance(value, list) else value for value in values]
+        return json.dumps([*unordered, settings["surrogate"] is None])
+
+
+@dataclasses.dataclass(frozen=True)
+class Line:
+    """One line of a table: evaluations that differ only in the training seed."""
+
+    title: str
+    entries: list[Entry]
+
+    @property
+    def defense(self) -> str | None:
+        return self.entries[0].training.get("defense")
+
+    @property
+    def beta(self) -> float | None:
+        return None if self.defense == "natural" else self.entries[0].training.get("beta")
+
+    @property
+    def label(self) -> str:
+        return self.title if self.beta is None else f"{self.title}, β = {self.beta:g}"
+
+    def accuracies(self, column: str) -> list[float] | None:
+        """For `clean`, an attack, or `robust_` and a threat; None if it was not measured."""
+        found = [entry.results for entry in self.entries]
+        if column.startswith("robust_"):
+            figures = [each.robust_accuracy[column.removeprefix("robust_")] for each in found]
+        else:
+            figures = [each.accuracy.get(column) for each in found]
+        return [figure for figure in figures if figure is not None] or None
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """Lines under one threat model, on the same examples."""
+
+    lines: list[Line]
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [entry for line in self.lines for entry in line.entries]
+
+    @property
+    def sample(self) -> Results:
+        return self.lines[0].entries[0].results
+
+    @property
+    def heading(self) -> str:
+        found = self.sample
+        source = ((found.settings["data"] or {}).get("source") or {}).get("dataset")
+        origin = f" of {os.path.basename(source)}" if source else ""
+        digest = str(found.fingerprints["examples_fingerprint"])[:8]
+        return f"{found.num_examples:,} examples{origin} ({digest}); {found.threat}"
+
+    @property
+    def attacked_alike(self) -> bool:
+        return len({entry.attack_settings for entry in self.entries}) == 1
+
+
+def read_groups(folders: Sequence[files.PathLike]) -> list[Group]:
+    paths = _find(folders)
+    shared = os.path.commonprefix([path.split("/")[:-1] for path in paths])  # type: ignore[arg-type]
+    entries = [
+        Entry("/".join(path.split("/")[len(shared) :]), *_read(path)) for path in sorted(paths)
+    ]
+    groups = _split(
+        entries,
+        lambda entry: (entry.results.threat, entry.results.fingerprints["examples_fingerprint"]),
+    )
+    return [Group(_lines(group)) for group in groups]
+
+
+def _read(folder: str) -> tuple[Results, Stability | None]:
+    return Results.load(folder, arrays=False), Stability.load(folder)
+
+
+def _find(folders: Sequence[files.PathLike]) -> set[str]:
+    found: set[str] = set()
+    for folder in folders:
+        path = files.absolute(folder).replace(os.sep, "/").removesuffix(f"/{results.RECORD}")
+        if not files.gfile.isdir(path):
+            raise UserError(f"There is no folder at {folder}.")
+        if not (within := set(_evaluations_in(path.rstrip("/"), _DEPTH))):
+            raise UserError(f"{folder} holds no finished evaluation: it has no {results.RECORD}.")
+        found |= within
+        if len(found) > MOST_RESULTS:
+            raise UserError(f"A report holds at most {MOST_RESULTS:,} results: name fewer folders.")
+    return found
+
+
+def _evaluations_in(folder: str, depth: int) -> Iterator[str]:
+    if files.gfile.exists(files.join(folder, results.RECORD)):
+        yield folder
+    for name in files.names_in(folder) if depth else ():
+        if files.gfile.isdir(inner := files.join(folder, name)):
+            yield from _evaluations_in(inner, depth - 1)
+
+
+def _split(things: Iterable[_Thing], key: Callable[[_Thing], Hashable]) -> list[list[_Thing]]:
+    parts: dict[Hashable, list[_Thing]] = {}
+    for thing in things:
+        parts.setdefault(key(thing), []).append(thing)
+    return list(parts.values())
+
+
+def _lines(entries: list[Entry]) -> list[Line]:
+    def recipe(entry: Entry) -> Hashable:
+        same = {
+            key: value for key, value in entry.training.items() if key not in ("seed", "seconds")
+        }
+        return json.dumps(same, sort_keys=True), entry.attack_settings
+
+    lines = []
+    for alike in _split(entries, recipe):
+        seeds = {entry.training.get("seed") for entry in alike}
+        for pooled in [alike] if len(seeds) == len(alike) else [[entry] for entry in alike]:
+            defense = pooled[0].training.get("defense", "")
+            lines.append(Line(DEFENSE_NAMES.get(defense, pooled[0].name), pooled))
+    told_apart = [
+        line if len(twins) == 1 else Line(f"{line.title} ({line.entries[0].name})", line.entries)
+        for twins in _split(lines, lambda line: line.label)
+        for line in twins
+    ]
+    places = {defense: place for place, defense in enumerate(DEFENSES)}
+    return sorted(
+        told_apart, key=lambda line: (places.get(line.defense or "", len(places)), line.beta or 0)
+    )

@@ -1,0 +1,110 @@
+"""How long a study will take, from a few timed steps."""
+
+import time
+from collections.abc import Callable
+
+import numpy as np
+import tensorflow as tf
+
+from tf_crobust import files, saving
+from tf_crobust.attacks.engine import Engine, Target
+from tf_crobust.attacks.objectives import Objective
+from tf_crobust.config import StudyConfig, TrainConfig
+from tf_crobust.evaluation.logit_stability import PGD_STEPS
+from tf_crobust.hardware import span_over_workers, wants_xla
+from tf_crobust.progress import progress_bar
+from tf_crobust.report.tables import Table, duration
+from tf_crobust.study.rows import Row, Study
+from tf_crobust.training import checkpoints
+from tf_crobust.training.plan import Plan
+from tf_crobust.training.trainer import Trainer
+
+_TIMED_SECONDS = 2.0
+# Roughly what an example that withstands every attack costs, apart from the grid and PGD.
+_GRADIENTS_PER_SURVIVOR = 1500
+
+
+def estimate(
+    config: TrainConfig,
+    grid: StudyConfig,
+    output_dir: files.PathLike,
+    strategy: tf.distribute.Strategy | None = None,
+) -> str:
+    """A table of the time that each row of this shard still needs. It writes nothing."""
+    study = Study(config, grid, output_dir, strategy)
+    untrained = {row.plan.config.defense: row.plan for row in study.rows if _steps_left(row)}
+    timing = progress_bar(iterable=untrained.items(), desc="Timing", leave=False)
+    step_seconds = {defense: _step_seconds(plan) for defense, plan in timing}
+    attacks, figures = _evaluation_seconds(study)
+    seconds = np.array(
+        [
+            (
+                _steps_left(row) * step_seconds.get(row.plan.config.defense, 0),
+                attacks * row.needs_results,
+                figures * row.needs_stability,
+            )
+            for row in study.rows
+        ]
+    )
+    names = [row.name + " (done)" * row.is_done for row in study.rows]
+    lines = [
+        [name, *map(duration, times), duration(times.sum())]
+        for name, times in zip([*names, "All rows"], [*seconds, seconds.sum(axis=0)], strict=True)
+    ]
+    return (
+        f"{Table(['Row', 'Training', 'Attacks', 'Figures', 'In all'], lines)}\n\n"
+        "The attacks take this long if every example stands, and less as they break."
+    )
+
+
+def _steps_left(row: Row) -> int:
+    if row.is_done or row.has(saving.KERAS_FILE):
+        return 0
+    latest = checkpoints.load_latest(row.folder)
+    return row.plan.total_steps - (latest.progress.step if latest else 0)
+
+
+def _seconds_per_call(job: Callable[[], object], strategy: tf.distribute.Strategy) -> float:
+    def timed(calls: int) -> float:
+        began = time.monotonic()
+        for _ in range(calls):
+            job()
+        return (time.monotonic() - began) / calls
+
+    job()  # The first call traces.
+    once = timed(1)
+    # Workers must make the same number of calls.
+    calls = span_over_workers(strategy, int(_TIMED_SECONDS / once))[0]
+    return timed(calls) if calls else once
+
+
+def _step_seconds(plan: Plan) -> float:
+    return _seconds_per_call(Trainer(plan, plan.build_model(), "", 0).trial_step(), plan.strategy)
+
+
+def _evaluation_seconds(study: Study) -> tuple[float, float]:
+    """For one row's attacks, and for its figures."""
+    plan, grid, threat = study.plan, study.grid, study.plan.config.threat
+    network = plan.new_network()
+
+    def logits(images: tf.Tensor) -> tf.Tensor:
+        return network(images, training=False)
+
+    target = Target(logits, logits, plan.source.num_classes, compiles=wants_xla())
+    engine = Engine(target, strategy=plan.strategy)
+    batch = np.zeros((engine.batch_size, *plan.source.image_shape), np.float32)
+    labels = np.zeros(len(batch), np.int32)
+    forward, gradient = (
+        _seconds_per_call(job, plan.strategy) / len(batch)
+        for job in (
+            lambda: engine.read(batch, labels),
+            lambda: engine.slope(batch, labels, Objective()),
+        )
+    )
+    points = len(threat.grid())
+    gradients = 3 * grid.attack_pgd_steps + grid.effort * _GRADIENTS_PER_SURVIVOR
+    plotted = min(grid.stability_examples, study.test.size("test"))
+    return (
+        study.test_size * (2 * points * forward + gradients * gradient),
+        plotted * points * (2 * forward + PGD_STEPS * gradient),
+    )

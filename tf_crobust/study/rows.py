@@ -1,0 +1,99 @@
+"""The rows of a study, and what each still lacks in its folder."""
+
+import dataclasses
+import sys
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tf_crobust import files, folders, report, results, saving, stability
+from tf_crobust.config import StudyConfig, TrainConfig
+from tf_crobust.data.examples import check_evaluated_size
+from tf_crobust.evaluation.datasets import open_split
+from tf_crobust.training import run
+from tf_crobust.training.plan import Plan, make_plan
+
+RECORD = "study.json"
+_OF_A_ROW = ("defense", "beta", "seed")
+_OF_THE_GRID = ("defenses", "betas", "seeds", "shard")
+
+
+class Row(NamedTuple):
+    """`plotted` marks the row that stands for its defence in the figures."""
+
+    name: str
+    folder: str
+    plan: Plan
+    plotted: bool
+
+    def has(self, name: str) -> bool:
+        return files.gfile.exists(files.join(self.folder, name))
+
+    @property
+    def needs_results(self) -> bool:
+        return not self.has(results.RECORD)
+
+    @property
+    def needs_stability(self) -> bool:
+        return self.plotted and not self.has(stability.FILE)
+
+    @property
+    def is_done(self) -> bool:
+        return not (self.needs_results or self.needs_stability)
+
+
+class Study:
+    """Refuses a folder whose rows were made with other settings. Its grid may grow."""
+
+    def __init__(
+        self,
+        config: TrainConfig,
+        grid: StudyConfig,
+        folder: files.PathLike,
+        strategy: tf.distribute.Strategy | None,
+    ) -> None:
+        self.grid, self.folder = grid, folder
+        self.plan = make_plan(config, strategy)
+        self.test = open_split(
+            self.plan.config.data, "test", self.plan.source.class_names, config.threat.fill
+        )
+        # Test images that are missing or too many should be refused before any training.
+        self.test_size = min(self.test.size("test"), grid.num_examples or sys.maxsize)
+        check_evaluated_size(self.test_size, self.test.image_shape)
+        trained = self.plan.record()
+        self.record = {
+            "format": 1,
+            "settings": _without(trained["settings"], _OF_A_ROW),
+            "data": trained["data"],
+            "attacks": _without(dataclasses.asdict(grid), _OF_THE_GRID),
+        }
+        self.begun = folders.holds_same_job(
+            folder,
+            RECORD,
+            self.record,
+            ("settings", "data", "attacks"),
+            (*run.PRODUCTS, *report.PRODUCTS),
+            run.MOVABLE_SETTINGS,
+        )
+        self.rows = [self._row(*point) for point in grid.points_of_shard()]
+
+    def _row(self, defense: str, beta: float, seed: int) -> Row:
+        name = f"{defense}{'' if defense == 'natural' else f'-beta{beta:.12g}'}-seed{seed}"
+        highest = max(point[1] for point in self.grid.points() if point[0] == defense)
+        plotted = (beta, seed) == (highest, self.grid.seeds[0]) and self.grid.stability_examples > 0
+        plan = self.plan.with_settings(defense=defense, beta=beta, seed=seed)
+        folder = files.join(self.folder, name)
+        # A row may have been copied in from another machine.
+        folders.holds_same_job(
+            folder,
+            saving.RUN_RECORD,
+            plan.record(),
+            ("settings", "data"),
+            run.PRODUCTS,
+            run.MOVABLE_SETTINGS,
+        )
+        return Row(name, folder, plan, plotted)
+
+
+def _without(settings: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name not in names}

@@ -1,0 +1,69 @@
+"""Work through the rows of a study."""
+
+import dataclasses
+import logging
+
+import tensorflow as tf
+
+from tf_crobust import files, folders, hardware, report, saving
+from tf_crobust.config import StudyConfig, TrainConfig
+from tf_crobust.errors import DivergedError
+from tf_crobust.evaluation import evaluate_dataset, measure_stability
+from tf_crobust.memory import releasing_graphs
+from tf_crobust.study.rows import RECORD, Row, Study
+from tf_crobust.training.run import run_plan
+
+log = logging.getLogger(__name__)
+
+
+def run_study(
+    config: TrainConfig,
+    grid: StudyConfig,
+    output_dir: files.PathLike,
+    strategy: tf.distribute.Strategy | None = None,
+    checkpoint_seconds: float = 300.0,
+) -> str | None:
+    """Finishes this shard's rows. The chief returns the table of all the rows in the folder.
+
+    run_study(TrainConfig(DataConfig("mnist"), ThreatModel(0.3)), StudyConfig(), "runs/study")
+    """
+    study = Study(config, grid, output_dir, strategy)
+    is_chief = hardware.is_chief(study.plan.strategy)
+    if is_chief and not study.begun:
+        with folders.locked(output_dir, wait=True):
+            files.write_json(files.join(output_dir, RECORD), study.record)
+    table, diverged = None, []
+    for number, row in enumerate(study.rows, 1):
+        log.info("Row %d/%d: %s%s", number, len(study.rows), row.name, ", done" * row.is_done)
+        if row.is_done:
+            continue
+        try:
+            with releasing_graphs():
+                _finish(study, row, checkpoint_seconds)
+        except DivergedError as error:
+            log.warning("%s: %s", row.name, error)
+            diverged.append(row.name)
+            continue
+        if is_chief:
+            table = report.compare([output_dir], output_dir)
+    if diverged:
+        raise DivergedError(f"The table lacks {', '.join(diverged)}, as training diverged.")
+    return table or (report.compare([output_dir], output_dir) if is_chief else None)
+
+
+def _finish(study: Study, row: Row, checkpoint_seconds: float) -> None:
+    plan, grid = row.plan, study.grid
+    if not row.has(saving.KERAS_FILE):
+        run_plan(plan, plan.build_model(), row.folder, checkpoint_seconds)
+    if row.needs_results:
+        evaluate_dataset(
+            row.folder,
+            dataclasses.asdict(plan.config.data),
+            config=grid.attack_config(),
+            num_examples=grid.num_examples,
+            output_dir=row.folder,
+            strategy=plan.strategy,
+        )
+    if row.needs_stability and hardware.is_chief(plan.strategy):
+        examples = study.test.first("test", grid.stability_examples)
+        measure_stability(row.folder, *examples, plan.config.threat).save(row.folder)
