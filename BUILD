@@ -45,7 +45,8 @@ py_library(
 genrule(
     name = "pytest_launcher",
     outs = ["pytest_main.py"],
-    cmd = "echo 'import pytest; raise SystemExit(pytest.main())' > $@",
+    # The processes that tests fork import this file again.
+    cmd = "echo 'if __name__ == \"__main__\": import pytest; raise SystemExit(pytest.main())' > $@",
 )
 
 TESTS = {

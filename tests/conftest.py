@@ -1,3 +1,4 @@
+import gc
 import ipaddress
 import os
 import socket
@@ -15,6 +16,8 @@ import tensorflow as tf  # noqa: E402
 
 from tests import support  # noqa: E402
 
+# Tracing sets off many collections, and each would walk all that the imports made.
+gc.freeze()
 settings.register_profile("quick", max_examples=20, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 tf.config.set_logical_device_configuration(

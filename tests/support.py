@@ -1,11 +1,6 @@
 """Small real data, small models, and independent arithmetic to check the product against."""
 
 import functools
-import os
-import socket
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import keras
@@ -101,37 +96,6 @@ def train_flags(dataset, folder, epochs=2, verb="train"):
         *("--validation_examples=40", "--precision=float32", *THREAT_FLAGS),
         *(["--beta=1"] if verb == "train" else []),
     ]
-
-
-def start(verb, *flags, env=None, **options):
-    return subprocess.Popen(
-        [sys.executable, "-m", f"pipelines.{verb}", *map(str, flags)],
-        **{"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, **options},
-        cwd=ROOT,
-        env={**os.environ, **(env or {})},
-    )
-
-
-def finish(process):
-    """The exit code and all that was printed."""
-    try:
-        output = process.communicate(timeout=300)[0]
-    finally:
-        process.kill()
-    assert "Traceback" not in output, output
-    return process.returncode, output
-
-
-def wait_until(condition, process):
-    while not condition():
-        assert process.poll() is None, process.communicate()[0]
-        time.sleep(0.01)
-
-
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
 
 
 def weights_of(run_dir):

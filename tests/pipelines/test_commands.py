@@ -6,6 +6,7 @@ import pytest
 
 from pipelines.cli import VERBS
 from tests import support
+from tests.processes import Verb
 
 _WITHOUT_TENSORFLOW = (
     "import sys; sys.modules['tensorflow'] = None; from pipelines.cli import main; main()"
@@ -18,7 +19,7 @@ def quickly(*arguments):
 
 
 def run(verb, *flags):
-    return support.finish(support.start(verb, *flags))
+    return Verb(verb, *flags).finish()
 
 
 @pytest.mark.parametrize("verb", VERBS)
@@ -55,12 +56,12 @@ def test_flag_errors_are_one_line_and_need_no_tensorflow(arguments, message):
     assert message in line
 
 
-def test_a_missing_file_is_one_line(tmp_path):
-    code, output = run("train", *support.train_flags(tmp_path / "gone.npz", tmp_path / "run"))
-    assert (code, output) == (
-        1,
-        f"Error: There is no file at {tmp_path}/gone.npz: check --dataset.\n",
-    )
+def test_a_missing_file_is_all_that_a_new_interpreter_prints(tmp_path):
+    flags = support.train_flags(tmp_path / "gone.npz", tmp_path / "run")
+    command = [sys.executable, "-m", "pipelines.train", *flags]
+    done = subprocess.run(command, cwd=support.ROOT, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert done.stderr == f"Error: There is no file at {tmp_path}/gone.npz: check --dataset.\n"
     assert not (tmp_path / "run").exists()
 
 

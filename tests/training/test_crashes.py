@@ -8,6 +8,7 @@ import pytest
 
 import tf_crobust as cr
 from tests import support
+from tests.processes import Verb
 
 KILLS = int(os.environ.get("CROBUST_KILLS", "2"))
 EPOCHS = 6 + 4 * KILLS
@@ -25,11 +26,11 @@ def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(digits_npz
         return max(folder.glob("checkpoints/step-*"), default=None)
 
     def stop_soon(number):
-        before, process = saved(), support.start("train", *flags)
-        support.wait_until(lambda: saved() != before, process)
+        before, process = saved(), Verb("train", *flags)
+        process.wait_until(lambda: saved() != before)
         time.sleep(moments.uniform(0, 0.1))
-        process.send_signal(number)
-        return support.finish(process)
+        process.signal(number)
+        return process.finish()
 
     for _ in range(KILLS):
         assert stop_soon(signal.SIGKILL)[0] == -signal.SIGKILL

@@ -5,13 +5,14 @@ import pytest
 
 import tf_crobust as cr
 from tests import support
+from tests.processes import Verb, free_port
 from tf_crobust import hardware
 
 
 def on_two_workers(verb, flags_of):
-    cluster = {"worker": [f"127.0.0.1:{support.free_port()}" for _ in range(2)]}
+    cluster = {"worker": [f"127.0.0.1:{free_port()}" for _ in range(2)]}
     workers = [
-        support.start(
+        Verb(
             verb,
             *flags_of(index),
             "--strategy=multi_worker",
@@ -24,7 +25,7 @@ def on_two_workers(verb, flags_of):
         for index in range(2)
     ]
     try:
-        for code, output in map(support.finish, workers):
+        for code, output in map(Verb.finish, workers):
             assert code == 0, output
     finally:
         for worker in workers:

@@ -8,8 +8,9 @@ import tensorflow as tf
 
 import tf_crobust as cr
 from tests import support
+from tests.processes import Verb
 from tests.support import train_config
-from tf_crobust import files, folders
+from tf_crobust import compat, files, folders
 from tf_crobust.errors import DivergedError
 from tf_crobust.training import checkpoints, recipes
 from tf_crobust.training.plan import make_plan
@@ -46,9 +47,7 @@ def test_another_runs_folder_is_refused_and_untouched(finished_run, digits_npz, 
 
 def test_a_folder_in_use_is_refused(digits_npz, tmp_path):
     with folders.locked(tmp_path):
-        code, output = support.finish(
-            support.start("train", *support.train_flags(digits_npz, tmp_path))
-        )
+        code, output = Verb("train", *support.train_flags(digits_npz, tmp_path)).finish()
     assert code == 1
     assert "Another process" in output
 
@@ -103,6 +102,18 @@ def test_a_run_and_its_results_can_live_in_another_file_system(digits_npz):
     cr.evaluate_dataset("ram://bucket/run", config=config, output_dir="ram://bucket/results")
     assert "report.html" in files.names_in("ram://bucket/results")
     assert cr.verify("ram://bucket/results")
+
+
+def test_a_run_of_another_keras_is_refused_and_untouched(finished_run, digits_npz, tmp_path):
+    folder = shutil.copytree(finished_run, tmp_path / "run")
+    (folder / "model.keras").unlink()
+    record = json.loads((folder / "config.json").read_text())
+    record["started_with"]["keras"] = "2.15.0" if compat.KERAS_3 else "3.16.0"
+    (folder / "config.json").write_text(json.dumps(record))
+    before = snapshot(folder)
+    with pytest.raises(cr.UserError, match="begun under Keras"):
+        cr.train(train_config(digits_npz, epochs=4), folder)
+    assert snapshot(folder) == before
 
 
 def test_a_later_format_is_refused(finished_run, tmp_path):

@@ -1,10 +1,11 @@
 import csv
 
 from tests import support
+from tests.processes import Verb, free_port
 
 
 def test_the_chief_finishes_the_trial_of_a_worker_that_died(digits_npz, tmp_path):
-    port = str(support.free_port())
+    port = str(free_port())
     flags = [
         *support.train_flags(digits_npz, tmp_path, verb="tune"),
         *("--defense=linf", "--tuner=random", "--max_trials=3", "--objective=rt"),
@@ -14,16 +15,16 @@ def test_the_chief_finishes_the_trial_of_a_worker_that_died(digits_npz, tmp_path
     def start(name):
         cluster = {"ORACLE_IP": "127.0.0.1", "ORACLE_PORT": port, "TUNER_ID": name}
         env = {f"KERASTUNER_{key}": value for key, value in cluster.items()}
-        return support.start("tune", *flags, env={**env, "no_proxy": "127.0.0.1"})
+        return Verb("tune", *flags, env={**env, "no_proxy": "127.0.0.1"})
 
     chief, doomed = start("chief"), start("tuner0")
     try:
-        support.wait_until(lambda: list(tmp_path.glob("trials/*/run/config.json")), doomed)
+        doomed.wait_until(lambda: list(tmp_path.glob("trials/*/run/config.json")))
         doomed.kill()
-        code, output = support.finish(start("tuner1"))
+        code, output = start("tuner1").finish()
         assert code == 0, output
         assert "scored" in output
-        code, output = support.finish(chief)
+        code, output = chief.finish()
     finally:
         chief.kill()
         doomed.kill()

@@ -66,6 +66,8 @@ def run_plan(
             if not begun:
                 files.write_json(files.join(output_dir, saving.RUN_RECORD), record)
         exported = files.join(output_dir, saving.KERAS_FILE)
+        if begun:
+            _refuse_other_keras(output_dir)
         trainer = Trainer(plan, model, output_dir, checkpoint_seconds)
         trainer.restore()
         if files.gfile.exists(exported):
@@ -121,6 +123,13 @@ def write_models(network: keras.Model, folder: files.PathLike, record: dict[str,
     shape = record["data"]["image_shape"]
     saving.export_saved_model(network, files.join(folder, saving.SAVED_MODEL), shape, record)
     saving.save_keras(network, files.join(folder, saving.KERAS_FILE))
+
+
+def _refuse_other_keras(run_dir: files.PathLike) -> None:
+    """Checkpoints list their arrays in Keras's order, which a major version may change."""
+    began = files.read_json(files.join(run_dir, saving.RUN_RECORD))["started_with"]["keras"]
+    if began.split(".")[0] != keras.__version__.split(".")[0]:
+        raise UserError(f"{run_dir} was begun under Keras {began}: go on with it there.")
 
 
 def _trained(record: dict[str, Any], progress: checkpoints.Progress) -> dict[str, Any]:

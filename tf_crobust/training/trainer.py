@@ -51,8 +51,6 @@ class Trainer:
 
     def restore(self) -> None:
         if checkpoint := checkpoints.load_latest(self._run_dir):
-            if len(checkpoint.optimizer) != len(self._optimizer_state):
-                raise UserError(f"{self._run_dir} was begun under another Keras: resume it there.")
             self._model.network.set_weights(checkpoint.weights)
             for variable, value in zip(self._optimizer_state, checkpoint.optimizer, strict=True):
                 variable.assign(value)
