@@ -10,7 +10,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # The tests' networks are tiny, so threads would only get in each other's way.
 for variable in ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "OPENBLAS_NUM_THREADS"):
     os.environ.setdefault(variable, "1")
-# What XLA compiles here runs only briefly, so tuning its machine code would cost more than it saves.
+# What XLA compiles here runs only briefly, so tuning its machine code costs more than it saves.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 import tf_crobust  # noqa: E402, F401, I001
