@@ -53,7 +53,7 @@ def estimate(
     ]
     return (
         f"{Table(['Row', 'Training', 'Attacks', 'Figures', 'In all'], lines)}\n\n"
-        "The attacks take this long if every example stands, and less as they break."
+        "The attacks' time is a rough ceiling: it depends on how many examples stand."
     )
 
 
