@@ -72,7 +72,8 @@ def claims() -> Iterator[Claim]:
     )
     yield Claim(
         "The worst transform gives the worst composite",
-        [(f"{row} stands_at_worst", f"{row} stands_everywhere") for row in robust],
+        [(f"{row} stands_at_worst", f"{row} stands_everywhere") for row in robust]
+        + [(f"{row} aaa_comp_rt", f"{row} robust_composition") for row in robust],
         level=True,
     )
 

@@ -50,7 +50,7 @@ def test_seeds_are_pooled_and_the_best_is_marked_in_every_format(save, tmp_path)
     assert "pgd" not in linf["best_in"].split()
     assert re.search(r"TRADES All \(2 seeds\) +6 .* 50\.0\* .* 2\.0 min", text)
     assert "| **50.0** <sub>14.2–85.8</sub> |" in written["table.md"]
-    assert r"\textbf{50.0}\\\tiny 14.2--85.8" in written["table.tex"]
+    assert r"\scored{\textbf{50.0}}{14.2--85.8}" in written["table.tex"]
     assert written["table.tex"].isascii()
     assert '<td class="best">50.0<small>14.2–85.8' in written["report.html"]
 

@@ -61,11 +61,13 @@ def as_latex(tables: Sequence[Standings]) -> str:
     def escaped(text: str) -> str:
         return re.sub("|".join(map(re.escape, _LATEX)), lambda match: _LATEX[match[0]], text)
 
-    parts = ["% Needs the packages booktabs and graphicx."]
+    parts = [
+        "% Needs the packages booktabs and graphicx.",
+        r"\providecommand{\scored}[2]{\begin{tabular}[t]{@{}c@{}}#1\\[-1ex]\tiny#2\end{tabular}}",
+    ]
     for table in tables:
         header, rows = table.as_table(
-            r"\shortstack{{\textbf{{{figure}}}\\\tiny {span}}}",
-            r"\shortstack{{{figure}\\\tiny {span}}}",
+            r"\scored{{\textbf{{{figure}}}}}{{{span}}}", r"\scored{{{figure}}}{{{span}}}"
         )
         lines = [list(map(escaped, header))]
         lines += [
