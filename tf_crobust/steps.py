@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
+from tf_crobust.thin_convolution import tiled_gradients
+
 # Far above float16's underflow, with room to grow 256-fold before it overflows.
 _LOSS_SCALE = 256.0
 
@@ -44,19 +46,20 @@ def scaled_gradients(
     blind to that, and no gradient underflows, in float16 or at a loss near zero. A gradient that
     is missing or NaN comes back as zero.
     """
-    with tf.GradientTape(watch_accessed_variables=False) as network_tape:
-        network_tape.watch(inputs)
-        logits = logits_of(*inputs)
-    with tf.GradientTape(watch_accessed_variables=False) as loss_tape:
-        loss_tape.watch(logits)
-        loss = loss_of(logits)
-    slope = loss_tape.gradient(loss, logits)
-    largest = tf.reduce_max(tf.abs(slope), axis=-1, keepdims=True)
-    slope = tf.math.divide_no_nan(slope, largest) * _LOSS_SCALE
-    gradients = network_tape.gradient(logits, list(inputs), slope)
+    with tiled_gradients():  # A traced model's gradient is built as the model is called.
+        with tf.GradientTape(watch_accessed_variables=False) as network_tape:
+            network_tape.watch(inputs)
+            logits = logits_of(*inputs)
+        with tf.GradientTape(watch_accessed_variables=False) as loss_tape:
+            loss_tape.watch(logits)
+            loss = loss_of(logits)
+        slope = loss_tape.gradient(loss, logits)
+        largest = tf.reduce_max(tf.abs(slope), axis=-1, keepdims=True)
+        slope = tf.math.divide_no_nan(slope, largest) * _LOSS_SCALE
+        gradients = network_tape.gradient(logits, list(inputs), slope)
     # A Python callback with no gradient gives a scalar zero.
     dense = [
         tf.broadcast_to(0.0 if gradient is None else gradient, tf.shape(source))
         for source, gradient in zip(inputs, gradients, strict=True)
     ]
-    return logits, [tf.where(tf.math.is_nan(gradient), 0.0, gradient) for gradient in dense]
+    return logits, [tf.where(tf.math.is_nan(part), tf.zeros_like(part), part) for part in dense]
