@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -198,12 +199,19 @@ def _warp_rows(images: tf.Tensor, transforms: tf.Tensor, fills: tf.Tensor) -> tf
     return tf.clip_by_value(warp.warp(images, transforms, fills[0]), 0.0, 1.0)
 
 
-@tf.function(jit_compile=True, autograph=False)
+def _compiled_per_shape(kernel: Kernel) -> Kernel:
+    """Under XLA. A plain call would make TensorFlow warn when it meets several sizes in a row."""
+    function = tf.function(kernel, jit_compile=True, autograph=False)
+    trace = functools.cache(function.get_concrete_function)
+    return lambda *batch: trace(*(tf.TensorSpec(part.shape, part.dtype) for part in batch))(*batch)
+
+
+@_compiled_per_shape
 def _warp_kernel(images: tf.Tensor, transforms: tf.Tensor, fills: tf.Tensor) -> list[tf.Tensor]:
     return [_warp_rows(images, transforms, fills)]
 
 
-@tf.function(jit_compile=True, autograph=False)
+@_compiled_per_shape
 def _warp_slope_kernel(
     images: tf.Tensor, transforms: tf.Tensor, fills: tf.Tensor, gradient: tf.Tensor
 ) -> list[tf.Tensor]:
