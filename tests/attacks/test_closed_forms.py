@@ -104,6 +104,21 @@ def test_rt_refined_finds_a_break_between_the_grids_points():
     assert found.accuracy == {"clean": 1, "rt": 1, "rt_refined": 0}
 
 
+def test_standard_finds_a_break_that_only_a_grey_start_leads_to():
+    images, labels = np.full((1, 14, 14, 1), 0.3, np.float32), [0]
+
+    def model(batch):
+        """Right with a misleading slope, except where all the pixels are near 0.5."""
+        pixels = tf.reshape(batch, [-1, 196])
+        decoy = tf.reduce_mean(tf.abs(pixels - 0.3), axis=1)
+        trap = tf.nn.relu(0.01 - tf.reduce_max(tf.abs(pixels - 0.5), axis=1))
+        return tf.stack([tf.ones_like(trap), decoy + 200 * trap], axis=1)
+
+    threat = cr.ThreatModel(0.3, 5, 1, fill=0.3)
+    found = cr.evaluate(model, images, labels, threat, ["joint", "standard"], effort=0.05)
+    assert (found.accuracy["joint"], found.robust_accuracy["composition"]) == (1, 0)
+
+
 def test_pgd_takes_the_papers_steps():
     weights, bias, images, labels = linear(10)
     clean = points = images.reshape(len(images), -1) / 255

@@ -32,6 +32,7 @@ class Plan:
         rematch: the heats of such a round, of which the first aims at one wrong class.
         move: the first step on the transform, as a share of the limits.
         finish: the share of survivors, and the Square queries, of the gradient-free finish.
+        from_grey: start at the allowed image nearest mid-grey, and not at a random one.
     """
 
     opening: int = 12
@@ -43,9 +44,12 @@ class Plan:
     first_size: float = 1.0
     last_size: float = 0.02
     finish: tuple[float, int] = (0.1, 500)
+    from_grey: bool = False
 
 
 PLAN = Plan()
+# A network that thresholds its pixels has its gradients near mid-grey.
+FROM_GREY = Plan(first_size=0.5, last_size=0.1, finish=(0, 0), from_grey=True)
 _NOISE, _TRANSFORMS = range(2)
 # Where Square's schedule has reached squares of a few pixels.
 _FINISH_FROM = 2001
@@ -142,9 +146,13 @@ class _Search:
 
     def _start(self, examples: np.ndarray, transforms: np.ndarray) -> Candidates:
         arena, count = self.arena, transforms.shape[1]
+        owners, transforms = np.repeat(examples, count), transforms.reshape(-1, 3)
+        if self.plan.from_grey:
+            start = Candidates.at(arena, owners, transforms)
+            start.image = start.box(arena).clip(np.full_like(start.image, 0.5))
+            return start
         noise = arena.uniform(examples, [count, *arena.image_shape], _NOISE, self.round)
-        owners, noise = np.repeat(examples, count), noise.reshape(-1, *arena.image_shape)
-        return Candidates.at(arena, owners, transforms.reshape(-1, 3), noise)
+        return Candidates.at(arena, owners, transforms, noise.reshape(-1, *arena.image_shape))
 
     def _halve(self, field: Candidates, heats: Heats, targets: np.ndarray | None) -> Candidates:
         for number, (kept, steps) in enumerate(heats):

@@ -26,6 +26,7 @@ def standard(suite: Suite, threats: Collection[str]) -> list[Stage]:
         stages = stages + _linf(suite, survivors(examples, stages))
     if "composition" in threats:
         stages = stages + suite.joint(survivors(examples, stages))
+        stages = stages + suite.joint(survivors(examples, stages), from_grey=True)
         if not {"linf", "union"} & set(threats):
             stages = stages + _linf(suite, survivors(examples, stages))
     return stages

@@ -94,8 +94,9 @@ class Suite:
         )
         return [scan, both, refined]
 
-    def joint(self, examples: np.ndarray) -> list[Stage]:
+    def joint(self, examples: np.ndarray, from_grey: bool = False) -> list[Stage]:
         """On examples that `rt_refined` left standing."""
+        plan = joint.FROM_GREY if from_grey else joint.PLAN
         scan, both, refined = self.rt_refined()
         refined_examples = survivors(self.examples, [scan, both])
 
@@ -103,8 +104,10 @@ class Suite:
             return refined.value[np.searchsorted(refined_examples, rows)]
 
         def attack(arena: Arena, rows: np.ndarray) -> None:
-            joint.joint(arena, both.value.of(rows), optimum(rows))
+            joint.joint(arena, both.value.of(rows), optimum(rows), plan)
 
+        if from_grey:  # The run from random starts has had the help of any surrogate, and Square.
+            return [self.bench.run("joint_from_grey", examples, attack)]
         return self._by_gradients("joint", examples, attack, optimum)
 
     def _by_gradients(
