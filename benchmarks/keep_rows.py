@@ -27,7 +27,7 @@ def copy_record(source: Path, target: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("study", type=Path, help="the --output_dir of a study")
+    parser.add_argument("study", type=Path, help="a study, or any folder of evaluated runs")
     parser.add_argument("copy", type=Path, help="such as benchmarks/results/mnist")
     args = parser.parse_args()
     for row in sorted(path.parent for path in args.study.glob("*/results.json")):
@@ -38,7 +38,8 @@ def main() -> None:
         for name in ARRAYS:
             if (row / name).exists():
                 shutil.copyfile(row / name, kept / name)
-    copy_record(args.study / "study.json", args.copy / "study.json")
+    for record in args.study.glob("study.json"):
+        copy_record(record, args.copy / record.name)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from .program import run_program
 
 FLAGS = shared_flags.Flags()
 shared_flags.define_training(FLAGS)
-FLAGS.number("beta", 6.0, "The weight of robustness against clean accuracy.")
+FLAGS.number("beta", 6.0, "The weight of robustness against clean accuracy, in TRADES.")
 
 
 def prepare() -> Callable[[], None]:

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from tests.support import scipy_warp
 from tf_crobust import warp
 from tf_crobust.evaluation.membership import reference_warp
+from tf_crobust.threat import ThreatModel
 
 TRANSFORMS = st.tuples(st.floats(-180, 180), st.floats(-12, 12), st.floats(-12, 12))
 SHAPES = st.tuples(st.integers(1, 11), st.integers(1, 11), st.sampled_from([1, 3]))
@@ -51,6 +52,15 @@ def test_gradients_match_finite_differences_of_scipy(xla):
     by_pixel, by_transform = gradients(image[None], transform[None])
     assert np.sum(by_pixel * nudge) == pytest.approx(change(nudge, np.zeros(3)), rel=1e-3)
     np.testing.assert_allclose(by_transform, [change(0, axis) for axis in np.eye(3)], rtol=1e-3)
+
+
+@pytest.mark.parametrize(("spread", "at_a_limit"), [(1, 0), (2, 0.5), (4, 0.75)])
+def test_spread_draws_pile_up_at_the_limits(spread, at_a_limit):
+    threat = ThreatModel(0, 20, 2)
+    shares = warp.sample_transforms(threat, [1, 2], 1000, 4, spread).numpy() / threat.limits
+    assert np.abs(shares).max() <= 1
+    assert np.mean(shares) == pytest.approx(0, abs=0.03)
+    assert np.mean(np.abs(shares) == 1) == pytest.approx(at_a_limit, abs=0.02)
 
 
 @pytest.mark.skipif(not warp.has_addons(), reason="needs the addons environment")

@@ -38,6 +38,7 @@ _HOMES = {
     "TradesUnion": "defenses",
     "TradesComposition": "defenses",
     "TradesAll": "defenses",
+    "Joint": "defenses",
     "train": "training",
     "export_run": "training",
     "evaluate": "evaluation",

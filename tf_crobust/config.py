@@ -9,7 +9,9 @@ import numpy as np
 from tf_crobust.errors import UserError, check_choice, check_range
 from tf_crobust.threat import THREATS, ThreatModel
 
-DEFENSES = ("natural", "linf", "rt", "union", "composition", "all")
+DEFENSES = ("natural", "linf", "rt", "union", "composition", "all", "joint")
+PAPER_DEFENSES = DEFENSES[:6]
+WITHOUT_BETA = ("natural", "joint")
 NETWORKS = ("small_cnn", "strided_cnn", "compact_resnet")
 WIDE_RESNET = re.compile(r"wrn[-_](\d+)[-_](\d+)", re.IGNORECASE)
 FACTORY = re.compile(r"[\w.]+:\w+")
@@ -218,7 +220,7 @@ class StudyConfig:
         shard: `I/N` takes the I-th of every N rows, counting from 1.
     """
 
-    defenses: tuple[str, ...] = DEFENSES
+    defenses: tuple[str, ...] = PAPER_DEFENSES
     betas: tuple[float, ...] = (1.0, 3.0, 6.0)
     seeds: tuple[int, ...] = (0,)
     shard: str = "1/1"
@@ -249,7 +251,7 @@ class StudyConfig:
         )
 
     def points(self) -> list[tuple[str, float, int]]:
-        """(defence, β, seed) for each row. Natural training has no β, and so one row a seed."""
+        """(defence, β, seed) for each row. A defence without a β has one row a seed."""
         pairs: dict[tuple[str, float], None] = {}
         for item in self.defenses:
             defense, colon, only = (part.strip() for part in item.partition(":"))
@@ -258,7 +260,7 @@ class StudyConfig:
                 raise UserError(f"defenses takes NAME or NAME:BETA, such as all:6; got {item!r}.")
             for beta in [float(only)] if colon else self.betas:
                 check_range("betas", beta, 0)
-                pairs[defense, 0.0 if defense == "natural" else float(beta)] = None
+                pairs[defense, 0.0 if defense in WITHOUT_BETA else float(beta)] = None
         seeds = dict.fromkeys(self.seeds)
         if len(pairs) * len(seeds) > MAX_STUDY_ROWS:
             raise UserError(f"A study has at most {MAX_STUDY_ROWS:,} rows: give fewer of each.")

@@ -93,7 +93,15 @@ def _projective_matrices(transforms: tf.Tensor, height: int, width: int) -> tf.T
 
 
 def sample_transforms(
-    threat: ThreatModel, seed: tf.Tensor, batch_size: int | tf.Tensor, count: int
+    threat: ThreatModel,
+    seed: tf.Tensor,
+    batch_size: int | tf.Tensor,
+    count: int,
+    spread: float = 1.0,
 ) -> tf.Tensor:
-    """`count` uniform draws of (θ, dx, dy) for each image: [batch_size, count, 3]."""
-    return tf.random.stateless_uniform([batch_size, count, 3], seed, -1.0, 1.0) * threat.limits
+    """`count` draws of (θ, dx, dy) for each image: [batch_size, count, 3].
+
+    They are uniform within `spread` times the limits, and then clipped to the limits.
+    """
+    shares = tf.random.stateless_uniform([batch_size, count, 3], seed, -spread, spread)
+    return tf.clip_by_value(shares, -1.0, 1.0) * threat.limits

@@ -13,6 +13,7 @@ from tf_crobust import defenses, hardware
 from tf_crobust.defenses.search import Batch, Search
 
 SHAPE, COUNT, BETA, DECAY, STEPS, SIZE = (4, 3, 1), 8, 2.5, 0.01, 3, 0.04
+JITTER = 0.9
 THREAT = cr.ThreatModel(0.1, 10, 0.2)
 RANDOM = np.random.default_rng(5)
 IMAGES = RANDOM.random((COUNT, *SHAPE), np.float32)
@@ -33,16 +34,35 @@ def kl(first, second, weights=WEIGHTS):
     return (np.exp(reference) * (reference - log_p(second, weights))).sum(axis=1)
 
 
-def noisy(centre):
-    point = np.float64(centre) + 0.001 * START
-    for _ in range(STEPS):
-        slope = optimize.approx_fprime(point.ravel(), lambda x: kl(centre, x)[0])
-        point = point + SIZE * np.sign(slope).reshape(SHAPE)
-        point = point.clip(centre - THREAT.epsilon, centre + THREAT.epsilon).clip(0, 1)
+def nearest_allowed(point, centre):
+    return np.clip(point, centre - THREAT.epsilon, centre + THREAT.epsilon).clip(0, 1)
+
+
+def climbed(point, centre, loss, sizes):
+    for size in sizes:
+        slope = optimize.approx_fprime(point.ravel(), loss)
+        point = nearest_allowed(point + size * np.sign(slope).reshape(SHAPE), centre)
     return point
 
 
+def noisy(centre):
+    start = np.float64(centre) + 0.001 * START
+    return climbed(start, centre, lambda x: kl(centre, x)[0], [SIZE] * STEPS)
+
+
+def climbed_from_grey(row):
+    def margin_at_grey(centre):
+        [scores] = log_p(nearest_allowed(0.5, centre))
+        return np.delete(scores, LABELS[row]).max() - scores[LABELS[row]]
+
+    warped = max((scipy_warp(IMAGES[row], t) for t in TRANSFORMS[row]), key=margin_at_grey)
+    sizes = SIZE * JITTER * np.array([1.5, 1.1, 0.7])
+    return climbed(nearest_allowed(0.5, warped), warped, lambda x: -log_p(x)[0, LABELS[row]], sizes)
+
+
 def perturbed(defense, row):
+    if defense == "joint":
+        return climbed_from_grey(row)
     image = IMAGES[row]
     warped = max((scipy_warp(image, t) for t in TRANSFORMS[row]), key=lambda x: kl(image, x))
     if defense == "all":
@@ -74,6 +94,9 @@ def build(defense):
 @pytest.fixture
 def known_start(monkeypatch):
     monkeypatch.setattr(tf.random, "stateless_normal", lambda shape, _: tf.zeros(shape) + START)
+    monkeypatch.setattr(
+        tf.random, "stateless_uniform", lambda shape, *_, **__: tf.fill(shape, JITTER)
+    )
 
 
 @pytest.mark.parametrize("xla", [False, True], ids=["graph", "xla"])
@@ -82,6 +105,8 @@ def test_loss_and_weight_gradients(defense, xla, known_start):
     examples = np.array([perturbed(defense, row) for row in range(COUNT)])
 
     def per_example(weights):
+        if defense == "joint":
+            return -log_p(examples, weights)[np.arange(COUNT), LABELS]
         cross_entropy = -log_p(IMAGES, weights)[np.arange(COUNT), LABELS]
         return cross_entropy + BETA * kl(IMAGES, examples, weights)
 
@@ -148,3 +173,10 @@ def test_steps_and_replicas_draw_differently_and_repeatably():
     assert np.array_equal(first, again)
     assert not np.allclose(first, later)
     assert not np.allclose(first, other)
+
+
+def test_joint_shows_the_network_no_fixed_set_of_pixel_values():
+    black = Batch(tf.zeros([COUNT, *SHAPE]), tf.zeros([COUNT], tf.int32))
+    found = build("joint").adversarial(black, 0).numpy().reshape(COUNT, -1)
+    assert len(np.unique(found, axis=0)) > COUNT // 2  # Even steps would make them all alike.
+    assert 0 <= found.min() < found.max() <= np.float32(THREAT.epsilon)

@@ -84,6 +84,14 @@ def test_a_diverged_row_does_not_stop_the_others(config, tmp_path):
     assert "Natural" in (tmp_path / "table.md").read_text(encoding="utf-8")
 
 
+def test_joint_joins_a_study_with_its_own_search_and_no_beta(config, tmp_path):
+    open_search = dataclasses.replace(config, pgd_steps=None, epochs=None)
+    rows = study.rows.Study(open_search, cr.StudyConfig(("all:6", "joint")), tmp_path, None).rows
+    found = [(row.name, row.plan.config.pgd_steps, row.plan.pipeline.rt_draws) for row in rows]
+    assert found == [("all-beta6-seed0", 5, 10), ("joint-seed0", 4, 3)]
+    assert len({row.plan.total_steps for row in rows}) == 1
+
+
 @given(st.integers(1, 12), st.lists(st.integers(0, 5), min_size=1, max_size=3))
 def test_shards_share_out_every_row_once(count, seeds):
     grid = cr.StudyConfig(("natural", "linf", "rt", "union:6", "composition:6", "all"), seeds=seeds)

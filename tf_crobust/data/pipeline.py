@@ -23,6 +23,7 @@ class Pipeline:
         batch_size: over all replicas. What is left of an epoch after whole batches is dropped.
         rt_draws: candidates per image, or 0 for none.
         warp_candidates: also emit the warped images; else the step warps them on the device.
+        rt_spread: above 1, the draws favour the limits.
     """
 
     examples: Examples
@@ -33,6 +34,7 @@ class Pipeline:
     random_flip: bool = False
     rt_draws: int = 10
     warp_candidates: bool = False
+    rt_spread: float = 1.0
 
     @property
     def steps_per_epoch(self) -> int:
@@ -74,7 +76,9 @@ class Pipeline:
             images = tf.image.stateless_random_flip_left_right(images, seed(_FLIP))
         batch = {"images": images, "labels": tf.ensure_shape(labels, [size])}
         if self.rt_draws:
-            transforms = warp.sample_transforms(self.threat, seed(_TRANSFORMS), size, self.rt_draws)
+            transforms = warp.sample_transforms(
+                self.threat, seed(_TRANSFORMS), size, self.rt_draws, self.rt_spread
+            )
             batch["transforms"] = transforms
             if self.warp_candidates:
                 batch["warped"] = warp.warp_on_host(images, transforms, self.threat.fill)

@@ -1,4 +1,4 @@
-"""The TRADES training step that all defences share."""
+"""The training step that all defences share."""
 
 import dataclasses
 from typing import Any
@@ -28,9 +28,9 @@ class Defense(keras.Model):
         network: any Keras model from pixels in [0, 1] to logits.
         threat: the budgets.
         beta: the weight of the KL term.
-        pgd_steps: signed steps in the search for noise.
+        pgd_steps: signed steps in the search for noise; 10 for the TRADES defences.
         pgd_step_size: their size; by default 5/3 of ε shared among them.
-        rt_draws: random warps per image, of which the worst is kept.
+        rt_draws: random warps per image, of which the worst is kept; 10 for those too.
         epsilon_ramp_steps: updates over which ε grows from nothing.
         weight_decay: coupled, as an L2 term on every trainable weight.
         seed: with the step and the replica, it decides every random draw.
@@ -39,15 +39,16 @@ class Defense(keras.Model):
     monitored_threat = "composition"
     perturbs = True
     uses_warps = True
+    usual_pgd_steps, usual_rt_draws, rt_spread = 10, 10, 1.0
 
     def __init__(
         self,
         network: keras.Model,
         threat: ThreatModel | None = None,
         beta: float = 6.0,
-        pgd_steps: int = 10,
+        pgd_steps: int | None = None,
         pgd_step_size: float | None = None,
-        rt_draws: int = 10,
+        rt_draws: int | None = None,
         epsilon_ramp_steps: int = 0,
         weight_decay: float = 0.0,
         seed: int = 0,
@@ -69,10 +70,10 @@ class Defense(keras.Model):
         self.threat = threat or ThreatModel(0, 0, 0)
         self.has_threat = threat is not None
         self.beta = float(beta)
-        self.pgd_steps = pgd_steps
-        default_size = self.threat.epsilon * min(1.0, 5 / 3 / pgd_steps)
+        self.pgd_steps = pgd_steps or self.usual_pgd_steps
+        default_size = self.threat.epsilon * min(1.0, 5 / 3 / self.pgd_steps)
         self.pgd_step_size = default_size if pgd_step_size is None else pgd_step_size
-        self.rt_draws = rt_draws
+        self.rt_draws = rt_draws or self.usual_rt_draws
         self.epsilon_ramp_steps = epsilon_ramp_steps
         self.weight_decay = weight_decay
         self.seed = seed
@@ -85,6 +86,14 @@ class Defense(keras.Model):
     def perturb(self, search: Search, batch: Batch, clean: tf.Tensor) -> tf.Tensor:
         """x' for each image, given the clean logits in inference mode."""
         raise NotImplementedError
+
+    def example_losses(self, batch: Batch, perturbed: tf.Tensor | None) -> tuple[tf.Tensor, ...]:
+        """Each image's loss, and the logits that the training accuracy is read from."""
+        clean = self._logits(batch.images, training=True)
+        loss = losses.cross_entropy(clean, batch.labels)
+        if perturbed is not None:
+            loss += self.beta * losses.kl_divergence(clean, self._logits(perturbed, True))
+        return loss, clean
 
     def call(self, images: tf.Tensor, training: bool = False) -> tf.Tensor:
         return self._logits(as_pixels(images), training)
@@ -156,10 +165,7 @@ class Defense(keras.Model):
         weights = self.network.trainable_weights
         layer_seed = self._seed(_LAYERS, step, replica)
         with compat.seeded_layers(self.network, layer_seed), tf.GradientTape() as tape:
-            clean = self._logits(batch.images, training=True)
-            loss = losses.cross_entropy(clean, batch.labels)
-            if perturbed is not None:
-                loss += self.beta * losses.kl_divergence(clean, self._logits(perturbed, True))
+            loss, logits = self.example_losses(batch, perturbed)
             if batch.weights is not None:
                 loss *= batch.weights
             penalty = sum(tf.cast(term, tf.float32) for term in self.network.losses)
@@ -167,7 +173,7 @@ class Defense(keras.Model):
                 penalty += self.weight_decay * tf.add_n([tf.nn.l2_loss(w) for w in weights])
             total = tf.reduce_sum(loss) / global_size + penalty / replicas
             scaled = compat.scale_loss(self.optimizer, total)
-        correct = tf.cast(losses.margin(clean, batch.labels) < 0, tf.float32)
+        correct = tf.cast(losses.margin(logits, batch.labels) < 0, tf.float32)
         return tape.gradient(scaled, weights), {"loss": loss, "accuracy": correct}
 
     def adversarial(
@@ -247,9 +253,8 @@ class Defense(keras.Model):
         if batch.transforms is not None:
             return batch
         size = batch.images.shape[0] or tf.shape(batch.images)[0]
-        return batch._replace(
-            transforms=warp.sample_transforms(self.threat, seed, size, self.rt_draws)
-        )
+        transforms = warp.sample_transforms(self.threat, seed, size, self.rt_draws, self.rt_spread)
+        return batch._replace(transforms=transforms)
 
     def _share_statistics(self, context: tf.distribute.ReplicaContext) -> None:
         """Averages batch norm's statistics, so that one checkpoint describes every replica."""

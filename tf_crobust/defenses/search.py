@@ -40,15 +40,26 @@ class Search:
     replicas: int = 1
 
     def pgd(
-        self, start: tf.Tensor, centres: tf.Tensor, loss_of: Callable[[tf.Tensor], tf.Tensor]
+        self,
+        start: tf.Tensor,
+        centres: tf.Tensor,
+        loss_of: Callable[[tf.Tensor], tf.Tensor],
+        scales: tf.Tensor | None = None,
     ) -> tf.Tensor:
-        def step(points: tf.Tensor) -> list[tf.Tensor]:
-            _, [signs] = steps.ascent_signs(self.logits_of, loss_of, [points])
-            moved = steps.project(points + self.step_size * signs, centres, self.epsilon)
-            return [tf.ensure_shape(moved, start.shape)]
+        """`scales` has a factor on the step size for each step and image."""
 
-        [points] = tf.while_loop(
-            lambda _: True, step, [start], maximum_iterations=self.pgd_steps, parallel_iterations=1
+        def step(done: tf.Tensor, points: tf.Tensor) -> list[tf.Tensor]:
+            _, [signs] = steps.ascent_signs(self.logits_of, loss_of, [points])
+            scale = 1.0 if scales is None else steps.per_row(tf.gather(scales, done), points)
+            moved = steps.project(points + scale * self.step_size * signs, centres, self.epsilon)
+            return [done + 1, tf.ensure_shape(moved, start.shape)]
+
+        _, points = tf.while_loop(
+            lambda *_: True,
+            step,
+            [0, start],
+            maximum_iterations=self.pgd_steps,
+            parallel_iterations=1,
         )
         return points
 
@@ -58,15 +69,23 @@ class Search:
         return self.pgd(start, centres, lambda logits: losses.kl_divergence(reference, logits))
 
     def worst_warp(
-        self, batch: Batch, loss_of: Callable[[tf.Tensor], tf.Tensor]
+        self,
+        batch: Batch,
+        loss_of: Callable[[tf.Tensor], tf.Tensor],
+        seen_as: Callable[[tf.Tensor], tf.Tensor] = lambda warped: warped,
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Each image's worst candidate, and its logits. `loss_of` takes [N, K, classes]."""
+        """Each image's worst candidate, and its logits.
+
+        Args:
+            loss_of: takes [N, K, classes].
+            seen_as: what the network is shown of a candidate.
+        """
         warped = batch.warped
         if warped is None:
             warped = _compiled_warp(batch.images, batch.transforms, self.threat.fill)
         # One pass per candidate keeps the activations at the size of a batch.
         logits = tf.map_fn(
-            self.logits_of, tf.transpose(warped, [1, 0, 2, 3, 4]), parallel_iterations=1
+            self.logits_of, tf.transpose(seen_as(warped), [1, 0, 2, 3, 4]), parallel_iterations=1
         )
         logits = tf.transpose(logits, [1, 0, 2])
         worst = tf.argmax(loss_of(logits), axis=1, output_type=tf.int32)

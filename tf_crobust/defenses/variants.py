@@ -1,9 +1,10 @@
-"""The paper's six defences. Each says only how x' is found."""
+"""The paper's six defences, each of which says only how x' is found, and the names of all."""
 
 import tensorflow as tf
 
 from tf_crobust import compat, losses, steps
 from tf_crobust.defenses.base import Defense
+from tf_crobust.defenses.joint import Joint
 from tf_crobust.defenses.search import Batch, Search
 
 
@@ -93,4 +94,5 @@ BY_NAME: dict[str, type[Defense]] = {
     "union": TradesUnion,
     "composition": TradesComposition,
     "all": TradesAll,
+    "joint": Joint,
 }

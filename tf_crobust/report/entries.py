@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from tf_crobust import files, results
-from tf_crobust.config import DEFENSES
+from tf_crobust.config import DEFENSES, WITHOUT_BETA
 from tf_crobust.errors import UserError
 from tf_crobust.results import Results
 from tf_crobust.stability import Stability
@@ -20,6 +20,7 @@ DEFENSE_NAMES = {
     "union": "TRADES ∪",
     "composition": "TRADES ∘",
     "all": "TRADES All",
+    "joint": "Joint",
 }
 _DEPTH = 2
 _ATTACK_SETTINGS = ("attacks", "threats", "effort", "pgd_steps", "pgd_step_size", "aaa_schedule")
@@ -59,7 +60,7 @@ class Line:
 
     @property
     def beta(self) -> float | None:
-        return None if self.defense == "natural" else self.entries[0].training.get("beta")
+        return None if self.defense in WITHOUT_BETA else self.entries[0].training.get("beta")
 
     @property
     def label(self) -> str:

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_crobust import files, folders, report, results, saving, stability
-from tf_crobust.config import StudyConfig, TrainConfig
+from tf_crobust.config import WITHOUT_BETA, StudyConfig, TrainConfig
 from tf_crobust.data.examples import check_evaluated_size
 from tf_crobust.evaluation.datasets import open_split
-from tf_crobust.training import run
+from tf_crobust.training import recipes, run
 from tf_crobust.training.plan import Plan, make_plan
 
 RECORD = "study.json"
@@ -53,7 +53,7 @@ class Study:
         strategy: tf.distribute.Strategy | None,
     ) -> None:
         self.grid, self.folder = grid, folder
-        self.plan = make_plan(config, strategy)
+        self._given, self.plan = config, make_plan(config, strategy)
         self.test = open_split(
             self.plan.config.data, "test", self.plan.source.class_names, config.threat.fill
         )
@@ -78,10 +78,14 @@ class Study:
         self.rows = [self._row(*point) for point in grid.points_of_shard()]
 
     def _row(self, defense: str, beta: float, seed: int) -> Row:
-        name = f"{defense}{'' if defense == 'natural' else f'-beta{beta:.12g}'}-seed{seed}"
+        name = f"{defense}{'' if defense in WITHOUT_BETA else f'-beta{beta:.12g}'}-seed{seed}"
         highest = max(point[1] for point in self.grid.points() if point[0] == defense)
         plotted = (beta, seed) == (highest, self.grid.seeds[0]) and self.grid.stability_examples > 0
-        plan = self.plan.with_settings(defense=defense, beta=beta, seed=seed)
+        # The rows share their epochs, but each defence has its own search.
+        search = {"pgd_steps": self._given.pgd_steps, "pgd_step_size": self._given.pgd_step_size}
+        own = dataclasses.replace(self.plan.config, defense=defense, beta=beta, seed=seed, **search)
+        own = recipes.fill_in(own, self.plan.source.image_shape, self.plan.examples.size)
+        plan = dataclasses.replace(self.plan, config=own)
         folder = files.join(self.folder, name)
         # A row may have been copied in from another machine.
         folders.holds_same_job(

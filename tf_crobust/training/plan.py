@@ -15,7 +15,7 @@ from tf_crobust.training import recipes
 from tf_crobust.training.network_source import keras_file_of, make_network
 
 _MONITORED_EXAMPLES = 256
-RT_DRAWS = 10
+RT_DRAWS = defenses.Defense.usual_rt_draws  # Of the TRADES defences.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Plan:
 
     @property
     def pipeline(self) -> Pipeline:
-        config = self.config
+        config, kind = self.config, defenses.BY_NAME[self.config.defense]
         assert config.batch_size is not None
         return Pipeline(
             self.examples,
@@ -42,8 +42,9 @@ class Plan:
             config.seed,
             bool(config.random_crop),
             bool(config.random_flip),
-            RT_DRAWS if defenses.BY_NAME[config.defense].uses_warps else 0,
+            kind.usual_rt_draws if kind.uses_warps else 0,
             config.rt_candidates == "pipeline",
+            kind.rt_spread,
         )
 
     @property
@@ -105,7 +106,6 @@ class Plan:
             beta=config.beta,
             pgd_steps=config.pgd_steps,
             pgd_step_size=config.pgd_step_size,
-            rt_draws=RT_DRAWS,
             epsilon_ramp_steps=recipes.epsilon_ramp_steps(config, self.total_steps),
             weight_decay=config.weight_decay,
             seed=config.seed,

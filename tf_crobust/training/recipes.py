@@ -9,10 +9,11 @@ import tensorflow as tf
 
 from tf_crobust import compat
 from tf_crobust.config import TrainConfig
+from tf_crobust.defenses import Joint
 from tf_crobust.training.optimizer import MATRIX_RATE_SHARE, OrthogonalAdam
 
 # The fast recipe trains for about this many images, within these epochs.
-_FAST_IMAGES, _FAST_EPOCHS = 120_000, (2, 30)
+_FAST_IMAGES, _JOINT_IMAGES, _FAST_EPOCHS = 120_000, 240_000, (2, 30)
 _WARM_UP_SHARE = 0.05
 _EPSILON_RAMP_SHARE = 0.3
 
@@ -27,10 +28,12 @@ def fill_in(config: TrainConfig, image_shape: tuple[int, ...], train_size: int) 
     epsilon = config.threat.epsilon
     recipe: dict[str, Any] = {"random_crop": colour, "random_flip": colour}
     if config.recipe == "fast":
-        steps = config.pgd_steps or 5
+        joint = config.defense == "joint"
+        steps = config.pgd_steps or (Joint.usual_pgd_steps if joint else 5)
+        epochs = round((_JOINT_IMAGES if joint else _FAST_IMAGES) / train_size)
         recipe |= {
             "network": "small_cnn" if digit_like else "compact_resnet",
-            "epochs": min(max(round(_FAST_IMAGES / train_size), _FAST_EPOCHS[0]), _FAST_EPOCHS[1]),
+            "epochs": min(max(epochs, _FAST_EPOCHS[0]), _FAST_EPOCHS[1]),
             "batch_size": 64,
             "learning_rate": 5e-4 if config.init_from else 5e-3,
             "weight_decay": 0.0,

@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from tf_crobust import files, folders, hardware, saving
-from tf_crobust.config import DataConfig, TrainConfig
+from tf_crobust.config import WITHOUT_BETA, DataConfig, TrainConfig
 from tf_crobust.defenses import Defense
 from tf_crobust.errors import UserError
 from tf_crobust.threat import ThreatModel
@@ -139,8 +139,9 @@ def _trained(record: dict[str, Any], progress: checkpoints.Progress) -> dict[str
 
 def _describe(plan: Plan) -> str:
     config = plan.config
+    beta = "" if config.defense in WITHOUT_BETA else f", β = {config.beta:g}"
     return (
-        f"Defence {config.defense}, β = {config.beta:g}, {config.threat}; {config.network} in "
+        f"Defence {config.defense}{beta}, {config.threat}; {config.network} in "
         f"{plan.precision} on {plan.strategy.num_replicas_in_sync} device(s); "
         f"{config.epochs} epoch(s) of {plan.examples.size:,} images"
     )

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_crobust import files, folders
-from tf_crobust.config import AttackConfig, ModelConfig, TrainConfig, TuneConfig
+from tf_crobust.config import WITHOUT_BETA, AttackConfig, ModelConfig, TrainConfig, TuneConfig
 from tf_crobust.data.folder import FolderSource
 from tf_crobust.defenses import Defense
 from tf_crobust.errors import DivergedError, UserError
@@ -47,8 +47,10 @@ class BetaHyperModel(keras_tuner.HyperModel):
         checkpoint_seconds: float = 300.0,
     ) -> None:
         super().__init__()
-        if config.defense == "natural":
-            raise UserError("The natural defence has no β to search for: choose another --defense.")
+        if config.defense in WITHOUT_BETA:
+            raise UserError(
+                f"The {config.defense} defence has no β to search for: choose another --defense."
+            )
         self.plan, self.search = make_plan(config, strategy), search or TuneConfig()
         self.directory, self._checkpoint_seconds = directory, checkpoint_seconds
         source, held_out = self.plan.source, self.plan.config.validation_examples or 0
