@@ -82,10 +82,12 @@ class Study:
         highest = max(point[1] for point in self.grid.points() if point[0] == defense)
         plotted = (beta, seed) == (highest, self.grid.seeds[0]) and self.grid.stability_examples > 0
         # The rows share their epochs, but each defence has its own search.
-        search = {"pgd_steps": self._given.pgd_steps, "pgd_step_size": self._given.pgd_step_size}
-        own = dataclasses.replace(self.plan.config, defense=defense, beta=beta, seed=seed, **search)
-        own = recipes.fill_in(own, self.plan.source.image_shape, self.plan.examples.size)
-        plan = dataclasses.replace(self.plan, config=own)
+        steps, size = self._given.pgd_steps, self._given.pgd_step_size
+        plan = self.plan.with_settings(
+            defense=defense, beta=beta, seed=seed, pgd_steps=steps, pgd_step_size=size
+        )
+        filled = recipes.fill_in(plan.config, plan.source.image_shape, plan.examples.size)
+        plan = dataclasses.replace(plan, config=filled)
         folder = files.join(self.folder, name)
         # A row may have been copied in from another machine.
         folders.holds_same_job(
