@@ -31,3 +31,10 @@ def test_wide_kernels_take_muons_step_and_the_rest_adams():
     np.testing.assert_allclose(
         left.T @ ours[0].reshape(36, 16) @ right.T / (-0.01 * 0.2 * 6), 0.94 * np.eye(16), atol=0.27
     )
+
+
+def test_a_fading_momentum_gives_no_large_step():
+    matrix = np.ones((16, 40), np.float32)
+    matrix[0, 0] = 3
+    for power in np.arange(14, 24, 0.25):
+        assert tf.norm(orthogonalised(tf.constant(matrix * np.float32(10**-power)))) < 2

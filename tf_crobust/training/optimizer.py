@@ -19,7 +19,8 @@ def orthogonalised(matrix: tf.Tensor) -> tf.Tensor:
     """The matrix with its singular values brought near 1, by Muon's Newton-Schulz iteration."""
     if matrix.shape[0] > matrix.shape[1]:
         return tf.transpose(orthogonalised(tf.transpose(matrix)))
-    matrix = tf.math.divide_no_nan(matrix, tf.norm(matrix))
+    # The norm of a dead layer's fading momentum underflows, and the iteration diverges above 1.
+    matrix /= tf.norm(matrix) + 1e-15
     for _ in range(5):
         gram = tf.matmul(matrix, matrix, transpose_b=True)
         matrix = 3.4445 * matrix + (2.0315 * gram @ gram - 4.775 * gram) @ matrix
