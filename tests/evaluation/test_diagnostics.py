@@ -39,6 +39,15 @@ def test_neither_head_nor_scale_changes_the_verdicts(scale, head):
     assert warned(found, "probabilities") == (head is tf.nn.softmax)
 
 
+def test_silu_is_attacked_as_its_formula_is_and_gets_no_warning():
+    found, plain = (
+        evaluate(lambda x, f=f: digit_logits(f(4 * x) / 4))
+        for f in (tf.nn.silu, lambda x: x * tf.sigmoid(x))
+    )
+    assert found.warnings == []
+    assert found.accuracy["pgd"] == plain.accuracy["pgd"] < found.accuracy["clean"]
+
+
 @tf.custom_gradient
 def lying(images):
     return tf.identity(images), lambda slope: -slope

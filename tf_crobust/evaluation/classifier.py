@@ -107,15 +107,19 @@ class Classifier:
             detoured_gain = self._gain_of_a_step(detoured, epsilon)
             if detoured_gain is not None and (gain is None or detoured_gain > gain):
                 logits, gain = detoured, detoured_gain
-                self.warnings.append(
-                    f"The model has steps with no useful gradient ({', '.join(bypassed[1])}). The "
-                    "attacks bypassed them, and each break was confirmed on the model as given."
-                )
+                self._warn_of_bypasses(bypassed[1])
         attacked = logits if gain is not None else lambda images: tf.stop_gradient(logits(images))
         compiles = (
             hardware.wants_xla() and self._gain_of_a_step(attacked, epsilon, True) is not None
         )
         return dataclasses.replace(self.judge(), logits=attacked, compiles=compiles)
+
+    def _warn_of_bypasses(self, kinds: list[str]) -> None:
+        if kinds:
+            self.warnings.append(
+                f"The model has steps with no useful gradient ({', '.join(kinds)}). The attacks "
+                "bypassed them, and each break was confirmed on the model as given."
+            )
 
     def _trace(self, adapter: Adapter) -> None:
         self._adapter, self._graph = adapter, adapter.trace(self._sample)

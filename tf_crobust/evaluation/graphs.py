@@ -82,10 +82,17 @@ def with_bypasses(flat: Any) -> tuple[Any, list[str]] | None:
                 detour = _detour(op, place, lambda tensor: tensor.name in moving, open_way)
                 if detour is not None:
                     detours[output.name] = (detour, readers)
-                    kinds.add(op.type)
+                    kinds |= set() if _wraps_silu(op) else {op.type}
     if not detours:
         return None
     return _imported(flat.graph, flat.inputs[0], flat.outputs[0], detours), sorted(kinds)
+
+
+def _wraps_silu(op: tf.Operation) -> bool:
+    """TensorFlow gives SiLU a custom gradient only to save memory, so passing it is no news."""
+    product = op.inputs[0].op
+    gated = product.type == "Mul" and any(part.op.type == "Sigmoid" for part in product.inputs)
+    return op.type == "IdentityN" and gated
 
 
 def _detour(
