@@ -1,5 +1,7 @@
+import keras
 import numpy as np
 import pytest
+from scipy import ndimage
 
 import tf_crobust as cr
 
@@ -24,3 +26,19 @@ def test_impossible_sizes_are_refused():
         cr.networks.wide_resnet((32, 32, 3), 10, depth=33)
     with pytest.raises(cr.UserError, match="16×16"):
         cr.networks.small_cnn((8, 8, 1), 10)
+    with pytest.raises(cr.UserError, match="grey"):
+        cr.networks.centring_cnn((32, 32, 3), 10)
+
+
+@pytest.mark.parametrize("shape", [(28, 28), (26, 40)])
+def test_centring_undoes_shifts_and_noise_on_black_and_white(shape):
+    network = cr.networks.centring_cnn((*shape, 1), 10)
+    window = keras.Model(network.input, network.get_layer("window").output)
+    random = np.random.default_rng(0)
+    image = np.zeros(shape, np.float32)
+    top, left = shape[0] // 2 - 6, shape[1] // 2 - 6
+    image[top : top + 12, left : left + 12] = random.random((12, 12)) < 0.7
+    moved = np.stack([np.roll(image, random.integers(-3, 4, 2), (0, 1)) for _ in range(8)])
+    noisy = np.clip(moved + random.uniform(-0.3, 0.3, moved.shape), 0, 1).astype(np.float32)
+    for seen in window(noisy[..., None]).numpy()[..., 0]:
+        assert ndimage.center_of_mass(np.maximum(seen, 0)) == pytest.approx((10.5, 10.5), abs=0.25)

@@ -12,7 +12,7 @@ from tf_crobust.threat import THREATS, ThreatModel
 DEFENSES = ("natural", "linf", "rt", "union", "composition", "all", "joint")
 PAPER_DEFENSES = DEFENSES[:6]
 WITHOUT_BETA = ("natural", "joint")
-NETWORKS = ("small_cnn", "strided_cnn", "compact_resnet")
+NETWORKS = ("small_cnn", "strided_cnn", "centring_cnn", "compact_resnet")
 WIDE_RESNET = re.compile(r"wrn[-_](\d+)[-_](\d+)", re.IGNORECASE)
 FACTORY = re.compile(r"[\w.]+:\w+")
 RECIPES = ("fast", "paper")

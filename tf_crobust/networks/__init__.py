@@ -1,6 +1,7 @@
 """Plain Keras models of stock layers that take pixels in [0, 1] and return float32 logits."""
 
+from tf_crobust.networks.centring import centring_cnn
 from tf_crobust.networks.convolutional import small_cnn, strided_cnn
 from tf_crobust.networks.residual import compact_resnet, wide_resnet
 
-__all__ = ["compact_resnet", "small_cnn", "strided_cnn", "wide_resnet"]
+__all__ = ["centring_cnn", "compact_resnet", "small_cnn", "strided_cnn", "wide_resnet"]
