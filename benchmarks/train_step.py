@@ -11,7 +11,7 @@ import numpy as np
 import tf_crobust as cr
 from benchmarks.record import RESULTS, Record
 
-BATCH, STEPS, ROUNDS = 128, 16, 7
+BATCH, ROUNDS = 128, 7
 # SmallCNN's multiply-adds, twice over. A step has 13 forward passes, 10 back to the input, and
 # two back to the weights, which cost double.
 FORWARD_FLOP = 2 * (26**2 * 288 + 24**2 * 9216 + 10**2 * 18432 + 8**2 * 36864 + 246_800)
@@ -55,7 +55,7 @@ def compare(images: np.ndarray, labels: np.ndarray, precision: str) -> dict[str,
         "ours_float32": ours("float32"),
         "ours": ours(precision),
     }
-    return median_ms(jobs, STEPS)
+    return median_ms(jobs, len(labels) // BATCH)
 
 
 def parts(images: np.ndarray, labels: np.ndarray, precision: str) -> dict[str, float]:
@@ -83,11 +83,13 @@ def parts(images: np.ndarray, labels: np.ndarray, precision: str) -> dict[str, f
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", default=RESULTS / "train_step.json")
-    record = Record(parser.parse_args().output)
+    parser.add_argument("--steps", type=int, default=16, help="in each trainer's turn")
+    args = parser.parse_args()
+    record = Record(args.output)
     from tf_crobust import hardware
     from tf_crobust.data import open_source
 
-    images, labels = open_source(cr.DataConfig("mnist_5k")).read("train", 0, BATCH * STEPS)
+    images, labels = open_source(cr.DataConfig("mnist_5k")).read("train", 0, BATCH * args.steps)
     precision = hardware.resolve_precision("auto", hardware.get_strategy())
     inputs = images / np.float32(255), labels, precision
     record.measure("precision", lambda: precision)
