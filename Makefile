@@ -1,7 +1,7 @@
 PYTHON ?= python3
 PYTEST_FLAGS ?= -q -n 2 --dist loadfile
 
-.PHONY: install demo test test-addons lint
+.PHONY: install demo test test-addons test-install lint
 
 install: .venv/installed
 
@@ -13,6 +13,9 @@ test: .venv/installed
 
 test-addons: .venv-addons/installed
 	.venv-addons/bin/python -m pytest $(PYTEST_FLAGS)
+
+test-install: .venv/installed
+	bash .ci/check-install
 
 lint: .venv/installed
 	.venv/bin/pip install -q ruff==0.17.8 mypy==2.5.0
