@@ -62,7 +62,10 @@ TESTS = {
         "-q",
         "-p no:cacheprovider",
     ] + paths,
-    data = ["pyproject.toml"] + glob(["pipelines/flags/*"]),
+    data = ["pyproject.toml"] + glob([
+        "benchmarks/models/*",
+        "pipelines/flags/*",
+    ]),
     legacy_create_init = False,
     main = "pytest_main.py",
     deps = [":programs"],
