@@ -84,7 +84,7 @@ def main() -> None:
     parser.add_argument("--model", required=True, help="a .keras file")
     parser.add_argument("--mnist", required=True)
     parser.add_argument("--verdicts", required=True, help="the verdicts.npz of its evaluation")
-    parser.add_argument("--starts", type=int, default=27)
+    parser.add_argument("--starts", type=int, default=9)
     parser.add_argument("--output", default=RESULTS / "tailored_attack.json")
     args = parser.parse_args()
     from tf_crobust import saving
