@@ -78,6 +78,10 @@ def span_over_workers(strategy: tf.distribute.Strategy, value: int) -> tuple[int
     return int(values.min()), int(values.max())
 
 
+def has_accelerator() -> bool:
+    return any(device.device_type != "CPU" for device in tf.config.list_logical_devices())
+
+
 def wants_xla() -> bool:
     """XLA pays on a GPU. On a CPU its convolution gradients are far slower than oneDNN's.
 

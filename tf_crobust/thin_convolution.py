@@ -14,6 +14,8 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.framework import ops
 
+from tf_crobust import hardware
+
 _LANES, _MOST_CHANNELS = 16, 4
 
 
@@ -26,15 +28,11 @@ def tiled_gradients() -> Iterator[None]:
         of_images, of_kernel = plain(op, upstream)  # The graph drops what goes unused.
         return [_tiled_gradient(op, upstream) if _is_thin(op) else of_images, of_kernel]
 
-    if tf.executing_eagerly() or _has_accelerator():
+    if tf.executing_eagerly() or hardware.has_accelerator():
         yield
         return
     with mock.patch.dict(ops._gradient_registry._registry["Conv2D"], type=gradient):
         yield
-
-
-def _has_accelerator() -> bool:
-    return any(device.device_type != "CPU" for device in tf.config.list_logical_devices())
 
 
 def _is_thin(op: tf.Operation) -> bool:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_crobust import losses, steps, warp
+from tf_crobust import hardware, losses, steps, warp
 from tf_crobust.threat import ThreatModel
 
 # XLA makes the gather-based warp several times faster, on a CPU too.
@@ -48,8 +48,11 @@ class Search:
     ) -> tf.Tensor:
         """`scales` has a factor on the step size for each step and image."""
 
+        def ascent(points: tf.Tensor) -> tf.Tensor:
+            return steps.ascent_signs(self.logits_of, loss_of, [points])[1][0]
+
         def step(done: tf.Tensor, points: tf.Tensor) -> list[tf.Tensor]:
-            _, [signs] = steps.ascent_signs(self.logits_of, loss_of, [points])
+            signs = _in_own_graph(ascent, points)
             scale = 1.0 if scales is None else steps.per_row(tf.gather(scales, done), points)
             moved = steps.project(points + scale * self.step_size * signs, centres, self.epsilon)
             return [done + 1, tf.ensure_shape(moved, start.shape)]
@@ -111,3 +114,15 @@ class Search:
         if threat == "composition":
             standing &= survives_noise(warped)
         return standing
+
+
+def _in_own_graph(function: Callable[[tf.Tensor], tf.Tensor], points: tf.Tensor) -> tf.Tensor:
+    """Keeps a pass out of the graph of the loop that calls it.
+
+    Within a loop, TensorFlow often gives max pooling's gradient a CPU kernel five times slower
+    than oneDNN's.
+    """
+    if tf.executing_eagerly() or hardware.has_accelerator():
+        return function(points)
+    apart = tf.function(function, autograph=False, experimental_attributes={"_noinline": True})
+    return apart.get_concrete_function(points)(points)
