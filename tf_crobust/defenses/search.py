@@ -117,12 +117,14 @@ class Search:
 
 
 def _in_own_graph(function: Callable[[tf.Tensor], tf.Tensor], points: tf.Tensor) -> tf.Tensor:
-    """Keeps a pass out of the graph of the loop that calls it.
+    """Keeps a pass with max pooling out of the graph of the loop that calls it.
 
-    Within a loop, TensorFlow often gives max pooling's gradient a CPU kernel five times slower
-    than oneDNN's.
+    Within a loop, TensorFlow often gives its gradient a CPU kernel five times slower than oneDNN's.
     """
     if tf.executing_eagerly() or hardware.has_accelerator():
         return function(points)
-    apart = tf.function(function, autograph=False, experimental_attributes={"_noinline": True})
+    traced = tf.function(function, autograph=False).get_concrete_function(points)
+    if all(op.type != "MaxPoolGrad" for op in traced.graph.get_operations()):
+        return traced(points)  # Inlined, which saves a millisecond a step.
+    apart = tf.function(traced, autograph=False, experimental_attributes={"_noinline": True})
     return apart.get_concrete_function(points)(points)
