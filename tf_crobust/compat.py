@@ -147,3 +147,21 @@ def slot_of(optimizer: Any, variable: Any) -> int:
 def optimizer_options() -> dict[str, Any]:
     """Keras 2 would compile each variable's update on its own, which only costs time."""
     return {} if KERAS_3 else {"jit_compile": False}
+
+
+def layer_calls(model: keras.Model) -> list[tuple[Any, list[Any], Any, dict[str, Any]]] | None:
+    """A functional model's calls in order, as (layer, inputs, output, keyword arguments).
+
+    None for a model that is not plainly functional, as its own code may do anything.
+    """
+    if type(model).__name__ != "Functional" or not type(model).__module__.startswith("keras."):
+        return None
+    by_depth = model._nodes_by_depth
+    nodes = [node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth]]
+    return [
+        (node.operation, node.input_tensors, node.outputs[0], node.arguments.kwargs)
+        if KERAS_3
+        else (node.layer, node.keras_inputs, tf.nest.flatten(node.outputs)[0], node.call_kwargs)
+        for node in nodes
+        if not node.is_input
+    ]

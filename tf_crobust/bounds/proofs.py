@@ -1,0 +1,80 @@
+"""What the prover found for a set of examples, and the arrays that hold it."""
+
+import dataclasses
+from collections.abc import Collection
+
+import numpy as np
+
+from tf_crobust.bounds.prover import Claim
+from tf_crobust.bounds.search import Attempt, Outcome
+from tf_crobust.threat import THREATS, ThreatModel
+
+# The union needs no proof of its own: it holds where both of its parts do.
+SEARCHED = ("linf", "rt", "composition")
+
+
+def claim_of(threat: str, image: np.ndarray, label: int, budgets: ThreatModel) -> Claim:
+    """Noise alone and warps alone are the composition with the other part at zero."""
+    limits = np.array([budgets.max_rotation, *[budgets.max_translation] * 2]) * (threat != "linf")
+    return Claim(image, int(label), limits, budgets.epsilon * (threat != "rt"), budgets.fill)
+
+
+def searches_for(threats: Collection[str]) -> list[str]:
+    """The searches that these threats need, cheapest first."""
+    return [
+        name
+        for name in SEARCHED
+        if name in threats or ("union" in threats and name != "composition")
+    ]
+
+
+@dataclasses.dataclass(frozen=True)
+class Proofs:
+    """For each threat that was searched, the attempt on each example.
+
+    proofs.proved["composition"].mean()
+    """
+
+    attempts: dict[str, list[Attempt]]
+
+    @property
+    def outcomes(self) -> dict[str, np.ndarray]:
+        """How each search ended, as values of `Outcome`."""
+        return {
+            name: np.array([a.outcome for a in row], np.uint8)
+            for name, row in self.attempts.items()
+        }
+
+    @property
+    def cells(self) -> dict[str, np.ndarray]:
+        """What each search cost."""
+        return {name: np.array([a.cells for a in row]) for name, row in self.attempts.items()}
+
+    @property
+    def proved(self) -> dict[str, np.ndarray]:
+        """For each threat, whether each example is proved robust."""
+        proved = {name: ends == Outcome.PROVED for name, ends in self.outcomes.items()}
+        if {"linf", "rt"} <= set(proved):
+            proved["union"] = proved["linf"] & proved["rt"]
+        return {name: proved[name] for name in THREATS if name in proved}
+
+    def as_arrays(self) -> dict[str, np.ndarray]:
+        """Under the names that files use. Trees are joined end to end."""
+        arrays = {}
+        for name, attempts in self.attempts.items():
+            arrays[f"{name}_outcome"], arrays[f"{name}_cells"] = (
+                self.outcomes[name],
+                self.cells[name],
+            )
+            arrays[f"{name}_nodes"] = np.concatenate([attempt.tree for attempt in attempts])
+            arrays[f"{name}_ends"] = np.cumsum([len(attempt.tree) for attempt in attempts])
+        return arrays
+
+    @classmethod
+    def from_arrays(cls, arrays: dict[str, np.ndarray]) -> "Proofs":
+        def attempts(name: str) -> list[Attempt]:
+            trees = np.split(arrays[f"{name}_nodes"], arrays[f"{name}_ends"][:-1])
+            rows = zip(arrays[f"{name}_outcome"], arrays[f"{name}_cells"], trees, strict=True)
+            return [Attempt(Outcome(end), int(cells), tree) for end, cells, tree in rows]
+
+        return cls({name: attempts(name) for name in SEARCHED if f"{name}_outcome" in arrays})

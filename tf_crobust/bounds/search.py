@@ -1,0 +1,165 @@
+"""Branch and bound: halve the cells that fail until none is left, or halving cannot help."""
+
+import enum
+import itertools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from tf_crobust.bounds import pixels
+from tf_crobust.bounds.prover import BATCH, Claim, Method, Prover
+
+# A node of a proof's tree is the axis that it halves (0 to 2), or one of these leaves.
+LEAF, REFINED_LEAF = 3, 4
+_WIDEST_WINDOW = 4
+# A method goes on through a level's cells while it proves this share of its last batch. A cell
+# that is halved instead costs at least two more.
+_WORTHWHILE = {Method.INTERVALS: 0.2, Method.LINEAR: 0.6, Method.REFINED: 0.5}
+_REFINED_AT_ONCE = 4
+
+
+class Outcome(enum.IntEnum):
+    """How a search for a proof ended."""
+
+    NOT_TRIED = 0
+    PROVED = 1
+    FAILS_AT_A_TRANSFORM = 2
+    OUT_OF_CELLS = 3
+
+
+class Attempt(NamedTuple):
+    """A search's outcome, the cells that it spent, and the proof's tree, level by level."""
+
+    outcome: Outcome
+    cells: int = 0
+    tree: np.ndarray = np.zeros(0, np.uint8)
+
+
+class _GiveUpError(Exception):
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+
+
+def prove(prover: Prover, claim: Claim, budget: int) -> Attempt:
+    """Searches for a proof of the claim within `budget` cells."""
+    search = _Search(prover, claim, budget)
+    try:
+        tree = search.tree() if claim.limits.any() else search.single_leaf()
+    except _GiveUpError as stop:
+        return Attempt(stop.outcome, search.spent)
+    return Attempt(Outcome.PROVED, search.spent, tree)
+
+
+class _Search:
+    def __init__(self, prover: Prover, claim: Claim, budget: int) -> None:
+        self._prover, self._claim, self._budget = prover, claim, budget
+        self._methods, self._may_refine = [Method.INTERVALS, Method.LINEAR], False
+        self.spent = 0
+
+    def single_leaf(self) -> np.ndarray:
+        """Noise alone is one cell, whatever it takes to bound it."""
+        self.spent = 1
+        for method in Method:
+            if self._prover.bound(method, self._claim, np.zeros((1, 3)), np.zeros(3))[0] < 0:
+                return np.array([_leaf(method)], np.uint8)
+        raise _GiveUpError(Outcome.FAILS_AT_A_TRANSFORM)
+
+    def tree(self) -> np.ndarray:
+        centres, radii = np.zeros((1, 3)), self._claim.limits.astype(np.float64)
+        scores, levels, is_probed = np.zeros(1), [], False
+        while len(centres):
+            if self.spent + len(centres) > self._budget:
+                raise _GiveUpError(Outcome.OUT_OF_CELLS)
+            axis = self._widest_axis(radii)
+            nodes = np.full(len(centres), axis, np.uint8)
+            if pixels.window_for(radii, self._claim.image.shape) <= _WIDEST_WINDOW:
+                if not is_probed:
+                    self._may_refine = (
+                        self._prover.cost(Method.REFINED) * len(centres) <= 4 * self._budget
+                    )
+                    self._check_transforms(_likely_failures(self._claim.limits))
+                self._bound_level(centres, radii, scores, nodes, whole=not is_probed)
+                is_probed = True
+                failing = np.flatnonzero(nodes == axis)
+                worst = failing[np.argsort(-scores[failing])][: max(BATCH, len(failing) // 8)]
+                self._check_transforms(centres[worst[:: max(1, len(worst) // BATCH)][:BATCH]])
+            levels.append(nodes)
+            radii[axis] /= 2
+            step = np.outer([-1, 1], radii * (np.arange(3) == axis))
+            centres = (centres[nodes == axis][:, None] + step).reshape(-1, 3)
+            scores = scores[nodes == axis].repeat(2)
+        return np.concatenate(levels)
+
+    def _widest_axis(self, radii: np.ndarray) -> int:
+        """The one that moves a typical pixel farthest."""
+        lever = max(self._claim.image.shape[:2]) / 3
+        return int(np.argmax(radii * [math.radians(lever), 1, 1]))
+
+    def _bound_level(
+        self,
+        centres: np.ndarray,
+        radii: np.ndarray,
+        scores: np.ndarray,
+        nodes: np.ndarray,
+        whole: bool,
+    ) -> None:
+        """Marks the cells that it proves, trying first those whose last bound came nearest."""
+        waiting = np.arange(len(centres))
+        for method in self._methods:
+            waiting = waiting[np.argsort(scores[waiting], kind="stable")]
+            size = _REFINED_AT_ONCE if method == Method.REFINED else BATCH
+            for start in range(0, len(waiting), size):
+                rows = waiting[start : start + size]
+                bounds = self._bound(method, centres[rows], radii)
+                if method == Method.INTERVALS:
+                    scores[rows] = bounds
+                nodes[rows[bounds < 0]] = _leaf(method)
+                ranks_all = whole and method == Method.INTERVALS
+                if np.mean(bounds < 0) < _WORTHWHILE[method] and not ranks_all:
+                    break
+            waiting = waiting[nodes[waiting] < LEAF]
+
+    def _check_transforms(self, transforms: np.ndarray) -> None:
+        """Gives up if no method proves one of these single transforms, as no cell around it can."""
+        point = np.zeros(3)
+        for method in (Method.INTERVALS, Method.LINEAR):
+            if not len(transforms):
+                return
+            bounds = self._bound(method, transforms, point)
+            order = np.argsort(-bounds)[: np.sum(bounds >= 0)]
+            transforms = transforms[order]
+            # Where the worst one fails, the others need no second look.
+            if len(order) and method == Method.INTERVALS and not self._holds_at(transforms[:1]):
+                raise _GiveUpError(Outcome.FAILS_AT_A_TRANSFORM)
+        if len(transforms) and not self._holds_at(transforms[:1]):
+            raise _GiveUpError(Outcome.FAILS_AT_A_TRANSFORM)
+
+    def _holds_at(self, transform: np.ndarray) -> bool:
+        if self._bound(Method.LINEAR, transform, np.zeros(3))[0] < 0:
+            return True
+        if not self._may_refine or self._bound(Method.REFINED, transform, np.zeros(3))[0] >= 0:
+            return False
+        self._methods = list(Method)
+        return True
+
+    def _bound(self, method: Method, centres: np.ndarray, radii: np.ndarray) -> np.ndarray:
+        cost = self._prover.cost(method) * len(centres)
+        if self.spent + cost > self._budget:
+            raise _GiveUpError(Outcome.OUT_OF_CELLS)
+        self.spent += cost
+        return self._prover.bound(method, self._claim, centres, radii)
+
+
+def _leaf(method: Method) -> int:
+    return REFINED_LEAF if method == Method.REFINED else LEAF
+
+
+def _likely_failures(limits: np.ndarray) -> np.ndarray:
+    """The limits' corners and edges, and the half-pixel shifts at which a warp blurs most."""
+    turn, reach = limits[:2]
+    half = max(0.0, math.floor(reach - 0.5) + 0.5)
+    turned = itertools.product((-turn, turn), *[np.linspace(-reach, reach, 4)] * 2)
+    upright = itertools.product([0], *[(-half, -min(half, 0.5), min(half, 0.5), half)] * 2)
+    between = itertools.product((-turn / 2, turn / 2), *[(-reach, reach)] * 2)
+    return np.unique([*turned, *upright, *between], axis=0)
