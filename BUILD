@@ -51,7 +51,7 @@ genrule(
 
 TESTS = {
     area: glob(["tests/%s/test_*.py" % area])
-    for area in ("attacks", "data", "defenses", "evaluation", "pipelines", "report", "study", "theory", "training", "tuning")
+    for area in ("attacks", "bounds", "data", "defenses", "evaluation", "pipelines", "report", "store", "study", "theory", "training", "tuning")
 }
 
 [py_test(
@@ -65,6 +65,7 @@ TESTS = {
     data = ["pyproject.toml"] + glob([
         "benchmarks/models/*",
         "pipelines/flags/*",
+        "tests/store/*.tar.xz",
     ]),
     legacy_create_init = False,
     main = "pytest_main.py",

@@ -10,17 +10,23 @@ from . import shared_flags
 from .program import run_program
 
 FLAGS = shared_flags.Flags()
-FLAGS.text("model", None, "A SavedModel, a .keras file or a run's folder.")
+FLAGS.text("model", None, "A SavedModel, a .keras or .h5 file, or a run's folder.")
 FLAGS.text("output_dir", None, "Where to write the results, the witnesses and the page.")
 shared_flags.define_data(FLAGS)
 shared_flags.define_threat(FLAGS)
 shared_flags.define_devices(FLAGS)
 FLAGS.choice("split", "test", config.SPLITS, "validation is what training held out.")
 FLAGS.integer("num_examples", None, "Take only the first so many.", least=1)
-FLAGS.listing("class_names", None, "The model's classes in order, to label a folder by.")
-FLAGS.listing("attacks", "standard", f"standard, paper, {', '.join(config.ATTACK_THREATS)}.")
-FLAGS.listing("threats", ",".join(THREATS), "The threats that standard gives a verdict on.")
+FLAGS.listing("class_names", None, "The model's classes in order, or a file with one a line.")
+FLAGS.choice("class_order", None, config.CLASS_ORDERS, "How the model sorts numbered folders.")
+FLAGS.listing("attacks", "standard", f"standard, paper, none, {', '.join(config.ATTACK_THREATS)}.")
+FLAGS.listing("threats", ",".join(THREATS), "The threats for standard and for proofs.")
 FLAGS.number("effort", 1.0, "Scales the work of every attack but pgd and rt.")
+FLAGS.switch("certify", False, "Also prove examples robust, for a lower bound.")
+FLAGS.integer(
+    "cells", config.AttackConfig.cells, "The most cells that one example's proofs may cost."
+)
+FLAGS.switch("attack_proved", False, "Attack the proved examples too, as a check on the proofs.")
 FLAGS.listing("curves", None, "epsilon, rotation or both: accuracy at smaller budgets.")
 FLAGS.integer("pgd_steps", 40, "The steps of pgd.")
 FLAGS.number("pgd_step_size", None, "Their size; ε/30 by default.")
@@ -33,6 +39,8 @@ FLAGS.integer("input_range", None, "1 or 255: the value of white that the model 
 FLAGS.numbers("input_mean", "Subtracted after that scaling; one value, or one per channel.")
 FLAGS.numbers("input_std", "Then divided by.")
 FLAGS.switch("channels_first", False, "The model takes (N, C, H, W).")
+FLAGS.choice("channel_order", None, config.CHANNEL_ORDERS, "The order of the model's colours.")
+FLAGS.switch("background_class", False, "The model's first output is a class that the data lacks.")
 FLAGS.text("signature", None, "Which signature of a SavedModel to call.")
 FLAGS.text("output_key", None, "Which of several outputs holds the class scores.")
 
@@ -43,8 +51,12 @@ def prepare() -> Callable[[], None]:
     data, budgets = FLAGS.given_for(config.DataConfig), shared_flags.given_budgets(FLAGS)
     config.DataConfig(**{"dataset": "", **data})
     FLAGS.require("model")
-    if FLAGS["threats"].present and "standard" not in attacks.attacks:
+    if FLAGS["threats"].present and "standard" not in attacks.attacks and not attacks.certify:
         raise UserError("--threats steers only standard: add standard to --attacks, or drop it.")
+
+    for name in ("cells", "attack_proved"):
+        if FLAGS[name].present and not attacks.certify:
+            raise UserError(f"--{name} steers only proofs: add --certify, or drop it.")
 
     def work() -> None:
         from tf_crobust import evaluation, files, hardware, report
@@ -59,6 +71,7 @@ def prepare() -> Callable[[], None]:
             split=FLAGS.split,
             num_examples=FLAGS.num_examples,
             class_names=FLAGS.class_names,
+            class_order=FLAGS.class_order,
             surrogate=FLAGS.surrogate,
             output_dir=FLAGS.output_dir,
             strategy=strategy,

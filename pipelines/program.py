@@ -4,16 +4,17 @@ import importlib
 import io
 import logging
 import os
-import shlex
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from absl import flags
 from tqdm import tqdm
 
 from tf_crobust.errors import UserError
+
+from . import flag_files
 
 _INTERRUPTED = 130
 
@@ -45,6 +46,7 @@ def run_program(
         _fail(str(error), 2)
     try:
         _start_quietly()
+        _set_up_devices(values.flag_values_dict())
         work()
     except (UserError, OSError) as error:
         _fail(str(error), 1)
@@ -54,54 +56,11 @@ def run_program(
 
 
 def parse(values: flags.FlagValues, arguments: Sequence[str], bare_flag: str | None = None) -> None:
-    stray = values(["crobust", *_expand_flag_files(arguments, ())])[1:]
+    stray = values(["crobust", *flag_files.expand(arguments)])[1:]
     if stray and bare_flag:
         values[bare_flag].parse(stray)
     elif stray:
         raise UserError(f"Unexpected argument {stray[0]!r}: flags are written --name=value.")
-
-
-def _expand_flag_files(arguments: Sequence[str], parents: tuple[Path, ...]) -> Iterator[str]:
-    """absl's own reader keeps a byte-order mark, quotes and trailing comments in the values."""
-    remaining = iter(arguments)
-    for argument in remaining:
-        name, _, value = argument.partition("=")
-        if name not in ("--flagfile", "-flagfile"):
-            yield argument
-            continue
-        path = Path(value or next(remaining, "")).expanduser().resolve()
-        if path in parents:
-            raise UserError(f"The flag file {path} includes itself.")
-        yield from _expand_flag_files(_read_flag_file(path), (*parents, path))
-
-
-def _read_flag_file(path: Path) -> list[str]:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise UserError(f"Cannot read the flag file {path}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise UserError(f"The flag file {path} is not UTF-8: save it again as UTF-8.") from error
-    arguments = []
-    for number, line in enumerate(map(str.strip, text.splitlines()), 1):
-        if not line or line.startswith(("#", "//")):
-            continue
-        if not line.startswith("-"):
-            raise UserError(f"Line {number} of {path} is not a flag such as --beta=6: {line!r}.")
-        arguments += _split_line(line.removesuffix(" \\"))
-    return arguments
-
-
-def _split_line(line: str) -> list[str]:
-    """One flag, whose value may hold spaces and backslashes, and may be quoted."""
-    flag = line.split(" #")[0].split("\t#")[0].strip()
-    name = flag.replace("=", " ").split()[0]
-    value = flag.removeprefix(name).strip().removeprefix("=").strip()
-    if " --" in value:
-        return shlex.split(flag)
-    if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":
-        value = value[1:-1]
-    return [name if flag == name else f"{name}={value}"]
 
 
 class _AboveBars(logging.Handler):
@@ -128,6 +87,16 @@ def _start_quietly() -> None:
             os.close(stderr)
     for name in ("tensorflow", "absl"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
+
+
+def _set_up_devices(given: dict[str, Any]) -> None:
+    from tf_crobust import hardware
+
+    hardware.configure(given.get("xla", True), given.get("deterministic", False))
+    log = logging.getLogger("tf_crobust")
+    log.info("Running on %s", hardware.describe(given.get("tpu")))
+    if warning := hardware.unused_gpu_warning():
+        log.warning(warning)
 
 
 def _fail(message: str, code: int) -> None:

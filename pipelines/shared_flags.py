@@ -80,7 +80,9 @@ class Flags(flags.FlagValues):
     def switch(self, name: str, default: bool | None, meaning: str) -> None:
         flags.DEFINE_boolean(name, default, meaning, flag_values=self, module_name="crobust")
 
-    def choice(self, name: str, default: str, choices: tuple[str, ...], meaning: str) -> None:
+    def choice(
+        self, name: str, default: str | None, choices: tuple[str, ...], meaning: str
+    ) -> None:
         flags.DEFINE_enum(name, default, choices, meaning, flag_values=self, module_name="crobust")
 
     def listing(self, name: str, default: str | None, meaning: str) -> None:
@@ -101,7 +103,7 @@ class Flags(flags.FlagValues):
 
 
 def define_data(values: Flags) -> None:
-    values.text("dataset", None, "A TFDS name, mnist_5k, an .npz file, or a folder of images.")
+    values.text("dataset", None, "A TFDS name, mnist_5k, .npz or .npy files, or an image folder.")
     values.text("data_dir", None, "Where TFDS keeps its data sets.")
     values.text("manual_dir", None, "Files that TFDS uses in place of downloads.")
     values.size("image_size", "Resize image files and TFDS images to SIDE or HEIGHTxWIDTH.")
@@ -118,6 +120,8 @@ def define_threat(values: Flags) -> None:
 def define_devices(values: Flags) -> None:
     values.choice("strategy", "auto", config.STRATEGIES, "How to spread the work over devices.")
     values.text("tpu", None, "The name or address of a remote TPU.")
+    values.switch("xla", True, "Compile steps with XLA on a GPU; --noxla if it lacks an op.")
+    values.switch("deterministic", False, "Use only ops that repeat exactly, to resume on a GPU.")
 
 
 def define_training(values: Flags) -> None:

@@ -1,4 +1,4 @@
-"""Check an evaluation's witnesses and figures again. Exits with 0 only if all of them hold."""
+"""Check an evaluation's witnesses, proofs and figures again. Exits with 0 only if all hold."""
 
 from collections.abc import Callable
 
@@ -22,9 +22,13 @@ def prepare() -> Callable[[], None]:
         checked = evaluation.verify(FLAGS.results_dir, FLAGS.model, dataset=FLAGS.dataset)
         if not checked:
             raise UserError("\n".join(["These results do not hold.", *checked.problems]))
+        proofs = f" and {checked.proofs:,} proofs" if checked.proofs else ""
         print(
-            f"All {checked.witnesses:,} witnesses hold, and they give the figures in the results."
+            f"All {checked.witnesses:,} witnesses{proofs} hold, "
+            "and they give the figures in the results."
         )
+        for sentence in checked.unchecked:
+            print(f"Not checked: {sentence}")
 
     return work
 

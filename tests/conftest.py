@@ -7,6 +7,8 @@ import pytest
 from hypothesis import settings
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+# The tests compare bits, and divide the CPU in two; a GPU would upset both.
+os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
 # The tests' networks are tiny, so threads would only get in each other's way.
 for variable in ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "OPENBLAS_NUM_THREADS"):
     os.environ.setdefault(variable, "1")

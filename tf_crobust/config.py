@@ -9,10 +9,10 @@ import numpy as np
 from tf_crobust.errors import UserError, check_choice, check_range
 from tf_crobust.threat import THREATS, ThreatModel
 
-DEFENSES = ("natural", "linf", "rt", "union", "composition", "all", "joint")
+DEFENSES = ("natural", "linf", "rt", "union", "composition", "all", "joint", "certified")
 PAPER_DEFENSES = DEFENSES[:6]
 WITHOUT_BETA = ("natural", "joint")
-NETWORKS = ("small_cnn", "strided_cnn", "centring_cnn", "compact_resnet")
+NETWORKS = ("small_cnn", "strided_cnn", "centring_cnn", "interval_cnn", "compact_resnet")
 WIDE_RESNET = re.compile(r"wrn[-_](\d+)[-_](\d+)", re.IGNORECASE)
 FACTORY = re.compile(r"[\w.]+:\w+")
 RECIPES = ("fast", "paper")
@@ -21,13 +21,22 @@ STRATEGIES = ("auto", "mirrored", "multi_worker", "tpu")
 TUNERS = ("random", "grid", "bayesian", "hyperband")
 AAA_SCHEDULES = ("auto", "first", "second")
 SPLITS = ("test", "validation")
+CHANNEL_ORDERS = ("rgb", "bgr")
+CLASS_ORDERS = ("numeric", "text")
 MAX_IMAGE_SIDE = 1024
 MAX_CLASSES = 10_000
 MAX_STUDY_ROWS = 1000
 MAX_STABILITY_EXAMPLES = 4096
 MAX_THEORY_VALUES = 2**28
+MAX_CELLS = 100_000_000
 MAX_SEED = 2**31 - 2
 
+# What differs among the rows of a study, and what only says which rows there are.
+ROW_SETTINGS = ("defense", "beta", "seed")
+GRID_SETTINGS = ("defenses", "betas", "seeds", "shard")
+
+# It rises whenever `standard` or one of its attacks changes; see docs/evaluation.md.
+ATTACK_VERSION = 3
 PAPER_ATTACKS = ("aaa", "pgd", "rt", "aaa_union_rt", "pgd_union_rt", "aaa_comp_rt", "pgd_comp_rt")
 STUDY_ATTACKS = (*PAPER_ATTACKS, "pgd_comp_rt_kl", "joint")
 # The threat that each attack stays within.
@@ -127,6 +136,8 @@ class ModelConfig:
         signature: which signature of a SavedModel to call.
         output_key: which of several outputs holds the class scores.
         channels_first: the model takes (N, C, H, W).
+        channel_order: `rgb` or `bgr`. The mean and the deviation are in this order.
+        background_class: the model's first output is a class that the data lacks.
     """
 
     input_range: int | None = None
@@ -135,8 +146,16 @@ class ModelConfig:
     signature: str | None = None
     output_key: str | None = None
     channels_first: bool = False
+    channel_order: str | None = None
+    background_class: bool = False
+
+    @property
+    def states_scale(self) -> bool:
+        return bool(self.input_range or self.input_mean or self.input_std)
 
     def __post_init__(self) -> None:
+        if self.channel_order is not None:
+            check_choice("channel_order", self.channel_order, CHANNEL_ORDERS)
         if self.input_range not in (None, 1, 255):
             raise UserError(f"input_range must be 1 or 255; got {self.input_range}.")
         for name in ("input_mean", "input_std"):
@@ -148,7 +167,7 @@ class ModelConfig:
 
 @dataclasses.dataclass(frozen=True)
 class AttackConfig:
-    """Which attacks run and how hard; see docs/evaluation.md."""
+    """Which attacks and proofs run, and how hard; see docs/evaluation.md and docs/proofs.md."""
 
     attacks: tuple[str, ...] = ("standard",)
     threats: tuple[str, ...] = THREATS
@@ -160,10 +179,13 @@ class AttackConfig:
     curves: tuple[str, ...] = ()
     batch_size: int = 128
     seed: int = 0
+    certify: bool = False
+    cells: int = 200_000
+    attack_proved: bool = False
 
     def __post_init__(self) -> None:
         for field, choices in (
-            ("attacks", ("standard", "paper", *ATTACK_THREATS)),
+            ("attacks", ("standard", "paper", "none", *ATTACK_THREATS)),
             ("threats", THREATS),
             ("curves", ("epsilon", "rotation")),
         ):
@@ -179,6 +201,7 @@ class AttackConfig:
             object.__setattr__(self, field, tuple(dict.fromkeys(spelt_out)))
         check_choice("aaa_schedule", self.aaa_schedule, AAA_SCHEDULES)
         check_range("effort", self.effort, 0.01, 100)
+        check_range("cells", self.cells, 1, MAX_CELLS)
         check_range("pgd_step_size", self.pgd_step_size, 1e-9, 1)
         check_range("batch_size", self.batch_size, 1, 65_536)
         check_range("seed", self.seed, 0, MAX_SEED)

@@ -1,4 +1,7 @@
-"""Atomic reads and writes through `tf.io.gfile`, so that any path may lie in a bucket."""
+"""Atomic reads and writes through `tf.io.gfile`, so that any path may lie in a bucket.
+
+Jobs write through `store.ownership`, which first checks whose file is in the way.
+"""
 
 import contextlib
 import csv
@@ -6,6 +9,7 @@ import hashlib
 import io
 import json
 import os
+import shutil
 import tempfile
 import uuid
 import zipfile
@@ -48,18 +52,26 @@ def remove(path: PathLike) -> None:
 
 
 @contextlib.contextmanager
-def _draft_of(path: PathLike) -> Iterator[str]:
-    """A hidden name beside `path`, which is removed unless the caller renames it."""
-    folder, name = os.path.split(os.fspath(path).rstrip("/"))
-    draft = join(folder or ".", f".{name}.{uuid.uuid4().hex[:8]}{DRAFT_SUFFIX}")
+def explaining_failure(path: PathLike) -> Iterator[None]:
+    """Turns a failure to write, such as a full disk, into a message."""
     try:
-        gfile.makedirs(folder or ".")
-        yield draft
+        yield
     except (OSError, tf.errors.OpError) as error:
         raise UserError(
             f"Cannot write {path}: {first_line(error).split('; ')[-1]}. "
             "What was saved before is intact; mend that and run the same command again."
         ) from error
+
+
+@contextlib.contextmanager
+def _draft_of(path: PathLike) -> Iterator[str]:
+    """A hidden name beside `path`, which is removed unless the caller renames it."""
+    folder, name = os.path.split(os.fspath(path).rstrip("/"))
+    draft = join(folder or ".", f".{name}.{uuid.uuid4().hex[:8]}{DRAFT_SUFFIX}")
+    try:
+        with explaining_failure(path):
+            gfile.makedirs(folder or ".")
+            yield draft
     finally:
         remove(draft)
 
@@ -88,24 +100,10 @@ def staged(path: PathLike) -> Iterator[str]:
             gfile.copy(local, draft)
             gfile.rename(draft, path, overwrite=True)
             return
-        for folder, _, names in os.walk(local):
-            target = draft + folder.removeprefix(local)
-            gfile.makedirs(target)
-            for name in names:
-                gfile.copy(os.path.join(folder, name), join(target, name))
-        remove(path)
-        _rename_tree(draft, os.fspath(path).rstrip("/"))
+        from tf_crobust.store.ownership import OwnedFolder  # Which is built on this module.
 
-
-def _rename_tree(source: str, target: str) -> None:
-    if is_local(target):
-        gfile.rename(source, target)
-        return
-    # Object stores have no folders to rename.
-    gfile.makedirs(target)
-    for name in names_in(source):
-        move = _rename_tree if gfile.isdir(join(source, name)) else gfile.rename
-        move(join(source, name), join(target, name))
+        with OwnedFolder(path).replacing_together(last="") as whole:
+            shutil.copytree(local, whole, dirs_exist_ok=True)
 
 
 def write_json(path: PathLike, value: Any) -> None:
@@ -143,7 +141,7 @@ def read_arrays(path: PathLike) -> dict[str, np.ndarray]:
     content = io.BytesIO(read_bytes(path))
     try:
         return dict(np.load(content, allow_pickle=False))
-    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, OSError) as error:
+    except (zipfile.BadZipFile, zlib.error, ValueError, TypeError, EOFError, OSError) as error:
         raise DamagedFileError(f"{path} is damaged: {first_line(error)}.") from error
 
 

@@ -1,89 +1,12 @@
-"""Claim an output folder: one process at a time, and never over someone else's work."""
-
-import contextlib
-import json
-import os
-from collections.abc import Collection, Iterator
-from typing import Any
-
-import filelock
+"""The names that programs know from `tf_crobust.folders`. The code is in `tf_crobust.store`."""
 
 from tf_crobust import files
-from tf_crobust.errors import UserError
+from tf_crobust.store.jobs import holds_same_job, locked, refuse_taken
+from tf_crobust.store.ownership import OwnedFolder
 
-
-@contextlib.contextmanager
-def locked(folder: files.PathLike, wait: bool = False) -> Iterator[None]:
-    """Holds the folder against other processes. The system lets go if this one is killed."""
-    if not files.is_local(folder):
-        yield
-        return
-    try:
-        os.makedirs(folder, exist_ok=True)
-        lock = filelock.FileLock(os.path.join(folder, ".lock"), timeout=-1 if wait else 0)
-        lock.acquire()
-    except filelock.Timeout:
-        raise UserError(
-            f"Another process is working in {folder}: wait for it, or choose another --output_dir."
-        ) from None
-    except OSError as error:
-        raise UserError(
-            f"Cannot use {folder} as a folder ({error.strerror}): choose another --output_dir."
-        ) from error
-    try:
-        yield
-    finally:
-        lock.release()
+__all__ = ["holds_same_job", "locked", "refuse_taken", "sweep_drafts"]
 
 
 def sweep_drafts(folder: files.PathLike) -> None:
-    """Removes what a killed writer left half done. Call it only while holding the lock."""
-    for name in files.gfile.listdir(folder) if files.gfile.isdir(folder) else ():
-        if name.startswith(".") and name.rstrip("/").endswith(files.DRAFT_SUFFIX):
-            files.remove(files.join(folder, name))
-
-
-def refuse_taken(folder: files.PathLike, products: Collection[str]) -> None:
-    if taken := sorted(set(files.names_in(folder)) & set(products)):
-        raise UserError(f"{folder} already holds {taken[0]}: choose another --output_dir.")
-
-
-def holds_same_job(
-    folder: files.PathLike,
-    record_name: str,
-    record: dict[str, Any],
-    compared: Collection[str],
-    products: Collection[str],
-    ignored: Collection[str] = (),
-) -> bool:
-    """Whether `folder` holds the job that `record` describes; False if it is free for it.
-
-    Args:
-        record_name: the file that describes the folder's job.
-        compared: the entries of the record that make two jobs the same.
-        products: the names that the job would write.
-        ignored: settings within those entries that may differ.
-    """
-    path = files.join(folder, record_name)
-    if not files.gfile.exists(path):
-        refuse_taken(folder, products)
-        return False
-    stored, wanted = files.read_json(path), json.loads(json.dumps(record))
-    for entry in compared:
-        if change := _first_change(entry, stored.get(entry), wanted[entry], ignored):
-            raise UserError(
-                f"{folder} holds another run: {change}. "
-                "Choose another --output_dir, or give the same settings to resume."
-            )
-    return True
-
-
-def _first_change(name: str, stored: Any, wanted: Any, ignored: Collection[str]) -> str | None:
-    if not (isinstance(stored, dict) and isinstance(wanted, dict)):
-        return None if stored == wanted else f"its {name} is {stored}, not {wanted}"
-    changes = (
-        _first_change(key, stored.get(key), value, ignored)
-        for key, value in wanted.items()
-        if key not in ignored
-    )
-    return next(filter(None, changes), None)
+    """Removes what a killed writer of ours left half done in a job's folder."""
+    OwnedFolder(folder).sweep_drafts()

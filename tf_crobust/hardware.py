@@ -2,15 +2,79 @@
 
 import contextlib
 import functools
+import importlib.util
 import json
 import os
-from collections.abc import Iterator
+import subprocess
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import tensorflow as tf
 
 from tf_crobust.config import STRATEGIES
 from tf_crobust.errors import UserError, check_choice, first_line
+
+# Set to 0, it keeps XLA off on a GPU, as --noxla does.
+XLA_VARIABLE = "CROBUST_XLA"
+# Keras 2 does not mark these as Keras 3 does.
+_LAYERS_WITHOUT_XLA = ("RandomRotation", "RandomTranslation", "RandomZoom")
+
+
+def configure(xla: bool = True, deterministic: bool = False) -> None:
+    """Sets this process up. Call it before TensorFlow runs any op.
+
+    Args:
+        xla: whether steps are compiled with XLA on a GPU.
+        deterministic: use only ops that give the same bits on every run.
+    """
+    share_gpu_memory()
+    if not xla:
+        os.environ[XLA_VARIABLE] = "0"
+    if deterministic:
+        tf.config.experimental.enable_op_determinism()
+
+
+def share_gpu_memory() -> None:
+    """Takes a GPU's memory as it is needed, where TensorFlow would take all of it at once."""
+    for gpu in tf.config.list_physical_devices("GPU"):
+        # A caller who has already used or divided the GPU has made that choice.
+        with contextlib.suppress(RuntimeError, ValueError):
+            tf.config.experimental.set_memory_growth(gpu, True)
+
+
+def describe(tpu: str | None = None) -> str:
+    """The devices that work will run on. It starts none of them."""
+    if tpu:
+        return f"the TPU {tpu}"
+    if tpus := tf.config.list_physical_devices("TPU"):
+        return f"{len(tpus)} TPU core(s)"
+    details = map(tf.config.experimental.get_device_details, tf.config.list_physical_devices("GPU"))
+    names = [detail.get("device_name", "unnamed") for detail in details]
+    return f"{len(names)} GPU(s): {', '.join(names)}" if names else "the CPU"
+
+
+def unused_gpu_warning() -> str | None:
+    """A sentence if the driver lists a GPU that TensorFlow does not, and nobody hid it."""
+    if tf.config.list_physical_devices("GPU") or os.getenv("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    try:
+        listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=10).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    if not listed.startswith(b"GPU"):
+        return None
+    return (
+        "This host has an NVIDIA GPU that TensorFlow cannot use. Install the gpu extra "
+        '(pip install ".[gpu]" in the checkout); TF_CPP_MIN_LOG_LEVEL=0 shows what is missing.'
+    )
+
+
+def io_options() -> dict[str, str]:
+    """For saving and loading a model: a remote TPU's host cannot see this machine's files."""
+    jobs = {
+        tf.DeviceSpec.from_string(device.name).job for device in tf.config.list_logical_devices()
+    }
+    return {"experimental_io_device": "/job:localhost"} if jobs > {"localhost"} else {}
 
 
 @functools.cache  # A process may join a cluster only once.
@@ -47,7 +111,15 @@ def _cluster_workers() -> list[str]:
 def _tpu_strategy(tpu: str | None) -> tf.distribute.Strategy:
     address = tpu or os.environ.get("TPU_NAME")
     if not address and not tf.config.list_physical_devices("TPU"):
-        raise UserError("This machine has no TPU: name a remote one with --tpu.")
+        raise UserError(
+            "TensorFlow sees no TPU. On a TPU VM it needs the tpu extra, as the plain wheel cannot "
+            "drive one; a remote TPU is named with --tpu."
+        )
+    is_named = address and address != "local" and not address.startswith("grpc://")
+    if is_named and not importlib.util.find_spec("googleapiclient"):
+        raise UserError(
+            f"To look up the TPU {address}, install the tpu extra, or give its grpc:// address."
+        )
     resolver = tf.distribute.cluster_resolver.TPUClusterResolver(address or "local")
     tf.config.experimental_connect_to_cluster(resolver)
     tf.tpu.experimental.initialize_tpu_system(resolver)
@@ -87,7 +159,15 @@ def wants_xla() -> bool:
 
     A TPU needs no request: its strategy compiles all that it runs.
     """
-    return bool(tf.config.list_logical_devices("GPU"))
+    return os.getenv(XLA_VARIABLE) != "0" and bool(tf.config.list_logical_devices("GPU"))
+
+
+def suits_xla(layers: Iterable[object]) -> bool:
+    """Whether none of the layers is known to use an op that XLA lacks."""
+    return all(
+        getattr(layer, "supports_jit", True) and type(layer).__name__ not in _LAYERS_WITHOUT_XLA
+        for layer in layers
+    )
 
 
 @contextlib.contextmanager

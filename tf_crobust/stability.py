@@ -5,7 +5,8 @@ import dataclasses
 import numpy as np
 
 from tf_crobust import files
-from tf_crobust.errors import UserError
+from tf_crobust.store import records
+from tf_crobust.store.ownership import OwnedFolder
 
 FORMAT, FILE = 1, "stability.npz"
 
@@ -24,6 +25,7 @@ class Stability:
         specimens: [S, 4, H, W, C] in uint8: clean, with noise, warped, and with both.
         specimen_labels: [S].
         specimen_predictions: [S, 4].
+        warnings: what a reader should know about the model.
     """
 
     transforms: np.ndarray
@@ -34,6 +36,7 @@ class Stability:
     specimens: np.ndarray
     specimen_labels: np.ndarray
     specimen_predictions: np.ndarray
+    warnings: tuple[str, ...] = ()
 
     def by_strength(self) -> tuple[np.ndarray, np.ndarray]:
         """Each value of |θ| + |dx| + |dy| [V], and the mean of the medians there [2, 2, V]."""
@@ -43,7 +46,7 @@ class Stability:
         return values, np.stack(means, axis=-1)
 
     def save(self, folder: files.PathLike) -> None:
-        files.write_arrays(files.join(folder, FILE), {"format": FORMAT, **vars(self)})
+        OwnedFolder(folder).write_arrays(FILE, {"format": FORMAT, **vars(self)})
 
     @classmethod
     def load(cls, folder: files.PathLike) -> "Stability | None":
@@ -52,8 +55,7 @@ class Stability:
         if not files.gfile.exists(path):
             return None
         arrays = files.read_arrays(path)
-        try:
+        with records.naming_damage(path):
             files.check_format(path, int(arrays["format"]), FORMAT)
-            return cls(**{field.name: arrays[field.name] for field in dataclasses.fields(cls)})
-        except KeyError as error:
-            raise UserError(f"{path} lacks the array {error}.") from error
+            warnings = tuple(map(str, arrays.get("warnings", ())))
+            return records.pick(cls, {**arrays, "warnings": warnings})

@@ -33,10 +33,58 @@ def test_the_box_is_never_a_hair_too_wide(epsilon, seed):
         np.testing.assert_allclose(wall, np.clip(centre + sign * epsilon, 0, 1), atol=2e-7)
 
 
+def unbreakable_aaa(classes, monkeypatch, count=100):
+    """Each restart's first direction and number of examples, on a model that never errs."""
+    weights = np.random.default_rng(0).normal(size=(4, classes)).astype(np.float32)
+    offsets = np.float32([1000, *(-10 * np.arange(1, classes))])
+
+    def logits(images):
+        return tf.reshape(images, [-1, 4]) @ weights + offsets
+
+    restarts = []
+
+    def ascend(arena, start, steps):
+        restarts.append((steps[0].objective.direction, len(start.example), len(steps)))
+        return np.full(len(start.example), len(steps))
+
+    monkeypatch.setattr(aaa, "ascend", ascend)
+    images, labels = np.full((count, 2, 2, 1), 0.5, np.float32), np.zeros(count, np.int32)
+    arena = Arena(Engine(Target(logits, logits, classes)), images, labels, support.THREAT)
+    aaa.aaa(arena, np.arange(count), identity(count))
+    return restarts
+
+
+def test_aaa_spends_the_published_336_gradients_on_a_survivor(monkeypatch):
+    spent = sum(rows * steps for _, rows, steps in unbreakable_aaa(10, monkeypatch, 200))
+    assert spent / 200 == pytest.approx(336, abs=1)
+
+
+@pytest.mark.parametrize(("classes", "targets"), [(100, 14), (1000, 20)])
+def test_aaas_last_round_aims_at_as_many_classes_as_its_reference(classes, targets, monkeypatch):
+    last_round = [direction[0] for direction, *_ in unbreakable_aaa(classes, monkeypatch)[-50:]]
+    assert all(np.isclose(row, 0.08 * classes).sum() == 1 for row in last_round)
+    assert {row.argmax() for row in last_round} == set(range(1, targets + 1))
+
+
+def test_aaa_aims_towards_a_class_among_many_whatever_its_first_breaks_say(monkeypatch):
+    monkeypatch.setattr(aaa._Search, "_expect", lambda self, _: setattr(self, "wrong_sum", -1))
+    third_restart = [
+        unbreakable_aaa(classes, monkeypatch)[2][0][0, 1:] / classes for classes in (10, 100)
+    ]
+    assert np.isclose(third_restart[0], -0.08).any()
+    assert np.isclose(third_restart[1], 0.08).any()
+
+
+def test_aaa_changes_schedule_in_a_late_round(monkeypatch):
+    def break_late(search, number):
+        search.broken_by_directions = 50 * (number >= 5)
+
+    monkeypatch.setattr(aaa._Search, "_expect", break_late)
+    steps = [steps for *_, steps in unbreakable_aaa(10, monkeypatch)]
+    assert steps[3:7] == [7 + 32, 7 + 37, 7 + 37, 10 + 20]
+
+
 def test_published_schedules():
-    first = aaa.SCHEDULES["first"]
-    per_survivor = sum(r.share * r.restarts * (r.direction_steps + r.margin_steps) for r in first)
-    assert per_survivor == pytest.approx(336, abs=1)
     assert apgd.checkpoints(100) == [22, 41, 57, 70, 80, 87, 93, 99]
     assert [square.side(query, 28, 28) for query in (1, 11, 51, 4999)] == [25, 18, 13, 2]
 

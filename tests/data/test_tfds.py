@@ -65,3 +65,19 @@ def test_a_failed_download_and_an_unknown_name_say_what_to_do(tmp_path, monkeypa
         open_source(cr.DataConfig("unreachable_digits", str(tmp_path)))
     with pytest.raises(cr.UserError, match="no file, folder or TFDS data set"):
         open_source(cr.DataConfig("no_such_digits", str(tmp_path)))
+
+
+class WithheldDigits(HalfSizeDigits):
+    def _split_generators(self, dl_manager):
+        unlabelled = ((key, {**row, "digit": -1}) for key, row in self._generate_examples("test"))
+        return {"validation": self._generate_examples("test"), "test": unlabelled}
+
+
+def test_a_test_split_without_labels_gives_way_to_the_validation_split(tmp_path):
+    data = {"dataset": "withheld_digits", "data_dir": str(tmp_path)}
+    found = cr.evaluate_dataset(support.digit_logits, data, {"epsilon": 0}, cr.AttackConfig("pgd"))
+    images, labels = support.digits("test", 120)
+    assert found.accuracy["clean"] == np.mean(
+        support.digit_logits(images / 255).argmax(1) == labels
+    )
+    assert "validation split was used" in found.warnings[0]

@@ -10,6 +10,7 @@ import tf_crobust as cr
 from tests import tiny_networks
 from tests.support import scipy_warp
 from tf_crobust import defenses, hardware
+from tf_crobust.config import PAPER_DEFENSES
 from tf_crobust.defenses.search import Batch, Search
 
 SHAPE, COUNT, BETA, DECAY, STEPS, SIZE = (4, 3, 1), 8, 2.5, 0.01, 3, 0.04
@@ -100,7 +101,7 @@ def known_start(monkeypatch):
 
 
 @pytest.mark.parametrize("xla", [False, True], ids=["graph", "xla"])
-@pytest.mark.parametrize("defense", defenses.BY_NAME)
+@pytest.mark.parametrize("defense", [*PAPER_DEFENSES, "joint"])
 def test_loss_and_weight_gradients(defense, xla, known_start):
     examples = np.array([perturbed(defense, row) for row in range(COUNT)])
 

@@ -116,3 +116,60 @@ def test_verify_catches_a_raised_figure_and_other_inputs(copy):
     record["robust_accuracy"]["composition"] += 0.025
     (copy / "results.json").write_text(json.dumps(record))
     assert [problem.split(":")[0] for problem in cr.verify(copy).problems] == ["composition"]
+
+
+def widen_epsilon(record):
+    record["settings"]["threat"]["epsilon"] *= 2
+
+
+def widen_epsilon_throughout(record):
+    widen_epsilon(record)
+    for terms in record["witness_sets"].values():
+        terms["budgets"]["epsilon"] *= 2
+    record["curves"]["epsilon"]["budget"] = [2 * x for x in record["curves"]["epsilon"]["budget"]]
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda record: record["curves"]["epsilon"]["accuracy"].__setitem__(2, 1), "epsilon curve"),
+        (lambda record: record["curves"]["epsilon"]["budget"].__setitem__(2, 1), "epsilon curve"),
+        (widen_epsilon, "other budgets"),
+        (widen_epsilon_throughout, "not those that were run"),
+        (lambda record: record["settings"].update(effort=10), "not those that were run"),
+        (lambda record: record["accuracy"].update(apgd=0.9), "nothing measured it"),
+        (lambda record: record["witness_sets"].pop("pgd"), "pgd is missing"),
+        (lambda record: record["settings"].update(num_examples=9), "num_examples"),
+    ],
+)
+def test_verify_catches_an_edited_record(copy, edit, message):
+    record = json.loads((copy / "results.json").read_text())
+    edit(record)
+    (copy / "results.json").write_text(json.dumps(record))
+    assert message in " ".join(cr.verify(copy).problems)
+
+
+def test_verify_catches_edited_labels_and_names_what_it_cannot_check(copy):
+    assert "seconds" in cr.verify(copy).unchecked[0]
+    verdicts = dict(np.load(copy / "verdicts.npz"))
+    np.savez(copy / "verdicts.npz", **{**verdicts, "label": verdicts["label"][::-1]})
+    assert cr.verify(copy).problems[0].startswith("labels")
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda record: record["accuracy"].update(pgd=float("nan")),
+        lambda record: record["robust_accuracy"].update(rt="high"),
+        lambda record: record.update(settings=None),
+        lambda record: record["fingerprints"].pop("examples_fingerprint"),
+        lambda record: record["curves"].update(epsilon=[]),
+        lambda record: record.pop("accuracy"),
+    ],
+)
+def test_a_damaged_record_gets_a_sentence(copy, edit):
+    record = json.loads((copy / "results.json").read_text())
+    edit(record)
+    (copy / "results.json").write_text(json.dumps(record))
+    with pytest.raises(cr.UserError, match="results.json is damaged"):
+        cr.verify(copy)

@@ -12,13 +12,23 @@ def everything():
     return support.evaluate(attacks=[*ATTACK_THREATS, "standard"], curves=["epsilon", "rotation"])
 
 
-def test_the_threats_nest_and_no_attack_is_below_its_threat(everything):
-    verdicts = everything.verdicts
-    np.testing.assert_array_equal(
-        verdicts["robust_union"], verdicts["robust_linf"] & verdicts["robust_rt"]
-    )
-    np.testing.assert_array_equal(verdicts["aaa_union_rt"], verdicts["aaa"] & verdicts["rt"])
-    assert (verdicts["robust_composition"] <= verdicts["robust_union"]).all()
+def test_a_threats_verdict_is_what_its_witnesses_pixels_show(everything):
+    verdicts, (images, labels) = everything.verdicts, support.digits()
+    correct = support.digit_logits(images / 255).argmax(axis=1) == labels
+    standing = {threat: correct.copy() for threat in everything.robust_accuracy}
+    for found in everything.witnesses.values():
+        for example, transform, image in zip(*found, strict=True):
+            clean = images[example] / 255
+            is_noise = np.abs(image - clean).max() <= THREAT.epsilon + 1e-6
+            is_warp = np.abs(image - support.scipy_warp(clean, transform)).max() <= 1e-5
+            standing["linf"][example] &= not is_noise
+            standing["rt"][example] &= not is_warp
+            standing["union"][example] &= not (is_noise or is_warp)
+            standing["composition"][example] = False
+    for threat, expected in standing.items():
+        np.testing.assert_array_equal(verdicts[f"robust_{threat}"], expected, threat)
+    parts = [support.evaluate(attacks=[name]).verdicts[name] for name in ("aaa", "rt")]
+    np.testing.assert_array_equal(verdicts["aaa_union_rt"], parts[0] & parts[1])
     assert 0 < verdicts["robust_composition"].sum() < verdicts["robust_union"].sum()
     for attack, threat in ATTACK_THREATS.items():
         assert (verdicts[f"robust_{threat}"] <= verdicts[attack]).all(), attack
@@ -49,6 +59,12 @@ def test_curves_fall_from_clean_accuracy_to_the_verdict(everything):
         assert points["accuracy"] == sorted(points["accuracy"], reverse=True)
         assert points["accuracy"][0] > points["accuracy"][-1] == everything.robust_accuracy[threat]
     assert everything.curves["epsilon"]["accuracy"][0] == everything.accuracy["clean"]
+
+
+def test_the_stages_account_for_the_curves_work(everything):
+    counted = sum(stage["gradient"] for stage in everything.stages)
+    assert 0 <= everything.passes["gradient"] - counted <= 32  # The model's first examination.
+    assert {"epsilon_75", "rotation_75"} <= {stage.get("curve") for stage in everything.stages}
 
 
 def test_an_attack_gives_the_same_alone_and_at_another_batch_size(everything):

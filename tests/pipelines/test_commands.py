@@ -61,7 +61,10 @@ def test_a_missing_file_is_all_that_a_new_interpreter_prints(tmp_path):
     command = [sys.executable, "-m", "pipelines.train", *flags]
     done = subprocess.run(command, cwd=support.ROOT, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (1, "")
-    assert done.stderr == f"Error: There is no file at {tmp_path}/gone.npz: check --dataset.\n"
+    assert done.stderr.splitlines() == [
+        "Running on the CPU",
+        f"Error: There is no file at {tmp_path}/gone.npz: check --dataset.",
+    ]
     assert not (tmp_path / "run").exists()
 
 

@@ -36,6 +36,7 @@ def test_files_as_people_save_them(content, tmp_path):
     [
         (CLEAN.encode("utf-16"), "not UTF-8"),
         (b"--seed=1\nbeta=6", "Line 2"),
+        (b'--output_dir="run #2', "does not close"),
         (b"--flagfile=run.flags", "itself"),
     ],
 )
@@ -43,3 +44,22 @@ def test_what_cannot_be_read_names_the_cause(content, message, tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     with pytest.raises(cr.UserError, match=message):
         parsed(tmp_path / "run.flags", content)
+
+
+@pytest.mark.parametrize(
+    ("line", "folder"),
+    [
+        ('--output_dir="run #2"', "run #2"),
+        ("--output_dir='a --b'  # quoted", "a --b"),
+        ("--output_dir “my run”", "my run"),
+        ("--output_dir=run#2 #3", "run#2"),
+        (r"--seed=3 --output_dir=C:\runs\new --norandom_flip", r"C:\runs\new"),
+        ("--output_dir=Ana's run --seed 3", "Ana's run"),
+    ],
+)
+def test_a_value_is_what_was_typed(line, folder, tmp_path):
+    (tmp_path / "run.flags").write_text(line, encoding="utf-8")
+    values = shared_flags.Flags()
+    shared_flags.define_training(values)
+    program.parse(values, [f"--flagfile={tmp_path / 'run.flags'}"])
+    assert (values.output_dir, values.seed) == (folder, 3 if "seed" in line else 0)

@@ -62,7 +62,7 @@ def test_replicas_train_in_float16_with_the_gpus_compiled_step(digits_npz, tmp_p
 
 
 def test_strategies_that_cannot_run_are_refused(digits_npz, tmp_path):
-    for name, message in [("multi_worker", "TF_CONFIG"), ("tpu", "no TPU")]:
+    for name, message in [("multi_worker", "TF_CONFIG"), ("tpu", "no TPU.*tpu extra")]:
         with pytest.raises(cr.UserError, match=message):
             hardware.get_strategy(name)
     with pytest.raises(cr.UserError, match="multiple of the 2 replicas"):

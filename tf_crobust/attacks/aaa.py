@@ -62,7 +62,7 @@ def aaa(
     """Adds noise around one transform of each example.
 
     Args:
-        schedule: `first`, `second`, or `auto` to choose after the opening rounds.
+        schedule: `first`, `second`, or `auto` to choose before each round after the opening ones.
         set_size: what budgets and shares refer to; by default all examples, the wrong ones too.
     """
     return _Search(arena, examples, transforms, set_size or len(arena.labels)).run(schedule)
@@ -88,7 +88,7 @@ class _Search:
         for number in range(len(SCHEDULES["first"])):
             if number == 1:
                 after_first_round = len(self._survivors())
-            if wanted == "auto" and number == len(_OPENING):
+            if wanted == "auto" and number >= len(_OPENING):
                 misleading = self.broken_by_directions >= max(1, 0.05 * after_first_round)
                 self.schedule = "second" if misleading else "first"
             self._expect(number)
@@ -182,8 +182,9 @@ class _Search:
         if self.schedule == "second" and number >= len(_OPENING):
             aim(arena.num_classes, 0.8, *((0.0, 0.0) if number >= 11 else (-0.1, 0.5)))
             return direction
-        true_range = (-0.1, 0.5) if self.true_sum > 0 else (-0.5, 0.1)
-        aim(arena.num_classes, 0.8 if self.wrong_sum >= 0 else -0.8, *true_range)
+        many = arena.num_classes > 10  # As the reference does for CIFAR-100 and ImageNet.
+        true_range = (-0.1, 0.5) if self.true_sum > 0 and not many else (-0.5, 0.1)
+        aim(arena.num_classes, 0.8 if self.wrong_sum >= 0 or many else -0.8, *true_range)
         if number >= 10:
-            aim(4, 0.8, -0.8, 0.1)
+            aim(arena.num_classes if many else 4, 0.8, -0.8, 0.1)
         return direction

@@ -77,6 +77,8 @@ class Source(abc.ABC):
     image_shape: tuple[int, ...]
     num_classes: int
     class_names: list[str] | None = None
+    # False for a set that is all in one piece, which then serves as either split.
+    is_split = True
 
     @abc.abstractmethod
     def size(self, split: str) -> int:
@@ -85,6 +87,10 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def read(self, split: str, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         """Images and labels, in memory."""
+
+    def notes(self, split: str) -> list[str]:
+        """What a reader of figures on `test` or `validation` should know about the examples."""
+        return []
 
     def stream(self, stop: int) -> Examples:
         """The first `stop` training examples, which are too many to hold in memory."""

@@ -1,10 +1,10 @@
-"""Folders of images by class, with or without `train` and `test` above them."""
+"""Folders of images, by class or with a table of labels, split in `train` and `test` or not."""
 
 import functools
+import itertools
 import logging
 import math
 import tempfile
-import unicodedata
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,9 +13,10 @@ import tensorflow as tf
 
 from tf_crobust import files
 from tf_crobust.config import MAX_CLASSES, DataConfig
-from tf_crobust.data import pictures
+from tf_crobust.data import label_table, pictures
 from tf_crobust.data.arrays import check_image_shape
 from tf_crobust.data.examples import Examples, Source, Streamed, mixed_order
+from tf_crobust.data.label_table import normal
 from tf_crobust.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -119,12 +120,12 @@ class FolderSource(Source):
 
     def _list(self, split: str) -> tuple[list[str], np.ndarray]:
         root = self._root(split)
-        label_of = {_normal(name): label for label, name in enumerate(self.class_names or ())}
+        label_of = {normal(name): label for label, name in enumerate(self.class_names or ())}
         by_class = self._classes_in(root)
         if unknown := [name for name in by_class if name not in label_of]:
             raise UserError(
                 f"{root} has a class {unknown[0]!r}, which is not among "
-                f"{', '.join(list(label_of)[:12])}: rename or remove that folder."
+                f"{', '.join(list(label_of)[:12])}: rename or remove it."
             )
         pairs = [
             (path, label) for name, label in label_of.items() for path in by_class.get(name, ())
@@ -132,11 +133,6 @@ class FolderSource(Source):
         if split == "train":
             pairs = [pairs[row] for row in mixed_order(len(pairs))]
         return [path for path, _ in pairs], np.array([label for _, label in pairs], np.int32)
-
-
-def _normal(name: str) -> str:
-    """macOS spells accents as two code points, and other systems as one."""
-    return unicodedata.normalize("NFC", name)
 
 
 def _subfolders(folder: str) -> list[str]:
@@ -163,10 +159,22 @@ def _files_by_class(root: str) -> dict[str, list[str]]:
     count = 0
     for name in _subfolders(root):
         for path in _pictures_below(files.join(root, name)):
-            by_class.setdefault(_normal(name), []).append(path)
+            by_class.setdefault(normal(name), []).append(path)
             count += 1
             if count > MAX_FILES:
-                raise UserError(f"{root} has over {MAX_FILES:,} images, the limit: use TFDS.")
+                raise _too_many(root)
+    tables = [name for name in files.names_in(root) if name.lower() == label_table.FILE]
+    if tables and len(by_class) < 2:  # One subfolder, such as images/, is no class.
+        paths = list(itertools.islice(_pictures_below(root), MAX_FILES + 1))
+        if len(paths) > MAX_FILES:
+            raise _too_many(root)
+        return label_table.files_by_class(files.join(root, tables[0]), paths)
     if not by_class:
-        raise UserError(f"{root} has no images in class folders, such as {root}/cat/1.png.")
+        raise UserError(
+            f"{root} has no images in class folders, such as {root}/cat/1.png, and no labels.csv."
+        )
     return by_class
+
+
+def _too_many(root: str) -> UserError:
+    return UserError(f"{root} has over {MAX_FILES:,} images, the limit: use TFDS.")

@@ -1,7 +1,10 @@
-"""Data sets held as arrays: `.npz` files and `mnist_5k`."""
+"""Data sets held as arrays: `.npz` and `.npy` files, and `mnist_5k`."""
 
 import contextlib
 import functools
+import io
+import os
+import re
 import zipfile
 import zlib
 from collections.abc import Callable, Collection, Iterator
@@ -15,10 +18,11 @@ from tf_crobust.data.examples import Source, mixed_order
 from tf_crobust.errors import UserError, first_line
 
 MAX_ARRAY_BYTES = 4 << 30
+_SIDES = {"x": "x", "images": "x", "y": "y", "labels": "y"}
 
 
 class ArraySource(Source):
-    """Arrays named `x_train, y_train, x_test, y_test`. A split is loaded when it is first used."""
+    """Arrays named `x_train, y_train, x_test, y_test`, or `x, y`. Each loads on first use."""
 
     def __init__(
         self,
@@ -28,6 +32,7 @@ class ArraySource(Source):
         load: Callable[[str], np.ndarray],
     ) -> None:
         self.name, self._keys, self._load = config.dataset, keys, load
+        self.is_split = any(key.startswith("x_") for key in keys) or "x" not in keys
         self._pair = functools.cache(self._load_pair)
         images, labels = self._pair(split)
         self.image_shape = images.shape[1:]
@@ -48,7 +53,7 @@ class ArraySource(Source):
         return images[rows], labels[rows]
 
     def _load_pair(self, split: str) -> tuple[np.ndarray, np.ndarray]:
-        x, y = f"x_{split}", f"y_{split}"
+        x, y = (f"x_{split}", f"y_{split}") if self.is_split else ("x", "y")
         if x not in self._keys or y not in self._keys:
             raise UserError(
                 f"{self.name} needs arrays named {x} and {y}; it has {', '.join(self._keys)}."
@@ -79,15 +84,63 @@ def open_npz(config: DataConfig, split: str) -> ArraySource:
         }
 
     def load(key: str) -> np.ndarray:
-        if members[key].file_size > MAX_ARRAY_BYTES:
-            raise UserError(
-                f"{key} of {path} is past the limit of {MAX_ARRAY_BYTES >> 30} GiB an array: "
-                "use a folder of images or TFDS, which stream."
-            )
+        _check_size(members[key].file_size, f"{key} of {path}")
         with opened() as archive, archive.open(members[key]) as member:
             return np.lib.format.read_array(member, allow_pickle=False)
 
     return ArraySource(config, split, members, load)
+
+
+def npy_files(path: str) -> dict[str, str]:
+    """The `.npy` files of a folder, or those that go with the one named, by their arrays' names."""
+    folder, chosen = (path, None) if files.gfile.isdir(path) else os.path.split(path)
+    found = {}
+    for name in files.names_in(folder or "."):
+        words = re.split(r"[_\-. ]", name.lower())
+        sides = [_SIDES[word] for word in words if word in _SIDES]
+        if words[-1] == "npy" and len(sides) == 1:
+            split = "".join(f"_{word}" for word in words if word in ("train", "test"))
+            rest = tuple(word for word in words if word not in (*_SIDES, "train", "test"))
+            found[name] = (rest, sides[0] + split, bool(split))
+    if chosen in found:
+        found = {name: of for name, of in found.items() if of[::2] == found[chosen][::2]}
+    elif chosen:
+        return {}
+    by_key = {key: files.join(folder or ".", name) for name, (_, key, _) in found.items()}
+    if len(by_key) < len(found):
+        raise UserError(f"{path} fits several sets of .npy files: name the images' own file.")
+    return by_key
+
+
+def open_npy(config: DataConfig, split: str) -> ArraySource:
+    paths = npy_files(config.dataset)
+    if len(paths) < 2:
+        raise UserError(
+            f"{config.dataset} needs a partner: name the images x.npy and their labels y.npy, or "
+            "x_test.npy and y_test.npy."
+        )
+
+    def load(key: str) -> np.ndarray:
+        _check_size(files.gfile.stat(paths[key]).length, paths[key])
+        try:
+            return np.lib.format.read_array(
+                io.BytesIO(files.read_bytes(paths[key])), allow_pickle=False
+            )
+        except (ValueError, EOFError) as error:
+            raise UserError(
+                f"{paths[key]} is not a whole .npy of plain numbers ({first_line(error)}): "
+                "save it again with numpy.save."
+            ) from error
+
+    return ArraySource(config, split, paths, load)
+
+
+def _check_size(size: int, name: str) -> None:
+    if size > MAX_ARRAY_BYTES:
+        raise UserError(
+            f"{name} is past the limit of {MAX_ARRAY_BYTES >> 30} GiB an array: "
+            "use a folder of images or TFDS, which stream."
+        )
 
 
 def open_mnist_5k(config: DataConfig, split: str) -> ArraySource:

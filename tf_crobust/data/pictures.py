@@ -13,43 +13,84 @@ from tf_crobust.errors import UserError
 
 EXTENSIONS = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff")
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF")
-_QUARTER_TURNS = (5, 6, 7, 8)
+_PNG_DEPTH_BYTE = 24
 
 
 @contextlib.contextmanager
 def _opened(path: str) -> Iterator[Image.Image]:
+    """The picture, upright and with eight bits a channel."""
+    content = files.read_bytes(path)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error", Image.DecompressionBombWarning)
-            picture = Image.open(io.BytesIO(files.read_bytes(path)), formats=_FORMATS)
-        yield picture
+            picture = Image.open(io.BytesIO(content), formats=_FORMATS)
+        tags = getattr(picture, "tag_v2", {})
+        depth = tags.get(ExifTags.Base.BitsPerSample, (8,))[0]
+        depth = content[_PNG_DEPTH_BYTE] if picture.format == "PNG" else depth
+        unsigned = tags.get(ExifTags.Base.SampleFormat, (1,))[0] == 1
+        yield _in_eight_bits(ImageOps.exif_transpose(picture), depth, unsigned, path)
+    except UserError:
+        raise
     except (Image.DecompressionBombWarning, Image.DecompressionBombError) as error:
         raise UserError(
             f"{path} has over {Image.MAX_IMAGE_PIXELS:,} pixels, the limit: make it smaller."
         ) from error
     except (OSError, SyntaxError, ValueError) as error:
-        raise UserError(f"{path} is corrupt or is no image: mend or remove it.") from error
+        raise UserError(
+            f"{path} is corrupt, or of a kind that cannot be read: save it as a PNG, or remove it."
+        ) from error
+
+
+def _in_eight_bits(picture: Image.Image, depth: int, unsigned: bool, path: str) -> Image.Image:
+    """Pillow would clip deep pixels, and leaves a transparent level at the file's own depth."""
+    clear = picture.info.get("transparency")
+    if picture.mode == "L" and depth < 8 and isinstance(clear, int) and clear < 2**depth:
+        picture.info["transparency"] = clear * 255 // (2**depth - 1)
+    if picture.mode == "RGB" and depth == 16 and clear is not None:
+        picture.info["transparency"] = tuple(level >> 8 for level in clear)
+    if not picture.mode.startswith(("I", "F")):
+        return picture
+    values = np.asarray(picture)
+    if depth == 32 and values.dtype.kind == "i" and unsigned:
+        values = values.view(np.uint32)
+    levels = np.round(values * (255 / _white_of(values, depth, path))).clip(0, 255).astype(np.uint8)
+    if clear is None:
+        return Image.fromarray(levels)
+    return Image.fromarray(np.dstack([levels, np.where(values == clear, 0, 255).astype(np.uint8)]))
+
+
+def _white_of(values: np.ndarray, depth: int, path: str) -> int:
+    """Floats and 32-bit integers have no white of their own, so it is the least that fits."""
+    low, high = float(values.min()), float(values.max())
+    if values.dtype.kind == "f":
+        whites = [1, 255]
+    elif depth == 32 and high < 2**24:
+        whites = [255, 65_535]
+    else:
+        whites = [int(np.iinfo(values.dtype).max) if depth == 32 else 2**depth - 1]
+    for white in whites:
+        if low >= -1e-3 and high <= white * 1.001:
+            return white
+    raise UserError(
+        f"{path} has pixels from {low:.4g} to {high:.4g}, so its white is unknown: save it with 8 "
+        "or 16 bits, or as floats from 0 to 1."
+    )
 
 
 def inspect(path: str) -> tuple[tuple[int, int], bool]:
     """The upright (height, width), and whether any pixel has colour."""
     with _opened(path) as picture:
-        width, height = picture.size
-        turned = picture.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
         coloured = Image.getmodebase(picture.mode) != "L"
         if coloured:
             pixels = np.asarray(picture.convert("RGBA"))[..., :3]
             coloured = bool((pixels != pixels[..., :1]).any())
-    return (width, height) if turned else (height, width), coloured
+    return (picture.height, picture.width), coloured
 
 
 def decode(path: str, shape: tuple[int, ...], background: float, resize: bool) -> np.ndarray:
     """uint8 pixels of `shape`: upright, with transparency laid over `background`."""
     height, width, channels = shape
-    with _opened(path) as opened:
-        picture = ImageOps.exif_transpose(opened)
-        if picture.mode.startswith("I"):  # Pillow would clip 16 bits to 8, not scale them.
-            picture = Image.fromarray(np.round(np.asarray(picture) / 257).astype(np.uint8))
+    with _opened(path) as picture:
         if picture.has_transparency_data:
             backdrop = Image.new("RGBA", picture.size, (round(255 * background),) * 3 + (255,))
             picture = Image.alpha_composite(backdrop, picture.convert("RGBA"))

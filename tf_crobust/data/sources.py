@@ -6,7 +6,7 @@ from tf_crobust import files
 from tf_crobust.config import DataConfig
 from tf_crobust.data.examples import Source
 from tf_crobust.data.folder import FolderSource
-from tf_crobust.data.npz import open_mnist_5k, open_npz
+from tf_crobust.data.npz import npy_files, open_mnist_5k, open_npy, open_npz
 from tf_crobust.errors import UserError
 
 
@@ -30,14 +30,25 @@ def open_source(
         return open_mnist_5k(config, split)
     if name.lower().endswith(".npz"):
         return open_npz(config, split)
+    if name.lower().endswith(".npy") and files.gfile.exists(name):
+        return open_npy(config, split)
     if files.gfile.isdir(name):
+        if _holds_arrays(name):
+            return open_npy(config, split)
         if not files.gfile.exists(files.join(name, "dataset_info.json")):
             return FolderSource(config, split, class_names, background)
     elif files.gfile.exists(name):
-        raise UserError(f"{name} is not an .npz file or a folder: check --dataset.")
-    elif name.startswith((".", "/", "~")) or not files.is_local(name):
+        raise UserError(f"{name} is not an .npz file, an .npy file or a folder: check --dataset.")
+    elif name.startswith((".", "/", "~")) or name.endswith(".npy") or not files.is_local(name):
         raise UserError(f"There is no file or folder at {name}: check --dataset.")
 
     from tf_crobust.data.tfds import TfdsSource  # TFDS takes seconds to import.
 
     return TfdsSource(config, background)
+
+
+def _holds_arrays(folder: str) -> bool:
+    """Arrays that lie beside folders of pictures are only a copy of those."""
+    paths = [files.join(folder, name) for name in files.names_in(folder)]
+    has_arrays = any(path.lower().endswith(".npy") for path in paths)
+    return has_arrays and not any(map(files.gfile.isdir, paths)) and len(npy_files(folder)) > 1

@@ -1,6 +1,7 @@
 """Any image classification set of TensorFlow Datasets, by name or by its built folder."""
 
 import contextlib
+import functools
 import io
 import logging
 import math
@@ -68,12 +69,25 @@ class TfdsSource(Source):
             decode,
         )
 
+    def notes(self, split: str) -> list[str]:
+        if split != "test" or self._own_name(split) == split:
+            return []
+        return [f"{self.name} has no labelled test split, so its validation split was used."]
+
     def _own_name(self, split: str) -> str:
         splits = self._builder.info.splits
-        for name in ("test", "validation") if split == "test" else (split,):
-            if name in splits:
-                return name
-        raise UserError(f"{self.name} has no {split} split, only {', '.join(splits)}.")
+        if split == "test" and "validation" in splits and not self._has_test_labels:
+            return "validation"
+        if split not in splits:
+            raise UserError(f"{self.name} has no {split} split, only {', '.join(splits)}.")
+        return split
+
+    @functools.cached_property
+    def _has_test_labels(self) -> bool:
+        """TFDS gives the label −1 to every example of a split whose labels are withheld."""
+        if "test" not in self._builder.info.splits:
+            return False
+        return all(record[self._label_key] >= 0 for record in self._records("test[:1]", None))
 
     def _feature_key(self, kind: type, position: int) -> str:
         info = self._builder.info

@@ -1,6 +1,7 @@
 """Keras models that wrap any network and train it against a threat."""
 
 from tf_crobust.defenses.base import Defense
+from tf_crobust.defenses.certified import Certified
 from tf_crobust.defenses.joint import Joint
 from tf_crobust.defenses.variants import (
     BY_NAME,
@@ -14,6 +15,7 @@ from tf_crobust.defenses.variants import (
 
 __all__ = [
     "BY_NAME",
+    "Certified",
     "Defense",
     "Joint",
     "Natural",

@@ -77,11 +77,22 @@ class Defense(keras.Model):
         self.epsilon_ramp_steps = epsilon_ramp_steps
         self.weight_decay = weight_decay
         self.seed = seed
+        self._xla_allowed = True
         self.seen_shape: tf.TensorShape | None = None
         self.mean_loss = keras.metrics.Mean(name="loss")
         self.mean_accuracy = keras.metrics.Mean(name="accuracy")
         self.mean_robust_accuracy = keras.metrics.Mean(name="robust_accuracy")
         self.built = network.built
+        self.check_network()
+
+    def check_network(self) -> None:
+        """Refuses a network that this defence cannot train."""
+
+    def ramp_share(self, step: tf.Tensor | int) -> tf.Tensor | float:
+        """How much of ε applies at `step`."""
+        if not self.epsilon_ramp_steps:
+            return 1.0
+        return tf.minimum(1.0, tf.cast(step + 1, tf.float32) / self.epsilon_ramp_steps)
 
     def perturb(self, search: Search, batch: Batch, clean: tf.Tensor) -> tf.Tensor:
         """x' for each image, given the clean logits in inference mode."""
@@ -107,9 +118,10 @@ class Defense(keras.Model):
         optimizer = keras.optimizers.get(optimizer)
         if compat.computes_in_float16(self.network) and not hasattr(optimizer, "inner_optimizer"):
             optimizer = keras.mixed_precision.LossScaleOptimizer(optimizer)
+        self._xla_allowed = kwargs.get("jit_compile") is not False
         if kwargs.get("jit_compile", "auto") == "auto":
             alone = self.distribute_strategy.num_replicas_in_sync == 1
-            kwargs["jit_compile"] = alone and hardware.wants_xla()
+            kwargs["jit_compile"] = alone and self.uses_xla
         super().compile(optimizer=optimizer, **kwargs)
 
     def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
@@ -118,12 +130,18 @@ class Defense(keras.Model):
             return super().fit(*args, **kwargs)
 
     @property
+    def uses_xla(self) -> bool:
+        """Whether the step is compiled. `compile(jit_compile=False)` keeps it from that."""
+        layers = compat.all_layers(self.network)
+        return self._xla_allowed and hardware.wants_xla() and hardware.suits_xla(layers)
+
+    @property
     def metrics(self) -> list[keras.metrics.Metric]:
         return [self.mean_loss, self.mean_accuracy, self.mean_robust_accuracy]
 
     def train_step(self, data: Any) -> dict[str, tf.Tensor]:
         batch = self._as_batch(data)
-        figures = self.update(batch, self.optimizer.iterations, hardware.wants_xla())
+        figures = self.update(batch, self.optimizer.iterations, self.uses_xla)
         self.mean_loss.update_state(figures["loss"])
         self.mean_accuracy.update_state(figures["accuracy"])
         return {"loss": self.mean_loss.result(), "accuracy": self.mean_accuracy.result()}
@@ -147,6 +165,8 @@ class Defense(keras.Model):
         replica = tf.cast(context.replica_id_in_sync_group, tf.int32)
         step = tf.cast(tf.convert_to_tensor(step), tf.int32)
         gradients, figures = compute(batch, step, global_size, replica, replicas)
+        if replicas > 1 and hasattr(self.optimizer, "inner_optimizer"):
+            gradients = _overflowing_together(gradients, context)
         compat.apply_scaled_gradients(self.optimizer, gradients, self.network.trainable_weights)
         if replicas > 1:
             self._share_statistics(context)
@@ -180,9 +200,7 @@ class Defense(keras.Model):
         self, batch: Batch, step: tf.Tensor | int, replica: tf.Tensor | int = 0, replicas: int = 1
     ) -> tf.Tensor:
         """The x' that training uses at `step`."""
-        share = 1.0
-        if self.epsilon_ramp_steps:
-            share = tf.minimum(1.0, tf.cast(step + 1, tf.float32) / self.epsilon_ramp_steps)
+        share = self.ramp_share(step)
         search = self._search(share, self._seed(_NOISE, step, replica), replica, replicas)
         if self.uses_warps:
             batch = self._with_transforms(batch, self._seed(_TRANSFORMS, step, replica))
@@ -270,6 +288,15 @@ class Defense(keras.Model):
             means = context.all_reduce("mean", values)
             for variable, mean in zip(statistics, means, strict=True):
                 variable.assign(mean)
+
+
+def _overflowing_together(
+    gradients: list[tf.Tensor], context: tf.distribute.ReplicaContext
+) -> list[tf.Tensor]:
+    """Keras 3 decides on skipping a float16 step before the replicas have summed their parts."""
+    finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(part)) for part in gradients])
+    overflows = context.all_reduce("sum", tf.cast(~finite, tf.float32))
+    return [gradients[0] + tf.where(overflows > 0, float("nan"), 0.0), *gradients[1:]]
 
 
 def _count_logits(network: keras.Model) -> int | None:

@@ -4,6 +4,7 @@ import tensorflow as tf
 
 from tf_crobust import compat, losses, steps
 from tf_crobust.defenses.base import Defense
+from tf_crobust.defenses.certified import Certified
 from tf_crobust.defenses.joint import Joint
 from tf_crobust.defenses.search import Batch, Search
 
@@ -95,4 +96,5 @@ BY_NAME: dict[str, type[Defense]] = {
     "composition": TradesComposition,
     "all": TradesAll,
     "joint": Joint,
+    "certified": Certified,
 }

@@ -78,20 +78,29 @@ class Adapter:
         ) from failures[0]
 
     def _feed(self, images: tf.Tensor) -> tf.Tensor:
-        config, dtype = self.config, self.input_dtype
+        dtype = self.input_dtype
         if not (dtype.is_floating or dtype.is_integer):
             raise UserError(f"{self.model.name} takes {dtype.name}, not pixels: see --signature.")
+        images = self.prepare(images)
+        return tf.cast(tf.round(images) if dtype.is_integer else images, dtype)
+
+    def prepare(self, images: tf.Tensor) -> tf.Tensor:
+        """The model's input, in the pixels' own type. It rises with each pixel, as bounds need."""
+        config = self.config
+        if config.channel_order == "bgr":
+            if self.image_shape[2] != 3:
+                raise UserError("--channel_order=bgr needs images of three channels.")
+            images = images[..., ::-1]
         if config.input_range == 255:
             images *= 255
         for name in ("input_mean", "input_std"):
             if len(getattr(config, name) or [0]) not in (1, self.image_shape[2]):
                 raise UserError(f"--{name} takes one value, or one for each channel.")
         if config.input_mean:
-            images -= tf.constant(config.input_mean, tf.float32)
+            images -= tf.constant(config.input_mean, images.dtype)
         if config.input_std:
-            images /= tf.constant(config.input_std, tf.float32)
-        images = self._lay_out(images)
-        return tf.cast(tf.round(images) if dtype.is_integer else images, dtype)
+            images /= tf.constant(config.input_std, images.dtype)
+        return self._lay_out(images)
 
     def _lay_out(self, images: tf.Tensor) -> tf.Tensor:
         height, width, channels = self.image_shape

@@ -1,6 +1,7 @@
 """Examine a model on a few images, and make of it a target that attacks can do their best on."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,11 @@ from tf_crobust.attacks.engine import Passes, Scores, Target
 from tf_crobust.config import ModelConfig
 from tf_crobust.data.arrays import as_unit
 from tf_crobust.errors import UserError
-from tf_crobust.evaluation import graphs
+from tf_crobust.evaluation import conventions, graphs, identity
 from tf_crobust.evaluation.adapter import Adapter, agree
 from tf_crobust.evaluation.loading import Loaded
 
-_PROBED, _SCALE_PROBED = 16, 128
+_PROBED, _SCALE_PROBED = 16, 256
 _TINY, _FAR_BELOW = 1e-37, -1e30
 
 
@@ -45,25 +46,26 @@ class Classifier:
         self._images, self._labels = as_unit(images[spaced]), labels[spaced]
         self._sample = self._images[:_PROBED]
         self._trace(Adapter(model, config, images.shape[1:]))
-        unsettled = config.input_range is None and not (config.input_mean or config.input_std)
-        if unsettled and self._takes_255():
+        if not config.states_scale and self._takes_255():
             self.warnings.append("The model takes pixels from 0 to 255, so they were scaled up.")
             self._trace(
                 Adapter(model, dataclasses.replace(config, input_range=255), images.shape[1:])
             )
-            unsettled = False
         scores = self._run(self._graph, self._sample)
         self.randomised = not agree(scores, self._run(self._graph, self._sample), 1e-5)
         self.num_classes = max(2, scores.shape[1])
-        self._head = _kind_of_head(scores)
-        if labels.max() >= self.num_classes:
+        self.head = _kind_of_head(scores)
+        if labels.max() + config.background_class >= self.num_classes:
             raise UserError(
                 f"The labels go up to {labels.max()}, but the model has {self.num_classes} "
                 f"classes, numbered from 0 to {self.num_classes - 1}."
             )
         self._refuse_training_mode(scores)
-        if unsettled and model.record is None:
-            self._refuse_other_scale()
+        if self.randomised and (layers := graphs.augmentations(self._graph)):
+            self.warnings.append(
+                f"The model's {', '.join(layers)} is still switched on, as Keras 3's export "
+                "leaves it. Export a function that calls the model with training=False."
+            )
         outputs = (
             "random" if self.randomised else files.fingerprint(scores.argmax(1), scores.round(2))
         )
@@ -71,20 +73,55 @@ class Classifier:
 
     @property
     def config(self) -> ModelConfig:
-        return self._adapter.config
+        return self.adapter.config
+
+    def fingerprints(self, role: str) -> dict[str, str | None]:
+        """What a record keeps of the model in that role."""
+        on_file = self.fingerprint.startswith("files:")
+        graph = None if on_file else identity.graph_fingerprint(self._flat)
+        return {f"{role}_fingerprint": self.fingerprint, f"{role}_graph": graph}
+
+    def sample_logits(self) -> tuple[np.ndarray, np.ndarray]:
+        """A few of the images, and the model's logits or log-probabilities on them."""
+        return self._sample, self._sample_logits(self._sample)
+
+    def sample_fit(self) -> conventions.Fit:
+        return conventions.Fit.of(self._sample_logits(self._images), self._labels)
+
+    def refuse_other_conventions(
+        self, class_orders: Mapping[str, np.ndarray] | None = None
+    ) -> None:
+        """Stops if a stranger's model does clearly better with a flag that was not given."""
+        if self.adapter.model.record is None:
+            conventions.refuse_better_convention(
+                self._sample_logits, self._images, self._labels, self.config, class_orders or {}
+            )
 
     def decide(self, images: tf.Tensor) -> tf.Tensor:
+        return self._in_data_order(self._scores(images))
+
+    def _in_data_order(self, scores: tf.Tensor) -> tf.Tensor:
+        """A background class goes last, where it shifts no label and is still a wrong answer."""
+        if not self.config.background_class:
+            return scores
+        return tf.concat([scores[:, 1:], scores[:, :1]], axis=1)
+
+    def _sample_logits(self, images: np.ndarray) -> np.ndarray:
+        scores = self._run(self.decide, images)
+        return np.log(np.maximum(scores, _TINY)) if self.head == "probabilities" else scores
+
+    def _scores(self, images: tf.Tensor) -> tf.Tensor:
         scores = self._graph(images)
-        if self._head == "log_probabilities":  # There −inf is a probability of 0, and no fault.
+        if self.head == "log_probabilities":  # There −inf is a probability of 0, and no fault.
             return tf.where(scores == -np.inf, _FAR_BELOW, scores)
         if scores.shape[1] > 1:
             return scores
-        other = 1 - scores if self._head == "probabilities" else tf.zeros_like(scores)
+        other = 1 - scores if self.head == "probabilities" else tf.zeros_like(scores)
         return tf.concat([other, scores], axis=1)
 
     def judge(self) -> Target:
         """A target for verdicts alone."""
-        fixed = self._adapter.fixed_batch
+        fixed = self.adapter.fixed_batch
         return Target(self.decide, self.decide, self.num_classes, fixed, self.randomised)
 
     def target(self, epsilon: float) -> Target:
@@ -122,17 +159,17 @@ class Classifier:
             )
 
     def _trace(self, adapter: Adapter) -> None:
-        self._adapter, self._graph = adapter, adapter.trace(self._sample)
+        self.adapter, self._graph = adapter, adapter.trace(self._sample)
         self._flat = graphs.frozen(self._graph)
 
     def _takes_255(self) -> bool:
-        if self._adapter.input_dtype.is_integer:
+        if self.adapter.input_dtype.is_integer:
             return True
-        foreign = self._adapter.model.record is None
+        foreign = self.adapter.model.record is None
         return foreign and self._flat is not None and graphs.divides_by_255(self._flat)
 
     def _batched(self, kernel: Any, rows: int, kind: str) -> Batched:
-        size = self._adapter.fixed_batch or min(self._batch_size, rows)
+        size = self.adapter.fixed_batch or min(self._batch_size, rows)
         return Batched(kernel, [size], on_batch=lambda size: self._passes.add(**{kind: size}))
 
     def _run(self, scores_of: Scores, images: np.ndarray) -> np.ndarray:
@@ -148,38 +185,11 @@ class Classifier:
                 "norm in training mode: export it with training=False."
             )
 
-    def _refuse_other_scale(self) -> None:
-        """Refuses a model that is right far more often on pixels of another scale."""
-        images, labels = self._images, self._labels
-
-        def right(pixels: np.ndarray) -> np.ndarray:
-            return losses.margin(self._run(self.decide, pixels), labels).numpy() < 0
-
-        as_given = right(images)
-        if as_given.mean() > 0.9:
-            return
-        standardised = (images - images.mean((0, 1, 2))) / (images.std((0, 1, 2)) + 1e-6)
-        for pixels, kind, remedy in (
-            (255 * images, "pixels from 0 to 255", "--input_range=255"),
-            (standardised, "normalised pixels", "--input_mean and --input_std"),
-        ):
-            try:
-                other = right(pixels)
-            except tf.errors.OpError:  # The model checks its input, and this is not its kind.
-                continue
-            lead, differing = other.sum() - as_given.sum(), (other != as_given).sum()
-            if lead > max(0.15 * len(labels), 3 * np.sqrt(differing)):
-                raise UserError(
-                    f"The model is right on {other.mean():.0%} of a sample with {kind}, and on "
-                    f"{as_given.mean():.0%} with pixels from 0 to 1. Say which it takes: "
-                    f"{remedy}, or --input_range=1."
-                )
-
     def _logits_of(self, copy: Any | None, headless: bool, warn: bool = True) -> Scores:
-        hidden = self._head != "logits" and not headless
-        if warn and self._head != "logits":
+        hidden = self.head != "logits" and not headless
+        if warn and self.head != "logits":
             self.warnings.append(
-                f"The model returns {self._head.replace('_', '-')} in place of logits. "
+                f"The model returns {self.head.replace('_', '-')} in place of logits. "
                 + (
                     "The attacks used their logarithms, which fail where they saturate; "
                     "export the logits if you can."
@@ -190,14 +200,14 @@ class Classifier:
 
         def logits(images: tf.Tensor) -> tf.Tensor:
             scores = (copy or self._graph)(images)
-            if hidden and self._head == "probabilities":
+            if hidden and self.head == "probabilities":
                 both = scores if scores.shape[1] > 1 else tf.concat([1 - scores, scores], axis=1)
                 return tf.math.log(both + _TINY)
             if hidden:
                 return tf.where(scores == -np.inf, np.float32(np.log(_TINY)), scores)
             return scores if scores.shape[1] > 1 else tf.pad(scores, [[0, 0], [1, 0]])
 
-        return logits
+        return lambda images: self._in_data_order(logits(images))
 
     def _gain_of_a_step(self, logits_of: Scores, size: float, xla: bool = False) -> float | None:
         """The mean margin after one signed step; None if the model cannot give a gradient."""

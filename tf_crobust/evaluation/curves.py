@@ -12,7 +12,13 @@ from tf_crobust.threat import ThreatModel
 
 # For each curve, its threat and the budget that it varies.
 CURVES = {"epsilon": ("linf", "epsilon"), "rotation": ("rt", "max_rotation")}
-_PERCENTS = (75, 50, 25, 0)
+PERCENTS = (75, 50, 25, 0)
+
+
+def at(threat: ThreatModel, curve: str, percent: int) -> ThreatModel:
+    """The budgets at one point of a curve."""
+    budget = CURVES[curve][1]
+    return dataclasses.replace(threat, **{budget: getattr(threat, budget) * percent / 100})
 
 
 def descend(
@@ -22,12 +28,13 @@ def descend(
 
     What stood at one budget counts as standing below it, so only the broken are attacked again.
     """
-    threat, budget = CURVES[curve]
-    for percent in _PERCENTS:
-        value = getattr(bench.threat, budget) * percent / 100
-        smaller = dataclasses.replace(bench.threat, **{budget: value})
-        nothing_allowed = threat == "linf" and not value
-        suite = Suite(dataclasses.replace(bench, threat=smaller), broken)
+    threat = CURVES[curve][0]
+    for percent in PERCENTS:
+        smaller = at(bench.threat, curve, percent)
+        nothing_allowed = threat == "linf" and not smaller.epsilon
+        suite = Suite(
+            dataclasses.replace(bench, threat=smaller, curve=f"{curve}_{percent}"), broken
+        )
         stages = [] if nothing_allowed else standard(suite, [threat])
         broken = np.setdiff1d(broken, survivors(broken, stages))
         yield percent, smaller, stages

@@ -1,13 +1,15 @@
 """Run what a config asks for, and turn the breaks into verdicts."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tf_crobust.attacks.arena import Arena, Arrays
 from tf_crobust.attacks.witnesses import Witnesses, merge
+from tf_crobust.bounds.proofs import Proofs
+from tf_crobust.bounds.search import Outcome
 from tf_crobust.config import ATTACK_THREATS, AttackConfig
 from tf_crobust.data.arrays import as_unit
 from tf_crobust.evaluation import curves, diagnostics, membership
@@ -21,7 +23,7 @@ _EXHIBITS = 8
 
 def named_attacks(config: AttackConfig) -> list[str]:
     """Those asked for, and the two parts of each union, which it has to run anyway."""
-    names = [name for name in config.attacks if name != "standard"]
+    names = [name for name in config.attacks if name not in ("standard", "none")]
     for name in list(names):
         if ATTACK_THREATS[name] == "union":
             names += name.split("_union_")
@@ -40,6 +42,19 @@ def searched_threats(config: AttackConfig) -> list[str]:
     return [threat for threat in THREATS if threat in searched]
 
 
+def standard_sets(config: AttackConfig) -> dict[str, str]:
+    """The threat of each set of `standard`'s witnesses.
+
+    `standard.npz` has one witness per example, so each narrower threat has a set as well.
+    """
+    if not (threats := standard_threats(config)):
+        return {}
+    widest = "union" if {"linf", "rt"} <= threats else max(threats, key=THREATS.index)
+    widest = "composition" if "composition" in threats else widest
+    narrower = [t for t in ("linf", "rt") if t != widest and t in searched_threats(config)]
+    return {"standard": widest, **{f"standard_{threat}": threat for threat in narrower}}
+
+
 def without(correct: np.ndarray, broken: np.ndarray) -> np.ndarray:
     standing = correct.copy()
     standing[broken] = False
@@ -47,32 +62,51 @@ def without(correct: np.ndarray, broken: np.ndarray) -> np.ndarray:
 
 
 class Findings:
-    """Everything in the results that attacks decide."""
+    """Everything in the results that attacks and proofs decide.
 
-    def __init__(self, bench: Bench) -> None:
+    Args:
+        prove: from which examples are correct to their proofs, and the seconds that those took.
+    """
+
+    def __init__(
+        self, bench: Bench, prove: Callable[[np.ndarray], tuple[Proofs, float]] | None = None
+    ) -> None:
         self._bench, config = bench, bench.config
         self.witnesses: dict[str, Witnesses] = {}
         self.witness_sets: dict[str, dict[str, Any]] = {}
         self.correct = bench.run("clean", np.arange(len(bench.labels)), _classify).value["correct"]
         self.warnings = list(diagnostics.of_clean_pass(bench, self.correct))
         suite = Suite(bench, np.flatnonzero(self.correct))
-        adds_noise = searched_threats(config) != ["rt"]
-        if adds_noise and (masking := diagnostics.of_gradients(bench, suite.examples)):
+        self.proofs: Proofs | None
+        self.proofs, seconds = prove(self.correct) if prove else (None, 0.0)
+        if self.proofs and not config.attack_proved:
+            bench.proved = self.proofs.proved
+        adds_noise = set(searched_threats(config)) - {"rt"}
+        if adds_noise and (
+            masking := diagnostics.of_gradients(bench, suite.unproved("composition").examples)
+        ):
             bench.masked = True
             self.warnings.append(masking)
         self.verdicts = {"clean": self.correct}
         for name in named_attacks(config):
-            found = self._keep(name, ATTACK_THREATS[name], _found_by(suite.named(name)))
+            threat = ATTACK_THREATS[name]
+            found = self._keep(name, threat, _found_by(suite.unproved(threat).named(name)))
             self.verdicts[name] = without(self.correct, found.example)
         self.accuracy = {name: float(right.mean()) for name, right in self.verdicts.items()}
         stages = self._run_standard(suite, standard_threats(config))
         self.warnings += diagnostics.of_square(self.accuracy, stages, len(self.correct))
         self.robust_accuracy = self._judge(searched_threats(config))
-        self.stages = [stage.record for stage in bench.done.values() if stage.record["attacked"]]
         self.curves = {curve: self._trace(curve) for curve in config.curves}
         if self.curves:  # Their breaks count like any other.
             self.robust_accuracy = self._judge(searched_threats(config))
+            for curve, points in self.curves.items():
+                points["accuracy"][-1] = float(
+                    self.verdicts[f"robust_{curves.CURVES[curve][0]}"].mean()
+                )
+        self.stages = [stage.record for stage in bench.done.values() if stage.record["attacked"]]
         self.warnings += diagnostics.of_non_finite(bench.engine.passes.non_finite)
+        self.certified_accuracy: dict[str, float | None] = dict.fromkeys(THREATS)
+        self.proving = self._count_proofs(self.proofs, seconds) if self.proofs else None
 
     def exhibits(self) -> Arrays:
         """For the first witnesses of each set, the clean image and the class that it became."""
@@ -103,19 +137,14 @@ class Findings:
         return self.witnesses[name]
 
     def _run_standard(self, suite: Suite, threats: set[str]) -> list[Stage]:
-        """`standard.npz` has one witness per example, so each narrower threat has a set as well."""
         if not threats:
             return []
         stages = standard(suite, threats)
         parts = _found_by(stages)
-        widest = "union" if {"linf", "rt"} <= threats else max(threats, key=THREATS.index)
-        widest = "composition" if "composition" in threats else widest
-        self._keep("standard", widest, parts)
         inside = [self._within(part) for part in parts]
-        for threat in ("linf", "rt"):
-            if threat != widest and threat in searched_threats(self._bench.config):
-                own = [part.take(rows[threat]) for part, rows in zip(parts, inside, strict=True)]
-                self._keep(f"standard_{threat}", threat, own)
+        for name, threat in standard_sets(self._bench.config).items():
+            own = [part.take(rows[threat]) for part, rows in zip(parts, inside, strict=True)]
+            self._keep(name, threat, parts if name == "standard" else own)
         return stages
 
     def _within(self, found: Witnesses) -> dict[str, np.ndarray]:
@@ -131,8 +160,32 @@ class Findings:
                 robust[threat][found.example[inside[threat]]] = False
         robust["union"] &= robust["linf"] & robust["rt"]
         robust["composition"] &= robust["union"]
+        self._unbroken = robust
         self.verdicts |= {f"robust_{threat}": robust[threat] for threat in searched}
         return {name: float(robust[name].mean()) if name in searched else None for name in THREATS}
+
+    def _count_proofs(self, proofs: Proofs, seconds: float) -> dict[str, Any]:
+        """Adds the proved verdicts, and says for each search what stopped the unknown examples."""
+        for threat, proved in proofs.proved.items():
+            if (both := proved & ~self._unbroken[threat]).any():
+                raise RuntimeError(
+                    f"Example {both.argmax()} is both proved and broken under {threat}. That is a "
+                    "fault in tf_crobust: publish no proof of this model, and please report it."
+                )
+            self.verdicts[f"certified_{threat}"] = proved
+            self.certified_accuracy[threat] = float(proved.mean())
+        stops = (Outcome.FAILS_AT_A_TRANSFORM, Outcome.OUT_OF_CELLS)
+        return {
+            "cells": int(sum(cells.sum() for cells in proofs.cells.values())),
+            "seconds": round(seconds, 1),
+            "unknown": {
+                threat: {
+                    stop.name.lower(): int((ends[self._unbroken[threat]] == stop).sum())
+                    for stop in stops
+                }
+                for threat, ends in proofs.outcomes.items()
+            },
+        }
 
     def _trace(self, curve: str) -> dict[str, list[float]]:
         threat, budget = curves.CURVES[curve]

@@ -1,5 +1,6 @@
 """Read and rewrite a model's graph: find its logits, and bypass steps that have no gradient."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,9 @@ _SHAPING = ("Reshape", "Squeeze", "ExpandDims")
 _HEADS = ("Softmax", "Sigmoid", "LogSoftmax")
 _STAIRS = ("Round", "Rint", "Floor", "Ceil", "Sign")
 _BARRIERS = ("StopGradient", "PreventGradient", "IdentityN")
+_AUGMENTATION = re.compile(
+    r"random_(rotation|flip|zoom|translation|crop|contrast|brightness|shear)"
+)
 _HALF = (tf.float16, tf.bfloat16)
 
 
@@ -45,6 +49,14 @@ def without_head(flat: Any) -> Any | None:
 
 def computes_in_half(flat: Any) -> bool:
     return any(out.dtype in _HALF for op in flat.graph.get_operations() for out in op.outputs)
+
+
+def augmentations(function: Any) -> list[str]:
+    """The kinds of Keras's random preprocessing layers that run in a traced model."""
+    definition = function.graph.as_graph_def()
+    nodes = [*definition.node, *(n for f in definition.library.function for n in f.node_def)]
+    found = {kind for node in nodes for kind in _AUGMENTATION.findall(node.name)}
+    return sorted(f"Random{kind.title()}" for kind in found)
 
 
 def divides_by_255(flat: Any) -> bool:

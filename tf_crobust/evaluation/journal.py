@@ -5,10 +5,19 @@ import time
 
 from tf_crobust import __version__, files
 from tf_crobust.attacks.arena import Arrays
+from tf_crobust.config import ATTACK_VERSION
+from tf_crobust.store.ownership import OwnedFolder
 
 FOLDER = "progress"
 FLUSH_SECONDS = 30.0
 _FLUSH_BYTES = 64 << 20
+
+
+def clear(output_dir: files.PathLike) -> None:
+    """Removes the pieces of every release."""
+    for name in files.names_in(files.join(output_dir, FOLDER)):
+        if files.gfile.isdir(files.join(output_dir, FOLDER, name)):
+            OwnedFolder(output_dir).remove(f"{FOLDER}/{name}")
 
 
 class Journal:
@@ -16,9 +25,11 @@ class Journal:
 
     def __init__(self, output_dir: files.PathLike, writes: bool = True) -> None:
         # Another release may cut its work into other pieces, so it starts afresh.
-        self._folder, self._writes = files.join(output_dir, FOLDER, __version__), writes
+        self._owned, self._writes = OwnedFolder(output_dir), writes
+        self._place = f"{FOLDER}/{__version__}.{ATTACK_VERSION}"
+        self._folder = self._owned.path(self._place)
         self._read = functools.lru_cache(maxsize=1)(self._read_pieces)
-        names = [name for name in files.names_in(self._folder) if name.endswith(".npz")]
+        names = [name for name in files.names_in(self._folder) if self._is_piece(name)]
         self._file_of = {key: name for name in names for key in self._read(name)}
         self._files = len(names)
         self._pending: Arrays = {}
@@ -42,9 +53,12 @@ class Journal:
 
     def flush(self) -> None:
         if self._pending:
-            files.write_arrays(files.join(self._folder, f"{self._files:06d}.npz"), self._pending)
+            self._owned.write_arrays(f"{self._place}/{self._files:06d}.npz", self._pending)
             self._files += 1
         self._pending, self._pending_bytes, self._flushed_at = {}, 0, time.monotonic()
+
+    def _is_piece(self, name: str) -> bool:
+        return self._owned.owns(f"{self._place}/{name}")
 
     def _read_pieces(self, name: str) -> dict[str, Arrays]:
         try:

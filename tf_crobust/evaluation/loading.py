@@ -1,4 +1,4 @@
-"""Open a model of any kind: a SavedModel, a `.keras` file, a run, a Keras model or a function."""
+"""Open a model of any kind: a SavedModel, a Keras file, a run, a Keras model or a function."""
 
 import dataclasses
 import os
@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_crobust import compat, files, saving
+from tf_crobust import compat, files, hardware, saving
 from tf_crobust.defenses import Defense
 from tf_crobust.errors import UserError, first_line
 
@@ -21,6 +21,7 @@ class Loaded:
         call: from one batch of its own kind of input to whatever it returns.
         spec: that input, where the model declares it.
         record: the record of the run that made the model, if it is ours.
+        network: the Keras model, if its layers are known.
     """
 
     call: Callable[[Any], Any]
@@ -28,6 +29,7 @@ class Loaded:
     path: str | None = None
     fingerprint: str | None = None
     record: dict[str, Any] | None = None
+    network: keras.Model | None = None
 
     @property
     def name(self) -> str:
@@ -55,11 +57,14 @@ class Loaded:
         return (self.record or {}).get("data", {}).get("class_names")
 
 
-def load(model: Any, signature: str | None = None) -> Loaded:
+def load(model: Any, signature: str | None = None, with_layers: bool = False) -> Loaded:
+    """`with_layers` takes a run's Keras file in place of its SavedModel."""
     if isinstance(model, Loaded):
         return model
     if isinstance(model, str | os.PathLike):
-        return _load_path(os.fspath(model), signature)
+        in_run = files.join(model, saving.KERAS_FILE)
+        is_run = with_layers and files.gfile.exists(in_run)
+        return _load_path(in_run if is_run else os.fspath(model), signature)
     if isinstance(model, Defense):
         return dataclasses.replace(_of_keras(model.network), record=model.record())
     if isinstance(model, keras.Model):
@@ -78,15 +83,30 @@ def _load_path(path: str, signature: str | None) -> Loaded:
     inner = files.join(path, saving.SAVED_MODEL)
     if path.endswith(".keras"):
         loaded = _of_keras(saving.load_keras(path))
+    elif path.lower().endswith((".h5", ".hdf5")):
+        loaded = _of_keras(saving.load_hdf5(path))
+    elif path.lower().endswith((".tflite", ".lite")):
+        raise UserError(
+            f"{path} is a TFLite model, which has no gradients to attack: evaluate the SavedModel "
+            "or the Keras file that it was converted from."
+        )
     elif saving.is_saved_model(path):
         loaded = _load_saved_model(path, signature)
     elif saving.is_saved_model(inner):
         loaded = _load_saved_model(inner, signature)
     elif files.gfile.exists(files.join(path, saving.RUN_RECORD)):
         raise UserError(f"The run in {path} has not finished: resume it, or use `crobust export`.")
+    elif served := _served_versions(path):
+        return _load_path(files.join(path, max(served, key=int)), signature)
     else:
-        raise UserError(f"{path} is not a SavedModel, a .keras file or a run: check --model.")
+        raise UserError(f"{path} is not a SavedModel, a Keras file or a run: check --model.")
     return dataclasses.replace(loaded, path=path, record=saving.record_of_model(path))
+
+
+def _served_versions(path: str) -> list[str]:
+    """TensorFlow Serving keeps each version in a numbered folder, and serves the highest."""
+    numbered = filter(str.isdecimal, files.names_in(path))
+    return [name for name in numbered if saving.is_saved_model(files.join(path, name))]
 
 
 def _of_keras(network: keras.Model) -> Loaded:
@@ -99,12 +119,14 @@ def _of_keras(network: keras.Model) -> Loaded:
         raise UserError(f"The model has {len(inputs)} inputs; it must take images alone.")
     spec = tf.TensorSpec(inputs[0].shape, inputs[0].dtype) if inputs else None
     weights = network.get_weights()
-    return Loaded(call, spec, fingerprint=f"weights:{files.fingerprint(*weights)}")
+    return Loaded(call, spec, network=network, fingerprint=f"weights:{files.fingerprint(*weights)}")
 
 
 def _load_saved_model(path: str, signature: str | None) -> Loaded:
     try:
-        restored = tf.saved_model.load(path)
+        restored = tf.saved_model.load(
+            path, options=tf.saved_model.LoadOptions(**hardware.io_options())
+        )
     except Exception as error:
         raise UserError(
             f"TensorFlow {tf.__version__} cannot load {path}: {first_line(error)}."

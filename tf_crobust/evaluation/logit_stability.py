@@ -1,5 +1,7 @@
 """The measurements behind the paper's three figures."""
 
+import dataclasses
+import logging
 from typing import Any
 
 import numpy as np
@@ -17,20 +19,33 @@ from tf_crobust.progress import progress_bar
 from tf_crobust.stability import Stability
 from tf_crobust.threat import ThreatModel
 
+log = logging.getLogger(__name__)
+
 PGD_STEPS = 10
 _STEP_SHARE, _SPECIMENS = 1 / 4, 3
 
 
-def measure_stability(model: Any, images: Any, labels: Any, threat: ThreatModel) -> Stability:
+def measure_stability(
+    model: Any, images: Any, labels: Any, threat: ThreatModel, **options: Any
+) -> Stability:
     """Follows the logits to each point of the grid, and through ten PGD steps around it.
 
-    measure_stability("runs/all", images[:128], labels[:128], threat).by_strength()
+        measure_stability("runs/all", images[:128], labels[:128], threat).by_strength()
+
+    Args:
+        **options: any field of `ModelConfig`, such as `input_range=255`.
     """
     images = clean_images(images)
     labels = clean_labels(labels, len(images))
     with hardware.full_precision():
-        classifier = Classifier(load(model), ModelConfig(), images, labels)
-        return _Probe(Engine(classifier.target(threat.epsilon)), images, labels, threat).measure()
+        config = ModelConfig(**options)
+        classifier = Classifier(load(model, config.signature), config, images, labels)
+        classifier.refuse_other_conventions()
+        engine = Engine(classifier.target(threat.epsilon))
+        for sentence in classifier.warnings:
+            log.warning(sentence)
+        found = _Probe(engine, images, labels, threat).measure()
+    return dataclasses.replace(found, warnings=tuple(classifier.warnings))
 
 
 class _Probe:

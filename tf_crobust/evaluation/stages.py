@@ -40,6 +40,8 @@ class Bench:
     Args:
         guided: an engine that takes its gradients from a surrogate.
         masked: whether the model's gradients are of so little use that Square must follow them.
+        curve: the point of a curve that the stages are for, such as `epsilon_75`.
+        proved: for each threat, the examples that attacks may pass over.
     """
 
     engine: Engine
@@ -52,6 +54,8 @@ class Bench:
     shown: bool = True
     masked: bool = False
     done: dict[tuple[str, str], Stage] = dataclasses.field(default_factory=dict)
+    curve: str | None = None
+    proved: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     def run(
         self, name: str, examples: np.ndarray, attack: Attack, engine: Engine | None = None
@@ -94,6 +98,8 @@ class Bench:
             "gradient": passes.gradient - before[1],
             "seconds": round(time.monotonic() - began, 2),
         }
+        if self.curve:
+            record["curve"] = self.curve
         if schedule := getattr(value, "schedule", None):
             record["schedule"] = schedule
         return Stage(found, value, record)

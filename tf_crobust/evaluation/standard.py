@@ -18,24 +18,26 @@ _SHARE, _FEWEST, _WORTHWHILE = 0.05, 8, 0.2
 
 
 def standard(suite: Suite, threats: Collection[str]) -> list[Stage]:
-    examples = suite.examples
+    """Its stages against these threats, on the examples that no proof covers."""
+    everyone, suite = suite, suite.unproved("composition" if "composition" in threats else "rt")
+    examples, noisy = suite.examples, everyone.unproved("linf").examples
     stages = suite.rt_refined() if set(threats) - {"linf"} else []
     if "linf" in threats:
-        stages = stages + _linf(suite, examples)
+        stages = stages + _linf(everyone, noisy)
     elif "union" in threats:
-        stages = stages + _linf(suite, survivors(examples, stages))
+        stages = stages + _linf(everyone, survivors(noisy, stages))
     if "composition" in threats:
         stages = stages + suite.joint(survivors(examples, stages))
         stages = stages + suite.joint(survivors(examples, stages), from_grey=True)
         if not {"linf", "union"} & set(threats):
-            stages = stages + _linf(suite, survivors(examples, stages))
+            stages = stages + _linf(everyone, survivors(noisy, stages))
     return stages
 
 
 def _linf(suite: Suite, examples: np.ndarray) -> list[Stage]:
     if not len(examples):
         return []
-    whole = len(examples) == len(suite.examples)
+    whole = len(examples) == len(suite.unproved("linf").examples)
     stages = suite.noise("aaa", examples, set_size=None if whole else len(examples))
     margin = np.full(len(suite.bench.labels), -np.inf)
     margin[examples] = stages[0].value.margin

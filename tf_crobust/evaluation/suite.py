@@ -26,6 +26,13 @@ class Suite:
     bench: Bench
     examples: np.ndarray
 
+    def unproved(self, threat: str) -> "Suite":
+        """Without the examples that are proved against the threat, or against a wider one."""
+        examples = self.examples
+        for name in self.bench.proved.keys() & {threat, "composition"}:
+            examples = examples[~self.bench.proved[name][examples]]
+        return Suite(self.bench, examples)
+
     def named(self, attack: str) -> list[Stage]:
         noise, _, rest = attack.partition("_")
         if attack == "rt":

@@ -12,12 +12,13 @@ from tf_crobust.attacks.witnesses import Witnesses
 from tf_crobust.config import ATTACK_THREATS, DataConfig, ModelConfig
 from tf_crobust.data.arrays import as_unit, clean_images, clean_labels
 from tf_crobust.errors import UserError
-from tf_crobust.evaluation import membership
+from tf_crobust.evaluation import certification, figures_check, identity, membership
 from tf_crobust.evaluation.classifier import Classifier
 from tf_crobust.evaluation.datasets import open_split
 from tf_crobust.evaluation.loading import load
-from tf_crobust.results import Results
-from tf_crobust.threat import THREATS, ThreatModel
+from tf_crobust.results import RECORD, Results
+from tf_crobust.store import records
+from tf_crobust.threat import ThreatModel
 
 # Another batch size or device rounds otherwise, by about this share of the largest score.
 _ROUNDING = 1e-5
@@ -26,10 +27,19 @@ _RANDOM_DRAWS, _BLOCK = 256, 1024
 
 @dataclasses.dataclass(frozen=True)
 class Verification:
-    """How many witnesses were checked, and a sentence for each thing that does not hold."""
+    """What `verify` found. It is true if nothing is amiss.
+
+    Args:
+        witnesses: how many were checked.
+        problems: a sentence for each thing that does not hold.
+        unchecked: a sentence for each part of the results that nothing stored can confirm.
+        proofs: how many were checked.
+    """
 
     witnesses: int
     problems: list[str]
+    unchecked: list[str] = dataclasses.field(default_factory=list)
+    proofs: int = 0
 
     def __bool__(self) -> bool:
         return not self.problems
@@ -42,7 +52,7 @@ def verify(
     labels: Any = None,
     dataset: str | None = None,
 ) -> Verification:
-    """Checks each witness, and that the figures are those that the witnesses give.
+    """Checks each witness and each proof, and that the figures are those that they give.
 
         assert verify("runs/all/results")
 
@@ -52,6 +62,13 @@ def verify(
         dataset: if the data set has moved.
     """
     found = Results.load(results_dir)
+    with records.naming_damage(files.join(results_dir, RECORD)):
+        return _verify(found, model, images, labels, dataset)
+
+
+def _verify(
+    found: Results, model: Any, images: Any, labels: Any, dataset: str | None
+) -> Verification:
     settings = found.settings
     if model is None and not settings["model"]:
         raise UserError("These results do not say where the model is: give --model.")
@@ -61,17 +78,46 @@ def verify(
     labels = clean_labels(labels, len(images))
     if files.fingerprint(images, labels) != found.fingerprints["examples_fingerprint"]:
         raise UserError("These are not the examples that were evaluated: check --dataset.")
-    config = ModelConfig(**{f.name: settings[f.name] for f in dataclasses.fields(ModelConfig)})
-    loaded = load(settings["model"] if model is None else model, config.signature)
+    config = records.pick(ModelConfig, settings)
+    loaded = load(
+        settings["model"] if model is None else model, config.signature, settings["certify"]
+    )
     with hardware.full_precision():
         classifier = Classifier(loaded, config, images, labels, settings["batch_size"])
-        recorded = str(found.fingerprints["model_fingerprint"])
-        same_kind = recorded.split(":")[0] == classifier.fingerprint.split(":")[0] != "outputs"
-        if same_kind and recorded != classifier.fingerprint:
+        if _is_another_model(found, classifier):
             raise UserError(f"{loaded.name} is not the model that was evaluated: check --model.")
         engine = Engine(classifier.judge(), settings["batch_size"])
-        problems = list(_problems(found, engine, images, labels))
-    return Verification(sum(len(part.example) for part in found.witnesses.values()), problems)
+        problems = list(figures_check.problems_of_settings(found, labels))
+        problems = problems or list(_problems(found, engine, images, labels))
+        if found.proofs and not problems:
+            problems += certification.faults_of_proofs(
+                found.proofs, classifier, images, labels, found.threat
+            )
+    proofs = (
+        sum(int(found.proofs.proved[name].sum()) for name in found.proofs.attempts)
+        if found.proofs
+        else 0
+    )
+    count = sum(len(part.example) for part in found.witnesses.values())
+    return Verification(count, problems, list(_unchecked(found, classifier)), proofs)
+
+
+def _is_another_model(found: Results, classifier: Classifier) -> bool:
+    """One model may come as another kind of file, and then its witnesses alone must speak."""
+    kind = str(found.fingerprints["model_fingerprint"]).split(":")[0]
+    if kind == "outputs" or not classifier.fingerprint.startswith(kind):
+        return False
+    return (
+        identity.same_model(found.fingerprints, classifier.fingerprints("model"), "model") is False
+    )
+
+
+def _unchecked(found: Results, classifier: Classifier) -> Iterator[str]:
+    yield "passes, stages, proving, seconds, warnings and training, which describe the work."
+    if classifier.randomised:
+        yield "the clean verdicts, as the model is randomised."
+    if not found.fingerprints["search_fingerprint"]:
+        yield "that the attacks used the whole budgets and effort, which have no fingerprint."
 
 
 def _read_examples(found: Results, dataset: str | None) -> tuple[np.ndarray, np.ndarray]:
@@ -79,7 +125,8 @@ def _read_examples(found: Results, dataset: str | None) -> tuple[np.ndarray, np.
     fields = {**data["source"], **({"dataset": dataset} if dataset else {})}
     if not fields:
         raise UserError("These results do not say where the examples are: give --dataset.")
-    source = open_split(DataConfig(**fields), data["split"], found.class_names, found.threat.fill)
+    config = records.build(DataConfig, fields)
+    source = open_split(config, data["split"], found.class_names, found.threat.fill)
     return source.first(data["split"], found.num_examples, data["held_out"])
 
 
@@ -92,26 +139,19 @@ def _problems(
         yield from _listed(
             "clean", "have another verdict", np.where(clean, margin, -margin) > _ROUNDING
         )
-    robust = {threat: clean.copy() for threat in THREATS}
+    inside = {}
     for name, part in found.witnesses.items():
         if not _well_formed(part, images):
             yield f"{name}: the arrays do not fit these examples."
             return
         terms = found.witness_sets[name]
-        inside = allowed = membership.within(part, images, found.threat)
-        if terms["percent"] < 100:
-            allowed = membership.within(part, images, ThreatModel(**terms["budgets"]))
+        inside[name] = allowed = membership.within(part, images, found.threat)
+        if (budgets := records.build(ThreatModel, terms["budgets"])) != found.threat:
+            allowed = membership.within(part, images, budgets)
         threat = ATTACK_THREATS.get(name, terms["threat"])
         yield from _listed(name, f"lie outside the {threat} threat", ~allowed[threat], part)
         yield from _listed(name, "are classified correctly", ~_fool(engine, part, labels), part)
-        for other in THREATS:
-            robust[other][part.example[inside[other]]] = False
-        if name in found.accuracy:
-            standing = clean & ~np.isin(np.arange(len(clean)), part.example)
-            yield from _compared(name, standing, found.verdicts[name], found.accuracy[name])
-    yield from _compared("clean", clean, clean, found.accuracy["clean"])
-    for threat, figure in found.searched.items():
-        yield from _compared(threat, robust[threat], found.verdicts[f"robust_{threat}"], figure)
+    yield from figures_check.problems_of_figures(found, images, inside)
 
 
 def _well_formed(part: Witnesses, images: np.ndarray) -> bool:
@@ -152,8 +192,3 @@ def _listed(
     if len(examples):
         kind = "example(s)" if part is None else "witness(es)"
         yield f"{name}: {len(examples)} {kind} {fault}, such as example {examples[0]}."
-
-
-def _compared(name: str, proved: np.ndarray, stored: np.ndarray, figure: float) -> Iterator[str]:
-    if not np.array_equal(proved, stored) or abs(proved.mean() - figure) > 1e-9:
-        yield f"{name}: the results say {figure:.2%}, but the witnesses give {proved.mean():.2%}."

@@ -2,6 +2,14 @@
 
 from tf_crobust.networks.centring import centring_cnn
 from tf_crobust.networks.convolutional import small_cnn, strided_cnn
+from tf_crobust.networks.interval import interval_cnn
 from tf_crobust.networks.residual import compact_resnet, wide_resnet
 
-__all__ = ["centring_cnn", "compact_resnet", "small_cnn", "strided_cnn", "wide_resnet"]
+__all__ = [
+    "centring_cnn",
+    "compact_resnet",
+    "interval_cnn",
+    "small_cnn",
+    "strided_cnn",
+    "wide_resnet",
+]

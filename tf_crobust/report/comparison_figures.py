@@ -11,10 +11,10 @@ from tf_crobust.report import figures, tables
 from tf_crobust.report.entries import DEFENSE_NAMES, Group, Line
 from tf_crobust.stability import Stability
 
-_COLOURS = ("#6b7280", "#2463a8", "#1b8a5a", "#8e5bb5", "#c9a100", "#d1420a", "#111827")
+_COLOURS = ("#6b7280", "#2463a8", "#1b8a5a", "#8e5bb5", "#c9a100", "#d1420a", "#111827", "#0e9aa7")
 _STYLES = {
     defense: {"color": colour, "marker": marker}
-    for defense, colour, marker in zip(DEFENSE_NAMES, _COLOURS, "X^vDsoP", strict=True)
+    for defense, colour, marker in zip(DEFENSE_NAMES, _COLOURS, "X^vDsoP*", strict=True)
 }
 _FORMS = ("Clean", "ℓ∞", "RT", "Composition")
 _LONGEST_CLASS_NAME = 14

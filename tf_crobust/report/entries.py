@@ -21,6 +21,7 @@ DEFENSE_NAMES = {
     "composition": "TRADES ∘",
     "all": "TRADES All",
     "joint": "Joint",
+    "certified": "Certified",
 }
 _DEPTH = 2
 _ATTACK_SETTINGS = ("attacks", "threats", "effort", "pgd_steps", "pgd_step_size", "aaa_schedule")
@@ -40,11 +41,16 @@ class Entry:
         return self.results.training or {}
 
     @property
+    def warnings(self) -> list[str]:
+        of_stability = self.stability.warnings if self.stability else ()
+        return list(dict.fromkeys([*self.results.cautions, *of_stability]))
+
+    @property
     def attack_settings(self) -> str:
         settings = self.results.settings
         values = [settings[name] for name in _ATTACK_SETTINGS]
         unordered = [sorted(value) if isinstance(value, list) else value for value in values]
-        return json.dumps([*unordered, settings["surrogate"] is None])
+        return json.dumps([*unordered, settings["surrogate"] is None, self.results.attack_version])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,10 +73,12 @@ class Line:
         return self.title if self.beta is None else f"{self.title}, β = {self.beta:g}"
 
     def accuracies(self, column: str) -> list[float] | None:
-        """For `clean`, an attack, or `robust_` and a threat; None if it was not measured."""
+        """For `clean`, an attack, `robust_THREAT` or `certified_THREAT`; None if not measured."""
         found = [entry.results for entry in self.entries]
         if column.startswith("robust_"):
             figures = [each.robust_accuracy[column.removeprefix("robust_")] for each in found]
+        elif column.startswith("certified_"):
+            figures = [each.certified.get(column.removeprefix("certified_")) for each in found]
         else:
             figures = [each.accuracy.get(column) for each in found]
         return [figure for figure in figures if figure is not None] or None

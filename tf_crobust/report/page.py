@@ -11,6 +11,7 @@ from tf_crobust import files
 from tf_crobust.attacks.witnesses import merge
 from tf_crobust.report import figures, tables
 from tf_crobust.results import Results
+from tf_crobust.store.ownership import claim_file
 
 PAGE = "report.html"
 
@@ -19,7 +20,8 @@ def write_page(models: Mapping[str, Results], path: files.PathLike) -> None:
     """A section for each named result, under a comparison if there are several."""
     sections = [_section(name, found) for name, found in models.items()]
     comparison = tables.comparison(models) if len(models) > 1 else None
-    files.write_bytes(path, render("page.html", sections=sections, comparison=comparison))
+    page = render("page.html", sections=sections, comparison=comparison)
+    files.write_bytes(claim_file(path), page)
 
 
 def render(template: str, **values: Any) -> str:
@@ -41,6 +43,7 @@ def _section(name: str, found: Results) -> dict[str, Any]:
         "name": name,
         "found": found,
         "threats": tables.by_threat(found),
+        "outcomes": tables.by_outcome(found),
         "attacks": tables.by_attack(found),
         "stages": tables.by_stage(found),
         "classes": tables.by_class(found),

@@ -21,6 +21,7 @@ COLUMN_NAMES = {
     "aaa_comp_rt_kl": "AAA∘RT, KL",
     "pgd_comp_rt_kl": "PGD∘RT, KL",
     **{f"robust_{threat}": f"Worst {name}" for threat, name in THREAT_NAMES.items()},
+    **{f"certified_{threat}": f"Proved {name}" for threat, name in THREAT_NAMES.items()},
 }
 LEGEND = (
     "Accuracy in %, with its 95% interval over the choice of examples. A line of several seeds has "
@@ -32,8 +33,8 @@ UNLIKE_GROUPS = (
     "apart. Do not compare figures across the tables."
 )
 UNLIKE_ATTACKS = (
-    "These models met different attacks or efforts, so no best is marked: a weaker search gives a "
-    "higher figure."
+    "These models met different attacks or efforts, or different versions of the attacks, so no "
+    "best is marked: a weaker search gives a higher figure."
 )
 
 
@@ -112,7 +113,10 @@ class Standings:
 
 
 def by_threat(group: Group) -> Standings:
-    return Standings.of(group, ["clean", *(f"robust_{threat}" for threat in THREAT_NAMES)])
+    kinds = ("robust", "certified")
+    return Standings.of(
+        group, ["clean", *(f"{kind}_{name}" for kind in kinds for name in THREAT_NAMES)]
+    )
 
 
 def by_attack(group: Group) -> Standings:
@@ -122,8 +126,11 @@ def by_attack(group: Group) -> Standings:
 def headline(group: Group) -> Standings:
     """The named attacks, and the worst cases that they do not already make plain."""
     has_standard = any("standard" in entry.results.witness_sets for entry in group.entries)
-    worst = by_threat(group).columns[1:]
-    return Standings.of(group, by_attack(group).columns + (worst if has_standard else worst[-1:]))
+    columns = by_threat(group).columns
+    worst, proved = ([c for c in columns if c.startswith(kind)] for kind in ("robust", "certified"))
+    return Standings.of(
+        group, by_attack(group).columns + (worst if has_standard else worst[-1:]) + proved
+    )
 
 
 def _cell(accuracies: list[float] | None, count: int) -> Cell | None:

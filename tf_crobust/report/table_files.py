@@ -34,7 +34,7 @@ def as_text(tables: Sequence[Standings]) -> str:
     for table in tables:
         parts += [table.group.heading, str(table.as_table("{figure}*", "{figure} "))]
         parts += [textwrap.fill(note, 100) for note in table.notes]
-    warned = sum(bool(entry.results.warnings) for table in tables for entry in table.group.entries)
+    warned = sum(bool(entry.warnings) for table in tables for entry in table.group.entries)
     closing = "Accuracy in %; * marks the best of a column."
     return "\n\n".join(
         [*parts, closing + f" The page has warnings on {warned} result(s)." * (warned > 0)]
@@ -106,6 +106,7 @@ def as_records(tables: Sequence[Standings]) -> tuple[list[str], list[dict[str, A
                 **vars(found.threat),
                 "num_examples": found.num_examples,
                 "examples_fingerprint": found.fingerprints["examples_fingerprint"],
+                "attack_version": row.line.entries[0].results.attack_version,
                 "best_in": " ".join(name for name, cell in cells.items() if cell.best),
             }
             for name, cell in cells.items():

@@ -47,7 +47,24 @@ def by_threat(found: Results) -> Table:
     figures = {THREAT_NAMES[name]: value for name, value in found.robust_accuracy.items()}
     figures = {"clean": found.accuracy["clean"], **figures}
     rows = [_with_interval(name, value, found.num_examples) for name, value in figures.items()]
-    return Table(["Threat", "Accuracy", "95% interval"], rows)
+    if not found.certified:
+        return Table(["Threat", "Accuracy", "95% interval"], rows)
+    proved = [found.certified.get(name) for name in ("clean", *found.robust_accuracy)]
+    for row, figure in zip(rows, proved, strict=True):
+        row += ["", ""] if figure is None else _with_interval("", figure, found.num_examples)[1:]
+    return Table(["Threat", "Under attack", "95% interval", "Proved", "95% interval"], rows)
+
+
+def by_outcome(found: Results) -> Table:
+    """How many examples are proved, broken or unknown, and what stopped the unknown ones."""
+    rows = []
+    for threat, unknown in (found.proving or {"unknown": {}})["unknown"].items():
+        proved = round(found.certified[threat] * found.num_examples)
+        counts = [proved, found.num_examples - proved - sum(unknown.values()), *unknown.values()]
+        rows.append([THREAT_NAMES[threat], *(f"{count:,}" for count in counts)])
+    return Table(
+        ["Examples", "Proved", "Broken", "Unknown: bound too loose", "Unknown: out of cells"], rows
+    )
 
 
 def by_attack(found: Results) -> Table:
@@ -59,7 +76,11 @@ def by_attack(found: Results) -> Table:
 def by_stage(found: Results) -> Table:
     columns = ("attacked", "broken", "forward", "gradient")
     rows = [
-        [stage["name"], *(f"{stage[name]:,}" for name in columns), f"{stage['seconds']:.1f}"]
+        [
+            stage["name"] + (f", for {stage['curve']}" if "curve" in stage else ""),
+            *(f"{stage[name]:,}" for name in columns),
+            f"{stage['seconds']:.1f}",
+        ]
         for stage in found.stages
         if stage["name"] not in ("clean", "probe")
     ]
@@ -99,18 +120,18 @@ def comparison_as_text(models: Mapping[str, Results]) -> str:
     warnings = [
         _warning(f"{name}: {sentence}")
         for name, found in models.items()
-        for sentence in found.warnings
+        for sentence in found.cautions
     ]
     heading = _heading(next(iter(models.values())))
     return "\n\n".join([heading, str(comparison(models)), *warnings])
 
 
 def as_text(found: Results) -> str:
-    tables = [by_attack(found), by_threat(found)]
+    tables = [by_attack(found), by_outcome(found), by_threat(found)]
     if "standard" in found.witness_sets:
         tables.insert(0, by_stage(found))
-    notes = [] if "standard" in found.witness_sets else [_NAMED_ONLY]
-    notes += map(_warning, found.warnings)
+    notes = [] if "standard" in found.witness_sets or not found.searched else [_NAMED_ONLY]
+    notes += map(_warning, found.cautions)
     return "\n\n".join([_heading(found), *(str(table) for table in tables if table.rows), *notes])
 
 

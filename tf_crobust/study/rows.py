@@ -6,16 +6,15 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_crobust import files, folders, report, results, saving, stability
-from tf_crobust.config import WITHOUT_BETA, StudyConfig, TrainConfig
+from tf_crobust import files, report, results, saving, stability
+from tf_crobust.config import GRID_SETTINGS, ROW_SETTINGS, WITHOUT_BETA, StudyConfig, TrainConfig
 from tf_crobust.data.examples import check_evaluated_size
 from tf_crobust.evaluation.datasets import open_split
+from tf_crobust.store import jobs
 from tf_crobust.training import recipes, run
 from tf_crobust.training.plan import Plan, make_plan
 
 RECORD = "study.json"
-_OF_A_ROW = ("defense", "beta", "seed")
-_OF_THE_GRID = ("defenses", "betas", "seeds", "shard")
 
 
 class Row(NamedTuple):
@@ -63,11 +62,11 @@ class Study:
         trained = self.plan.record()
         self.record = {
             "format": 1,
-            "settings": _without(trained["settings"], _OF_A_ROW),
+            "settings": _without(trained["settings"], ROW_SETTINGS),
             "data": trained["data"],
-            "attacks": _without(dataclasses.asdict(grid), _OF_THE_GRID),
+            "attacks": _without(dataclasses.asdict(grid), GRID_SETTINGS),
         }
-        self.begun = folders.holds_same_job(
+        self.begun = jobs.holds_same_job(
             folder,
             RECORD,
             self.record,
@@ -90,7 +89,7 @@ class Study:
         plan = dataclasses.replace(plan, config=filled)
         folder = files.join(self.folder, name)
         # A row may have been copied in from another machine.
-        folders.holds_same_job(
+        jobs.holds_same_job(
             folder,
             saving.RUN_RECORD,
             plan.record(),

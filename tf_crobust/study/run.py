@@ -5,11 +5,13 @@ import logging
 
 import tensorflow as tf
 
-from tf_crobust import files, folders, hardware, report, saving
+from tf_crobust import files, hardware, report, saving
 from tf_crobust.config import StudyConfig, TrainConfig
 from tf_crobust.errors import DivergedError
 from tf_crobust.evaluation import evaluate_dataset, measure_stability
 from tf_crobust.memory import releasing_graphs
+from tf_crobust.store import jobs
+from tf_crobust.store.ownership import OwnedFolder
 from tf_crobust.study.rows import RECORD, Row, Study
 from tf_crobust.training.run import run_plan
 
@@ -30,8 +32,8 @@ def run_study(
     study = Study(config, grid, output_dir, strategy)
     is_chief = hardware.is_chief(study.plan.strategy)
     if is_chief and not study.begun:
-        with folders.locked(output_dir, wait=True):
-            files.write_json(files.join(output_dir, RECORD), study.record)
+        with jobs.locked(output_dir, wait=True):
+            OwnedFolder(output_dir).write_json(RECORD, study.record)
     table, diverged = None, []
     for number, row in enumerate(study.rows, 1):
         log.info("Row %d/%d: %s%s", number, len(study.rows), row.name, ", done" * row.is_done)

@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tf_crobust import files, folders
+from tf_crobust import files
 from tf_crobust.config import TheoryConfig
 from tf_crobust.progress import progress_bar
 from tf_crobust.report import figures
 from tf_crobust.report.tables import THREAT_NAMES, Table
+from tf_crobust.store import jobs
+from tf_crobust.store.ownership import OwnedFolder
 from tf_crobust.theory import linear
 from tf_crobust.theory.distribution import Distribution
 
@@ -35,14 +37,15 @@ def run_theory(config: TheoryConfig, output_dir: files.PathLike | None = None) -
     if output_dir is None:
         return _outcomes(config)
     record = {"format": 1, "settings": dataclasses.asdict(config)}
-    with folders.locked(output_dir):
-        folders.holds_same_job(output_dir, RECORD, record, ["settings"], [TABLE, FIGURE])
-        outcomes = _outcomes(config)
-        files.write_json(files.join(output_dir, RECORD), record)
+    with jobs.locked(output_dir):
+        begun = jobs.holds_same_job(output_dir, RECORD, record, ["settings"], [TABLE, FIGURE])
+        outcomes, owned = _outcomes(config), OwnedFolder(output_dir)
+        if not begun:
+            owned.write_json(RECORD, record)
         rows = [{**outcome._asdict(), **outcome.accuracy} for outcome in outcomes]
         columns = ["swaps", "trained_for", *linear.SETTINGS]
-        files.write_csv(files.join(output_dir, TABLE), columns, rows)
-        files.write_bytes(files.join(output_dir, FIGURE), _figure(config, outcomes))
+        owned.write_csv(TABLE, columns, rows)
+        owned.write_bytes(FIGURE, _figure(config, outcomes))
     return outcomes
 
 
@@ -88,8 +91,8 @@ def _outcomes(config: TheoryConfig) -> list[Outcome]:
     train, test = signed(config.train_examples), signed(config.test_examples)
     fitted: dict[tuple[str, int], np.ndarray] = {}
     outcomes = []
-    jobs = list(itertools.product(config.swaps, linear.SETTINGS))
-    for swaps, threat in progress_bar(iterable=jobs, desc="Training", leave=False):
+    pairs = list(itertools.product(config.swaps, linear.SETTINGS))
+    for swaps, threat in progress_bar(iterable=pairs, desc="Training", leave=False):
         key = threat, 0 if threat in ("clean", "linf") else swaps
         if key not in fitted:
             fitted[key] = linear.fit(train, threat, source.epsilon, swaps)

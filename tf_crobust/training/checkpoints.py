@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from tf_crobust import files
+from tf_crobust.store import records
+from tf_crobust.store.ownership import OwnedFolder
 
 log = logging.getLogger(__name__)
 
@@ -37,8 +39,9 @@ class Checkpoint:
 
 def save(run_dir: files.PathLike, checkpoint: Checkpoint) -> None:
     name = f"step-{checkpoint.progress.step:09d}.npz"
-    files.write_arrays(
-        files.join(run_dir, FOLDER, name),
+    owned = OwnedFolder(run_dir)
+    owned.write_arrays(
+        f"{FOLDER}/{name}",
         {
             "format": _FORMAT,
             "progress": json.dumps(dataclasses.asdict(checkpoint.progress)),
@@ -48,7 +51,7 @@ def save(run_dir: files.PathLike, checkpoint: Checkpoint) -> None:
     )
     # A later name is a damaged file that the run fell back from; it must not push this one out.
     for old in [other for other in _names(run_dir) if other <= name][:-_KEPT]:
-        files.remove(files.join(run_dir, FOLDER, old))
+        owned.remove(f"{FOLDER}/{old}")
 
 
 def load_latest(run_dir: files.PathLike) -> Checkpoint | None:
@@ -60,9 +63,10 @@ def load_latest(run_dir: files.PathLike) -> Checkpoint | None:
         except files.DamagedFileError:
             log.warning("Skipping %s, which is damaged.", path)
             continue
-        files.check_format(path, int(arrays["format"]), _FORMAT)
-        progress = Progress(**json.loads(str(arrays["progress"])))
-        return Checkpoint(progress, _numbered(arrays, "weight"), _numbered(arrays, "optimizer"))
+        with records.naming_damage(path):
+            files.check_format(path, int(arrays["format"]), _FORMAT)
+            progress = records.build(Progress, json.loads(str(arrays["progress"])))
+            return Checkpoint(progress, _numbered(arrays, "weight"), _numbered(arrays, "optimizer"))
     return None
 
 

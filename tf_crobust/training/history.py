@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_crobust import files
+from tf_crobust.store.ownership import OwnedFolder
 
 CSV_FILE = "history.csv"
 LOG_FOLDER = "tensorboard"
@@ -14,10 +15,11 @@ _SCALARS = ("loss", "accuracy", "val_loss", "val_accuracy", "val_robust_accuracy
 
 def write(run_dir: files.PathLike, rows: list[dict[str, Any]]) -> None:
     """Replaces both whole, so that a resumed run neither loses nor repeats a row."""
-    files.write_csv(files.join(run_dir, CSV_FILE), ("epoch", "step", *_SCALARS, "seconds"), rows)
+    owned = OwnedFolder(run_dir)
+    owned.write_csv(CSV_FILE, ("epoch", "step", *_SCALARS, "seconds"), rows)
     # TensorBoard follows one file as it grows, so the name and the earlier bytes stay the same.
     with (
-        files.staged(files.join(run_dir, LOG_FOLDER, "events.out.tfevents.0.crobust")) as local,
+        files.staged(owned.claim(f"{LOG_FOLDER}/events.out.tfevents.0.crobust")) as local,
         tf.io.TFRecordWriter(os.fspath(local)) as log,
     ):
         log.write(tf.compat.v1.Event(file_version="brain.Event:2").SerializeToString())

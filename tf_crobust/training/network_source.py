@@ -14,7 +14,7 @@ from tf_crobust.errors import UserError, first_line
 
 
 def make_network(
-    name: str, image_shape: tuple[int, ...], num_classes: int, dropout: float
+    name: str, image_shape: tuple[int, ...], num_classes: int, dropout: float, epsilon: float = 0.3
 ) -> keras.Model:
     """A built float32 network, checked against the data."""
     if name.endswith(".keras"):
@@ -25,6 +25,8 @@ def make_network(
         network = networks.wide_resnet(image_shape, num_classes, *map(int, size.groups()))
     elif name == "small_cnn":
         network = networks.small_cnn(image_shape, num_classes, dropout)
+    elif name == "interval_cnn":
+        network = networks.interval_cnn(image_shape, num_classes, epsilon)
     else:
         network = getattr(networks, name)(image_shape, num_classes)
     try:

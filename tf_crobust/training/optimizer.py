@@ -1,4 +1,4 @@
-"""The optimiser of the `fast` recipe."""
+"""The optimisers of the `fast` recipe."""
 
 import math
 from typing import Any
@@ -13,6 +13,9 @@ MATRIX_RATE_SHARE = 1 / 6
 _NARROWEST_MATRIX = 16
 # The size of a typical entry of Adam's step, at a rate of 1.
 _ADAM_STEP = 0.2
+_FULL_RATE_WEIGHT, _RATE_AT_ZERO = 0.1, 0.03
+# Decoupled weight decay. Without it the large weights grow until no step can change them much.
+_SHRINKAGE = 0.02
 
 
 def orthogonalised(matrix: tf.Tensor) -> tf.Tensor:
@@ -46,3 +49,44 @@ class OrthogonalAdam(keras.optimizers.Adam):
         adam_rate = tf.cast(rate[0] if rate else self.learning_rate, direction.dtype)
         size = adam_rate * (MATRIX_RATE_SHARE * _ADAM_STEP * math.sqrt(max(rows, columns)))
         variable.assign_sub(size * tf.reshape(direction, gradient.shape))
+
+
+@compat.register
+class ProportionalAdam(keras.optimizers.Adam):
+    """Adam, but each entry of a kernel moves in proportion to the root of its size.
+
+    Plain Adam keeps every unused weight jittering, and interval bounds add up all that jitter.
+    """
+
+    def update_step(self, gradient: tf.Tensor, variable: Any, *rate: tf.Tensor) -> None:
+        slot = compat.slot_of(self, variable)
+        targets = variable, self._momentums[slot], self._velocities[slot]
+        tensors = (gradient, *targets, rate[0] if rate else self.learning_rate, self.iterations)
+        values = [tf.cast(tf.convert_to_tensor(tensor), tf.float32) for tensor in tensors]
+        step = _proportional_step.get_concrete_function(*values, self.beta_1, self.beta_2)
+        for target, value in zip(targets, step(*values), strict=True):
+            target.assign(value)
+
+
+@tf.function(jit_compile=True, autograph=False)
+def _proportional_step(
+    gradient: tf.Tensor,
+    weight: tf.Tensor,
+    momentum: tf.Tensor,
+    velocity: tf.Tensor,
+    rate: tf.Tensor,
+    done: tf.Tensor,
+    beta_1: float,
+    beta_2: float,
+) -> tuple[tf.Tensor, ...]:
+    momentum += (1 - beta_1) * (gradient - momentum)
+    velocity += (1 - beta_2) * (gradient**2 - velocity)
+    direction = (
+        momentum
+        / (1 - beta_1 ** (done + 1))
+        / (tf.sqrt(velocity / (1 - beta_2 ** (done + 1))) + 1e-9)
+    )
+    if weight.shape.rank > 1:
+        rate *= tf.sqrt(abs(weight) / _FULL_RATE_WEIGHT) + _RATE_AT_ZERO
+        direction += _SHRINKAGE * weight
+    return weight - rate * direction, momentum, velocity

@@ -95,7 +95,9 @@ class Plan:
         config, source = self.config, self.source
         assert config.network is not None
         dropout = recipes.dropout_rate(config)
-        return make_network(config.network, source.image_shape, source.num_classes, dropout)
+        return make_network(
+            config.network, source.image_shape, source.num_classes, dropout, config.threat.epsilon
+        )
 
     def wrap(self, network: keras.Model) -> defenses.Defense:
         config = self.config

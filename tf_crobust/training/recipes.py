@@ -10,10 +10,12 @@ import tensorflow as tf
 from tf_crobust import compat
 from tf_crobust.config import TrainConfig
 from tf_crobust.defenses import Joint
-from tf_crobust.training.optimizer import MATRIX_RATE_SHARE, OrthogonalAdam
+from tf_crobust.errors import UserError
+from tf_crobust.training.optimizer import MATRIX_RATE_SHARE, OrthogonalAdam, ProportionalAdam
 
 # The fast recipe trains for about this many images, within these epochs.
 _FAST_IMAGES, _JOINT_IMAGES, _FAST_EPOCHS = 120_000, 240_000, (2, 30)
+_CERTIFIED_IMAGES, _CERTIFIED_EPOCHS = 1_200_000, (2, 100)
 _WARM_UP_SHARE = 0.05
 _EPSILON_RAMP_SHARE = 0.3
 
@@ -40,6 +42,12 @@ def fill_in(config: TrainConfig, image_shape: tuple[int, ...], train_size: int) 
             "pgd_steps": steps,
             "pgd_step_size": epsilon * min(1.0, 5 / 3 / steps),
         }
+        if config.defense == "certified":
+            fewest, most = _CERTIFIED_EPOCHS
+            epochs = min(max(round(_CERTIFIED_IMAGES / train_size), fewest), most)
+            recipe |= {"network": "interval_cnn", "epochs": epochs, "batch_size": 128}
+    elif config.defense == "certified":
+        raise UserError("The paper has no recipe for the certified defence: leave out --recipe.")
     else:
         recipe |= {
             "network": "small_cnn" if digit_like else "wrn-34-10",
@@ -80,6 +88,8 @@ class WarmUpCosine(keras.optimizers.schedules.LearningRateSchedule):
 
 def learning_rate_schedule(config: TrainConfig, colour: bool, total_steps: int) -> Any:
     assert config.learning_rate is not None
+    if config.defense == "certified":
+        return WarmUpCosine(config.learning_rate, total_steps)
     if config.recipe == "fast":
         return WarmUpCosine(config.learning_rate / MATRIX_RATE_SHARE, total_steps)
     # The rate falls as these epochs begin, counting from 1; a shorter run keeps the proportions.
@@ -91,6 +101,8 @@ def learning_rate_schedule(config: TrainConfig, colour: bool, total_steps: int) 
 
 
 def make_optimizer(config: TrainConfig, schedule: Any) -> keras.optimizers.Optimizer:
+    if config.defense == "certified":
+        return ProportionalAdam(schedule, beta_2=0.99, **compat.optimizer_options())
     if config.recipe == "fast":
         return OrthogonalAdam(schedule, **compat.optimizer_options())
     return keras.optimizers.SGD(schedule, momentum=0.9, **compat.optimizer_options())

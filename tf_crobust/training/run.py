@@ -7,10 +7,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_crobust import files, folders, hardware, saving
+from tf_crobust import files, hardware, saving
 from tf_crobust.config import WITHOUT_BETA, DataConfig, TrainConfig
 from tf_crobust.defenses import Defense
 from tf_crobust.errors import UserError
+from tf_crobust.store import jobs, records
+from tf_crobust.store.ownership import OwnedFolder
 from tf_crobust.threat import ThreatModel
 from tf_crobust.training import checkpoints, history, recipes
 from tf_crobust.training.network_source import make_network
@@ -56,15 +58,16 @@ def run_plan(
 ) -> keras.Model:
     """As `train`. With `stop_epoch` it pauses there, on the schedule of the whole run."""
     is_chief, record = hardware.is_chief(plan.strategy), plan.record()
-    with folders.locked(output_dir) if is_chief else contextlib.nullcontext():
-        begun = folders.holds_same_job(
+    with jobs.locked(output_dir) if is_chief else contextlib.nullcontext():
+        begun = jobs.holds_same_job(
             output_dir, saving.RUN_RECORD, record, ("settings", "data"), PRODUCTS, MOVABLE_SETTINGS
         )
+        owned = OwnedFolder(output_dir)
+        owned.refuse_foreign(saving.KERAS_FILE)
         if is_chief:
-            for subfolder in ("", checkpoints.FOLDER, history.LOG_FOLDER):
-                folders.sweep_drafts(files.join(output_dir, subfolder))
+            owned.sweep_drafts()
             if not begun:
-                files.write_json(files.join(output_dir, saving.RUN_RECORD), record)
+                owned.write_json(saving.RUN_RECORD, record)
         exported = files.join(output_dir, saving.KERAS_FILE)
         if begun:
             _refuse_other_keras(output_dir)
@@ -98,7 +101,7 @@ def export_run(run_dir: files.PathLike, output_dir: files.PathLike) -> int:
         raise UserError(f"{run_dir} is not a run's folder: it has no {saving.RUN_RECORD}.")
     if files.names_in(output_dir):
         raise UserError(f"{output_dir} is not empty: choose another --output_dir.")
-    record = files.read_json(files.join(run_dir, saving.RUN_RECORD))
+    record = records.read(files.join(run_dir, saving.RUN_RECORD))
     checkpoint = checkpoints.load_latest(run_dir)
     if checkpoint is None:
         raise UserError(f"{run_dir} has no whole checkpoint yet.")
@@ -114,8 +117,9 @@ def export_run(run_dir: files.PathLike, output_dir: files.PathLike) -> int:
 
 def config_of(record: dict[str, Any]) -> TrainConfig:
     settings = record["settings"]
-    parts = {"data": DataConfig(**settings["data"]), "threat": ThreatModel(**settings["threat"])}
-    return TrainConfig(**{**settings, **parts})
+    parts = {"data": DataConfig, "threat": ThreatModel}
+    built = {name: records.build(kind, settings[name]) for name, kind in parts.items()}
+    return records.build(TrainConfig, settings | built)
 
 
 def write_models(network: keras.Model, folder: files.PathLike, record: dict[str, Any]) -> None:
@@ -127,7 +131,7 @@ def write_models(network: keras.Model, folder: files.PathLike, record: dict[str,
 
 def _refuse_other_keras(run_dir: files.PathLike) -> None:
     """Checkpoints list their arrays in Keras's order, which a major version may change."""
-    began = files.read_json(files.join(run_dir, saving.RUN_RECORD))["started_with"]["keras"]
+    began = records.read(files.join(run_dir, saving.RUN_RECORD))["started_with"]["keras"]
     if began.split(".")[0] != keras.__version__.split(".")[0]:
         raise UserError(f"{run_dir} was begun under Keras {began}: go on with it there.")
 

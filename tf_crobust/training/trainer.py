@@ -18,7 +18,7 @@ from tf_crobust import compat, files, hardware
 from tf_crobust.data.arrays import as_unit
 from tf_crobust.defenses import Defense
 from tf_crobust.defenses.search import Batch
-from tf_crobust.errors import DivergedError, UserError
+from tf_crobust.errors import DivergedError, UserError, first_line
 from tf_crobust.interrupts import on_stop_signal
 from tf_crobust.progress import progress_bar
 from tf_crobust.training import checkpoints, history
@@ -74,8 +74,7 @@ class Trainer:
                 began = time.monotonic()
                 due = began - self._saved_at >= self._checkpoint_seconds
                 requests = np.array([due, stop.is_set()], np.float32)
-                sums = self._step(batch, tf.constant(progress.step), requests)
-                loss, accuracy, any_due, any_stop = sums.numpy().tolist()
+                loss, accuracy, any_due, any_stop = self._take_step(batch, requests)
                 self._count(loss, accuracy, time.monotonic() - began)
                 bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
                 bar.update()
@@ -92,6 +91,16 @@ class Trainer:
         batch, requests = next(self._batches(1)), np.zeros(2, np.float32)
         return lambda: self._step(batch, tf.constant(0), requests).numpy()
 
+    def _take_step(self, batch: Any, requests: np.ndarray) -> list[float]:
+        try:
+            return self._step(batch, tf.constant(self.progress.step), requests).numpy().tolist()
+        except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
+            if not self._model.uses_xla:
+                raise
+            raise UserError(
+                f"XLA cannot compile this step ({first_line(error)}): give --noxla."
+            ) from error
+
     def _batches(self, last_step: int) -> Iterator[Any]:
         while self.progress.step < last_step:
             epoch = functools.partial(self._pipeline.rest_of_epoch, self.progress.step)
@@ -106,7 +115,7 @@ class Trainer:
         def on_replica(
             batch: dict[str, tf.Tensor], step: tf.Tensor, requests: tf.Tensor
         ) -> tf.Tensor:
-            figures = self._model.update(Batch(**batch), step, hardware.wants_xla())
+            figures = self._model.update(Batch(**batch), step, self._model.uses_xla)
             sums = tf.reduce_sum([figures["loss"], figures["accuracy"]], axis=1)
             return tf.concat([sums / self._pipeline.batch_size, requests], axis=0)
 

@@ -8,12 +8,14 @@ import uuid
 from collections.abc import Iterator
 
 from tf_crobust import files
+from tf_crobust.store.ownership import OwnedFolder
 
 FOLDER = "workers"
 
 
-def _path(search_dir: files.PathLike, tuner_id: str) -> str:
-    return files.join(search_dir, FOLDER, urllib.parse.quote(tuner_id, safe=""))
+def _name(tuner_id: str) -> str:
+    # Earlier releases wrote the bare id, and their files are not on record as ours.
+    return f"{FOLDER}/{urllib.parse.quote(tuner_id, safe='')}.beat"
 
 
 @contextlib.contextmanager
@@ -22,7 +24,7 @@ def beating(search_dir: files.PathLike, tuner_id: str, timeout: float) -> Iterat
 
     def beat() -> None:
         while True:
-            files.write_bytes(_path(search_dir, tuner_id), uuid.uuid4().hex)
+            OwnedFolder(search_dir).write_bytes(_name(tuner_id), uuid.uuid4().hex)
             if done.wait(timeout / 10):
                 return
 
@@ -43,7 +45,7 @@ class Watch:
         self._last: dict[str, tuple[bytes, float]] = {}
 
     def is_silent(self, tuner_id: str) -> bool:
-        path = _path(self._search_dir, tuner_id)
+        path = files.join(self._search_dir, _name(tuner_id))
         beat = files.read_bytes(path) if files.gfile.exists(path) else b""
         if tuner_id not in self._last or self._last[tuner_id][0] != beat:
             self._last[tuner_id] = beat, time.monotonic()

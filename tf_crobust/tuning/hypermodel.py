@@ -1,6 +1,7 @@
 """A keras-tuner HyperModel that trains a defence and scores it under `standard`."""
 
 import dataclasses
+import logging
 from typing import Any
 
 import keras
@@ -8,18 +9,21 @@ import keras_tuner
 import numpy as np
 import tensorflow as tf
 
-from tf_crobust import files, folders
+from tf_crobust import files
 from tf_crobust.config import WITHOUT_BETA, AttackConfig, ModelConfig, TrainConfig, TuneConfig
-from tf_crobust.data.folder import FolderSource
 from tf_crobust.defenses import Defense
 from tf_crobust.errors import DivergedError, UserError
 from tf_crobust.evaluation.loading import load
 from tf_crobust.evaluation.run import Job, run_job
 from tf_crobust.results import Results
+from tf_crobust.store import jobs
+from tf_crobust.training import checkpoints
 from tf_crobust.training.plan import Plan, make_plan
 from tf_crobust.training.run import run_plan
 from tf_crobust.tuning import trials
 from tf_crobust.tuning.trials import Candidate, Trial
+
+log = logging.getLogger(__name__)
 
 # The learning rate is searched within this factor of the recipe's.
 _RATE_FACTOR = 4.0
@@ -101,14 +105,26 @@ class BetaHyperModel(keras_tuner.HyperModel):
         callbacks.on_train_end(logs)
         return logs
 
+    def known(self, candidate: Candidate) -> Trial | None:
+        """The trial's record, unless weaker attacks scored it and its model is still at hand."""
+        trial = trials.read(candidate.record_path(self.directory))
+        if trial is None or not trial.is_outdated:
+            return trial
+        latest = checkpoints.load_latest(files.join(candidate.folder(self.directory), "run"))
+        steps = candidate.epochs * self.plan.pipeline.steps_per_epoch
+        if latest is None or latest.progress.step > steps:
+            log.warning("β = %g after %d epoch(s): %s", trial.beta, trial.epochs, trial.caution)
+            return trial
+        return None
+
     def try_out(self, candidate: Candidate, model: Defense) -> Trial:
-        with folders.locked(candidate.folder(self.directory), wait=True):
+        with jobs.locked(candidate.folder(self.directory), wait=True):
             try:
                 network = self.train(candidate, model)
             except DivergedError:
                 trial = Trial(**vars(candidate), status="diverged", score=trials.DIVERGED_SCORE)
             else:
-                known = trials.read(candidate.record_path(self.directory))
+                known = self.known(candidate)
                 trial = known or self._scored(candidate, self.attack(network, *self._validation))
             trial.save(self.directory)
         return trial
@@ -150,7 +166,7 @@ def _rounded(value: float) -> float:
 
 
 def _has_test_split(source: Any) -> bool:
-    if isinstance(source, FolderSource) and not source.is_split:
+    if not source.is_split:
         return False
     try:
         source.first("test", 1)

@@ -8,11 +8,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_crobust import files, folders, hardware, saving
+from tf_crobust import files, hardware, saving
 from tf_crobust.config import TrainConfig, TuneConfig
 from tf_crobust.errors import UserError
 from tf_crobust.report import figures, tables
 from tf_crobust.results import Results
+from tf_crobust.store import jobs
+from tf_crobust.store.ownership import OwnedFolder
 from tf_crobust.training import run
 from tf_crobust.tuning import heartbeats, trials, tuner
 from tf_crobust.tuning.hypermodel import BetaHyperModel
@@ -30,6 +32,7 @@ _COLUMNS = (
     "robust_accuracy",
     "score",
     "status",
+    "attack_version",
 )
 
 
@@ -76,19 +79,21 @@ def tune(
     if strategy and hardware.is_multi_worker(strategy):
         raise UserError("A search spreads over hosts by KERASTUNER_ORACLE_IP, not by TF_CONFIG.")
     is_worker = tuner.role() == "worker"
+    hardware.share_gpu_memory()
     hypermodel = BetaHyperModel(config, output_dir, search, strategy, checkpoint_seconds)
     record = hypermodel.plan.record() | {"search": dataclasses.asdict(search)}
     del record["settings"]["beta"]
 
     def begun() -> bool:
         compared = ("settings", "search", "data")
-        return folders.holds_same_job(
+        return jobs.holds_same_job(
             output_dir, RECORD, record, compared, _PRODUCTS, run.MOVABLE_SETTINGS
         )
 
-    with contextlib.nullcontext() if is_worker else folders.locked(output_dir):
+    with contextlib.nullcontext() if is_worker else jobs.locked(output_dir):
         if not begun() and not is_worker:
-            files.write_json(files.join(output_dir, RECORD), record)
+            OwnedFolder(output_dir).write_json(RECORD, record)
+        OwnedFolder(output_dir).refuse_foreign(WINNER, TABLE, PLOT)
         if not files.gfile.exists(files.join(output_dir, WINNER)):
             with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
                 searcher = tuner.Tuner(hypermodel, scratch)
@@ -105,13 +110,14 @@ def _conclude(hypermodel: BetaHyperModel) -> Winner:
     folder, best_dir = hypermodel.directory, files.join(hypermodel.directory, BEST)
     best = _choose(hypermodel)
     plan = hypermodel.plan_of(best)
+    OwnedFolder(best_dir).refuse_foreign(saving.KERAS_FILE)
     if not files.gfile.exists(files.join(best_dir, saving.KERAS_FILE)):
-        files.write_json(files.join(best_dir, saving.RUN_RECORD), plan.record())
+        OwnedFolder(best_dir).write_json(saving.RUN_RECORD, plan.record())
         run.write_models(hypermodel.train(best, plan.build_model()), best_dir, plan.record())
     found = _score_on_unseen(hypermodel, best_dir)
     summary = {"format": 1, "trial": dataclasses.asdict(best), "results": f"{BEST}/results"}
-    files.write_json(files.join(folder, WINNER), summary)
-    files.remove(files.join(folder, heartbeats.FOLDER))
+    OwnedFolder(folder).write_json(WINNER, summary)
+    OwnedFolder(folder).remove(heartbeats.FOLDER)
     return Winner(best, found, best_dir, trials.read_all(folder))
 
 
@@ -125,13 +131,15 @@ def _choose(hypermodel: BetaHyperModel) -> Trial:
         finished = Candidate(leader.beta, leader.learning_rate, epochs)
         hypermodel.try_out(finished, hypermodel.plan_of(finished).build_model())
         done = trials.read_all(folder)
-    files.write_csv(files.join(folder, TABLE), _COLUMNS, map(dataclasses.asdict, done))
+    for caution in dict.fromkeys(trial.caution for trial in done if trial.is_outdated):
+        log.warning("Of some trials: %s", caution)
+    OwnedFolder(folder).write_csv(TABLE, _COLUMNS, map(dataclasses.asdict, done))
     whole = [trial for trial in done if trial.epochs == epochs and trial.status != "diverged"]
     if not whole:
         raise UserError("Every full trial diverged: lower --learning_rate, in a new --output_dir.")
     betas, clean, robust = zip(*((trial.beta, *_accuracies(trial)) for trial in whole), strict=True)
     threat = tables.THREAT_NAMES[hypermodel.search.objective]
-    files.write_bytes(files.join(folder, PLOT), figures.trade_off(betas, clean, robust, threat))
+    OwnedFolder(folder).write_bytes(PLOT, figures.trade_off(betas, clean, robust, threat))
     best = max(whole, key=lambda trial: (trial.score, trial.clean_accuracy))
     if best.status == "below_floor":
         raise UserError(

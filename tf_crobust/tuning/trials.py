@@ -1,8 +1,13 @@
 """What a trial tried and scored. A search resumes from these records, not from keras-tuner's."""
 
 import dataclasses
+import re
 
 from tf_crobust import files
+from tf_crobust.config import ATTACK_VERSION
+from tf_crobust.results import older_attacks
+from tf_crobust.store import records
+from tf_crobust.store.ownership import OwnedFolder
 
 FOLDER = "trials"
 DIVERGED_SCORE = -1.0
@@ -24,22 +29,36 @@ class Candidate:
 
 @dataclasses.dataclass(frozen=True)
 class Trial(Candidate):
-    """`score` is the robust accuracy, or below the floor the clean accuracy less the floor."""
+    """`score` is the robust accuracy, or below the floor the clean accuracy less the floor.
+
+    `attack_version` is that of the attacks that scored it; None if it was not recorded.
+    """
 
     status: str
     score: float
     clean_accuracy: float | None = None
     robust_accuracy: float | None = None
     warnings: list[str] = dataclasses.field(default_factory=list)
+    attack_version: int | None = ATTACK_VERSION
+
+    @property
+    def is_outdated(self) -> bool:
+        return self.status != "diverged" and self.attack_version != ATTACK_VERSION
+
+    @property
+    def caution(self) -> str:
+        return older_attacks(self.attack_version)
 
     def save(self, search_dir: files.PathLike) -> None:
-        files.write_json(self.record_path(search_dir), {"format": 1, **dataclasses.asdict(self)})
+        name = self.record_path("").lstrip("/")
+        OwnedFolder(search_dir).write_json(name, {"format": 1, **dataclasses.asdict(self)})
 
 
 def read(path: str) -> Trial | None:
     if not files.gfile.exists(path):
         return None
-    return Trial(**{key: value for key, value in files.read_json(path).items() if key != "format"})
+    with records.naming_damage(path):
+        return records.pick(Trial, records.read(path))
 
 
 def read_all(search_dir: files.PathLike) -> list[Trial]:
@@ -48,6 +67,6 @@ def read_all(search_dir: files.PathLike) -> list[Trial]:
         read(files.join(root, run, name))
         for run in files.names_in(root)
         for name in files.names_in(files.join(root, run))
-        if name.startswith("epoch-")
+        if re.fullmatch(r"epoch-\d+\.json", name)
     ]
     return sorted(filter(None, found), key=lambda t: (t.beta, t.learning_rate, t.epochs))

@@ -16,7 +16,9 @@ from keras_tuner.engine.base_tuner import BaseTuner
 from tf_crobust import files
 from tf_crobust.errors import UserError
 from tf_crobust.memory import releasing_graphs
-from tf_crobust.tuning import heartbeats, trials
+from tf_crobust.store import records
+from tf_crobust.store.ownership import claim_file
+from tf_crobust.tuning import heartbeats
 from tf_crobust.tuning.hypermodel import BetaHyperModel
 
 log = logging.getLogger(__name__)
@@ -53,7 +55,7 @@ class Tuner(BaseTuner):
     def run_trial(self, trial: Any) -> dict[str, float]:
         hypermodel, hp = self.hypermodel, trial.hyperparameters
         candidate = hypermodel.candidate(hp)
-        if known := trials.read(candidate.record_path(hypermodel.directory)):
+        if known := hypermodel.known(candidate):
             log.info("Trial %s was done before: β = %g", trial.trial_id, known.beta)
             return {"score": known.score}
         log.info(
@@ -118,7 +120,7 @@ class _ReplayedBayesianOracle(keras_tuner.oracles.BayesianOptimizationOracle):
     def __init__(self, path: str, **options: Any) -> None:
         super().__init__(**options)
         self._path = path
-        self._proposals = files.read_json(path)["proposals"] if files.gfile.exists(path) else []
+        self._proposals = records.read(path)["proposals"] if files.gfile.exists(path) else []
 
     def populate_space(self, trial_id: str) -> dict[str, Any]:
         answer = super().populate_space(trial_id)
@@ -126,5 +128,5 @@ class _ReplayedBayesianOracle(keras_tuner.oracles.BayesianOptimizationOracle):
             return {"status": "RUNNING", "values": self._proposals[len(self.trials)]}
         if answer["values"]:
             self._proposals.append({name: float(x) for name, x in answer["values"].items()})
-            files.write_json(self._path, {"format": 1, "proposals": self._proposals})
+            files.write_json(claim_file(self._path), {"format": 1, "proposals": self._proposals})
         return answer

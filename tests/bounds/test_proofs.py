@@ -1,0 +1,249 @@
+"""Proofs from end to end: closed forms, traps, refusals, storage and their second check."""
+
+import json
+import shutil
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+import tf_crobust as cr
+from tests import support
+from tests.processes import Verb
+from tests.support import SHAPE, digit_logits, digit_network
+from tf_crobust.bounds import checker, search
+from tf_crobust.bounds.prover import Prover
+from tf_crobust.bounds.search import Outcome
+from tf_crobust.evaluation import certification
+
+THREAT = cr.ThreatModel(0.02, 4, 0.3)
+EXAMPLES = [part[:12] for part in support.digits()]
+
+
+def dense(shape, *weights):
+    kernels = weights[::2]
+    hidden = [layers.Dense(kernel.shape[1], "relu") for kernel in kernels[:-1]]
+    network = keras.Sequential(
+        [keras.Input(shape), layers.Flatten(), *hidden, layers.Dense(kernels[-1].shape[1])]
+    )
+    network.set_weights(weights)
+    return network
+
+
+@pytest.mark.parametrize("classes", [1, 3])
+def test_a_linear_model_is_proved_exactly_where_its_closed_form_holds(classes):
+    rng = np.random.default_rng(0)
+    kernel, images = rng.normal(size=(24, classes)), rng.random((60, 4, 2, 3), np.float32)
+    both = kernel if classes > 1 else np.pad(kernel, [[0, 0], [1, 0]])
+    flat = images.reshape(60, -1)
+    labels = (flat @ both).argmax(axis=1)
+    gaps = both[None] - both.T[labels][..., None]
+    worst = np.where(
+        gaps > 0, np.minimum(flat + 0.06, 1)[..., None], np.maximum(flat - 0.06, 0)[..., None]
+    )
+    holds = ((gaps * worst).sum(axis=1) < 0).sum(axis=1) == both.shape[1] - 1
+    network = dense((4, 2, 3), kernel, np.zeros(classes))
+    proofs = cr.certify(network, images, labels, cr.ThreatModel(0.06), ["linf"], input_range=1)
+    assert 5 < holds.sum() < 55
+    np.testing.assert_array_equal(proofs.proved["linf"], holds)
+
+
+@pytest.mark.parametrize("depth", [1.0, 0.9])
+def test_a_network_that_errs_only_in_a_tiny_region_is_never_proved(depth):
+    """It errs where three pixels are all within 0.002 of their values at one odd transform."""
+    rows, columns = np.indices((9, 9)) / 8
+    image = np.float32(np.dstack([rows, columns, rows * columns]))
+    trap, watched = [7.3141, 0.4137, -0.6291], [3 * 21, 3 * 21 + 1, 3 * 59 + 1]
+    values, picks = support.scipy_warp(image, trap).ravel()[watched], np.eye(243)[:, watched]
+    distance = np.hstack([picks, -picks]), np.hstack([-values, values])
+    head = np.tile([0, -500.0], (6, 1)), np.array([0, 1 if depth == 1 else -20])
+    network, threat = dense((9, 9, 3), *distance, *head), cr.ThreatModel(0, 10, 1)
+    errs = [np.argmax(network(support.scipy_warp(image, t)[None])) for t in (trap, [7, 0.4, -0.6])]
+    assert errs == [depth == 1, 0]
+    found = cr.evaluate(network, image[None], [0], threat, ["rt"], threats=["rt"], certify=True)
+    assert found.accuracy["rt"] == 1
+    assert found.certified_accuracy["rt"] == (depth < 1)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    root = tmp_path_factory.mktemp("proofs")
+    digit_network().save(root / "digits.keras")
+    np.savez(root / "digits.npz", x_test=EXAMPLES[0], y_test=EXAMPLES[1])
+    flags = [
+        f"--model={root / 'digits.keras'}",
+        f"--dataset={root / 'digits.npz'}",
+        "--effort=0.05",
+    ]
+    flags += ["--epsilon=0.02", "--max_rotation=4", "--max_translation=0.3", "--cells=3000"]
+    code, output = Verb("evaluate", *flags, "--certify", f"--output_dir={root / 'out'}").finish()
+    assert code == 0, output
+    assert "Proved" in output
+    return root / "out"
+
+
+def test_proofs_stand_below_attacks_in_the_files_and_on_the_page(folder):
+    record, found = json.loads((folder / "results.json").read_text()), cr.Results.load(folder)
+    assert list(record["certified_accuracy"]) == list(record["robust_accuracy"])
+    for threat, figure in record["certified_accuracy"].items():
+        assert 0 < figure <= record["robust_accuracy"][threat]
+        assert figure == found.verdicts[f"certified_{threat}"].mean()
+    assert max(sum(found.proofs.cells.values())) <= 3000
+    assert "Unknown: out of cells" in (folder / "report.html").read_text(encoding="utf-8")
+    assert "Proved composition" in cr.compare([folder], folder.parent / "page")
+    checked = cr.verify(folder)
+    assert (checked.problems, checked.proofs) == (
+        [],
+        sum(len(np.flatnonzero(found.proofs.proved[t])) for t in found.proofs.attempts),
+    )
+
+
+def test_attacks_pass_over_proved_examples_unless_asked_and_break_none(folder):
+    spared = cr.Results.load(folder)
+    options = {"certify": True, "cells": 3000, "effort": 0.2, "attack_proved": True}
+    attacked = cr.evaluate(digit_network(), *EXAMPLES, THREAT, **options)
+    assert attacked.certified_accuracy == spared.certified_accuracy
+    correct = spared.verdicts["clean"].sum()
+    for stage, threat in (("grid", "composition"), ("aaa", "linf")):
+        counts = [
+            sum(s["attacked"] for s in r.stages if s["name"] == stage) for r in (spared, attacked)
+        ]
+        assert counts == [correct - spared.verdicts[f"certified_{threat}"].sum(), correct]
+
+
+def drop_a_cell(tree):
+    return tree[:-1]
+
+
+def merge_all_cells(tree):
+    return np.array([search.LEAF], np.uint8)
+
+
+def merge_the_last_level(tree):
+    levels, count = [], 1
+    while count:
+        levels.append(tree[sum(map(len, levels)) :][:count])
+        count = 2 * np.sum(levels[-1] < search.LEAF)
+    return np.concatenate([*levels[:-4], np.full_like(levels[-4], search.LEAF)])
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (drop_a_cell, "do not cover"),
+        (lambda tree: np.append(tree, tree[-1]), "lie nowhere"),
+        (merge_all_cells, "does not hold"),
+        (merge_the_last_level, "does not hold"),
+    ],
+)
+def test_an_edited_proof_fails(folder, tmp_path, edit, message):
+    found = cr.Results.load(shutil.copytree(folder, tmp_path / "copy"))
+    attempts = found.proofs.attempts["composition"]
+    largest = np.argmax([len(attempt.tree) for attempt in attempts])
+    attempts[largest] = attempts[largest]._replace(tree=edit(attempts[largest].tree))
+    found.save(tmp_path / "copy")
+    assert message in cr.verify(tmp_path / "copy").problems[0]
+
+
+def test_a_proved_figure_without_proofs_fails(folder, tmp_path):
+    found = cr.Results.load(shutil.copytree(folder, tmp_path / "copy"))
+    found.certified_accuracy["composition"] = found.robust_accuracy["composition"] + 1 / 12
+    found.save(tmp_path / "copy")
+    assert cr.verify(tmp_path / "copy").problems[0].startswith("certified_composition")
+
+
+def test_the_leaves_of_a_proof_hold_each_transform_once(folder):
+    tree = max((a.tree for a in cr.Results.load(folder).proofs.attempts["composition"]), key=len)
+    points = np.random.default_rng(0).uniform(-1, 1, (300, 1, 3)) * THREAT.limits
+    leaves = checker.leaves_of(tree, THREAT.limits)
+    counts = sum((abs(points - centres) < radii).all(2).sum(1) for centres, radii, _ in leaves)
+    assert (counts == 1).all()
+
+
+def test_a_stopped_search_resumes_and_a_small_budget_proves_less(folder, tmp_path, monkeypatch):
+    calls, real = [], certification._prove_example
+
+    def counted(*args):
+        calls.append(args)
+        if len(calls) == 4:
+            raise KeyboardInterrupt
+        return real(*args)
+
+    monkeypatch.setattr(certification, "_prove_example", counted)
+    network, whole = digit_network(), cr.Results.load(folder)
+    with pytest.raises(KeyboardInterrupt):
+        cr.certify(network, *EXAMPLES, THREAT, cells=3000, output_dir=tmp_path)
+    proofs = cr.certify(network, *EXAMPLES, THREAT, cells=3000, output_dir=tmp_path)
+    assert len(calls) == whole.verdicts["clean"].sum() + 1
+    np.testing.assert_equal(proofs.proved, whole.proofs.proved)
+    assert cr.verify(tmp_path, network, *EXAMPLES)
+    starved = cr.certify(network, *EXAMPLES, THREAT, ["composition"], cells=2)
+    assert set(starved.outcomes["composition"]) <= {Outcome.NOT_TRIED, Outcome.OUT_OF_CELLS}
+
+
+def test_a_proof_that_an_attack_refutes_is_never_reported(monkeypatch):
+    monkeypatch.setattr(
+        Prover, "bound", lambda self, method, claim, cells, radii: -np.ones(len(cells))
+    )
+    with pytest.raises(RuntimeError, match="both proved and broken"):
+        support.evaluate(digit_network(), threats=["linf"], certify=True, attack_proved=True)
+
+
+def test_the_input_flags_apply_to_proofs():
+    scaled = digit_network([layers.Rescaling(0.3, 0.1)], [layers.Softmax()])
+    proofs = [
+        cr.certify(network, *support.digits(), cr.ThreatModel(0.05), ["linf"], **flags).proved[
+            "linf"
+        ]
+        for network, flags in [
+            (digit_network(), {}),
+            (scaled, {"input_mean": 0.1, "input_std": 0.3}),
+        ]
+    ]
+    assert 0 < proofs[0].sum() < support.evaluate().verdicts["clean"].sum()
+    np.testing.assert_array_equal(*proofs)
+
+
+class Dense(layers.Dense):
+    def call(self, inputs):
+        return -super().call(inputs)
+
+
+def relu(values):
+    return abs(values)
+
+
+def always_training():
+    images = keras.Input(SHAPE)
+    return keras.Model(
+        images, digit_network()(layers.Dropout(0.1, name="mc")(images, training=True))
+    )
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: digit_logits, "hides its layers"),
+        (lambda: digit_network([layers.Activation("tanh", name="squash")]), r"squash \(tanh\)"),
+        (lambda: digit_network([layers.Activation(relu)]), "custom relu"),
+        (lambda: digit_network([layers.UpSampling2D(1)]), "UpSampling2D"),
+        (lambda: digit_network([layers.ReLU(threshold=0.1)]), "threshold"),
+        (lambda: digit_network(after=[layers.Activation("sigmoid")]), "not logits"),
+        (
+            lambda: keras.Sequential([keras.Input(SHAPE), layers.Flatten(), Dense(10)]),
+            "has no rule",
+        ),
+        (always_training, "mc is always called with training=True"),
+    ],
+)
+def test_what_cannot_be_bounded_is_refused_by_name_before_any_work(make, message, tmp_path):
+    with pytest.raises(cr.UserError, match=f"{message}.*leave out --certify"):
+        cr.certify(make(), *EXAMPLES, THREAT, output_dir=tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == [".crobust"]
+
+
+def test_a_saved_model_is_refused_and_its_run_is_not(finished_run):
+    with pytest.raises(cr.UserError, match="hides its layers"):
+        cr.certify(finished_run / "saved_model", *EXAMPLES, threats=["linf"])
+    assert cr.certify(finished_run, *EXAMPLES, threats=["linf"]).proved["linf"].any()

@@ -1,0 +1,90 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from scipy import optimize
+
+import tf_crobust as cr
+from tests import support, tiny_networks
+from tf_crobust.defenses.search import Batch
+
+NOISE = cr.ThreatModel(0.1, 0, 0)
+
+
+@pytest.mark.parametrize("xla", [False, True], ids=["graph", "xla"])
+def test_its_loss_and_update_on_a_linear_model_are_the_closed_forms(xla):
+    rng = np.random.default_rng(0)
+    images, labels = rng.random((6, 2, 3, 1), np.float32), np.int32([0, 1, 2] * 2)
+    layers = [keras.layers.Flatten(), keras.layers.Dense(3, use_bias=False)]
+    network = keras.Sequential([keras.Input((2, 3, 1)), *layers])
+    [before] = network.get_weights()
+
+    def per_example(weights):
+        kernel = weights.reshape(6, 3)
+        gaps = kernel[None] - kernel.T[labels][..., None]
+        margins = (gaps * np.clip(images.reshape(6, -1, 1) + 0.1 * np.sign(gaps), 0, 1)).sum(axis=1)
+        return np.log(np.exp(margins).sum(axis=1))
+
+    model = cr.Certified(network, NOISE, beta=1e9)
+    model.compile(keras.optimizers.SGD(1.0))
+    step = tf.function(model.update, jit_compile=xla)
+    figures = step(Batch(tf.constant(images), tf.constant(labels)), tf.constant(0))
+    np.testing.assert_allclose(figures["loss"], per_example(before), atol=1e-4)
+    slope = optimize.approx_fprime(np.float64(before).ravel(), lambda w: per_example(w).mean())
+    np.testing.assert_allclose((before - network.get_weights()[0]).ravel(), slope, atol=1e-4)
+
+
+def test_beta_sets_the_share_of_clean_images_and_more_draws_find_worse_cells():
+    images, labels = support.digits("train", 400)
+    batch, network = Batch(tf.constant(images / 255, tf.float32), labels), support.digit_network()
+    losses = []
+    for draws in (1, 4):
+        model = cr.Certified(network, support.THREAT, beta=3, rt_draws=draws)
+        box = model.adversarial(batch, 0)
+        is_clean = np.abs(box - batch.images).max(axis=(0, 2, 3, 4)) < 1e-4
+        assert is_clean.mean() == pytest.approx(1 / 4, abs=0.06)
+        losses.append(np.mean(model.example_losses(batch, box)[0]))
+    assert losses[1] > losses[0]
+
+
+def test_it_trains_a_network_that_can_be_proved_where_natural_training_does_not(
+    digits_npz, tmp_path
+):
+    proved = {}
+    for defense in ("natural", "certified"):
+        config = support.train_config(
+            digits_npz, defense=defense, threat=NOISE, beta=6.0, epochs=25, learning_rate=0.02
+        )
+        cr.train(config, tmp_path / defense)
+        proofs = cr.certify(tmp_path / defense, *support.digits(), threats=["linf"])
+        proved[defense] = proofs.proved["linf"].mean()
+    assert proved["certified"] >= proved["natural"] + 0.2
+
+
+def test_interval_cnn_ignores_noise_on_black_and_white_and_trains_through_fit():
+    keras.utils.set_random_seed(0)
+    network = cr.networks.interval_cnn((14, 16, 3), 10, epsilon=0.2)
+    rng = np.random.default_rng(0)
+    images = np.float32(rng.random((8, 14, 16, 3)).round())
+    noisy = np.clip(images + rng.uniform(-0.2, 0.2, images.shape), 0, 1)
+    np.testing.assert_allclose(network(noisy), network(images), atol=1e-5)
+    model = cr.Certified(network, cr.ThreatModel(0.2))
+    model.compile(keras.optimizers.Adam())
+    history = model.fit(images, np.arange(8), batch_size=4, epochs=20, verbose=0).history["loss"]
+    assert model.epsilon_ramp_steps == 12
+    assert history[-1] < history[6]
+
+
+def test_a_network_without_rules_and_the_papers_recipe_are_refused(digits_npz, tmp_path):
+    with pytest.raises(cr.UserError, match="tanh"):
+        cr.Certified(tiny_networks.smooth(support.SHAPE, 10), NOISE)
+    with pytest.raises(cr.UserError, match="no recipe"):
+        cr.train(support.train_config(digits_npz, defense="certified", recipe="paper"), tmp_path)
+
+
+def test_beta_is_tuned_as_for_the_other_defences(digits_npz, tmp_path):
+    config = support.train_config(digits_npz, defense="certified", network=None, epochs=1)
+    search = cr.TuneConfig("grid", 1, "rt", 4, 4, num_examples=4, effort=0.01)
+    winner = cr.tune(config, search, tmp_path)
+    assert winner.results.training["network"] == "interval_cnn"
+    assert cr.verify(tmp_path / "best" / "results")

@@ -1,0 +1,55 @@
+"""A folder's figures are never handed back for another model."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tf_crobust as cr
+from tests import support
+from tests.support import digit_logits, digit_network, evaluate
+
+
+def test_the_same_weights_in_another_architecture_are_another_model(tmp_path, caplog):
+    first = evaluate(digit_network(), output_dir=tmp_path)
+    with caplog.at_level("INFO", "tf_crobust"):
+        assert evaluate(digit_network(), output_dir=tmp_path).seconds == first.seconds
+    assert "already finished" in caplog.text
+    other = digit_network([keras.layers.ReLU(max_value=0.9)])
+    with pytest.raises(cr.UserError, match="another model"):
+        evaluate(other, output_dir=tmp_path)
+    with pytest.raises(cr.UserError, match="not the model that was evaluated"):
+        cr.verify(tmp_path, other, *support.digits())
+
+
+@pytest.mark.parametrize(
+    "noise",
+    [
+        lambda images, size: tf.random.normal(tf.shape(images), stddev=size),
+        lambda images, size: np.random.normal(0, size, images.shape).astype(np.float32),
+    ],
+)
+def test_randomised_functions_are_not_taken_for_one_another(noise, tmp_path):
+    def run(size):
+        options = {"pgd_steps": 1, "eot_samples": 1, "output_dir": tmp_path}
+        return evaluate(lambda images: digit_logits(images + noise(images, size)), **options)
+
+    run(0.01)
+    with pytest.raises(cr.UserError, match="holds the evaluation of"):
+        run(0.3)
+
+
+def test_functions_that_agree_on_clean_images_alone_are_told_apart(tmp_path):
+    def plain(images):
+        return digit_logits(np.asarray(images))
+
+    def purified(images):
+        clean = np.float32(support.digits()[0] / 255)
+        distances = np.abs(np.asarray(images)[:, None] - clean).sum(axis=(2, 3, 4))
+        return digit_logits(clean[distances.argmin(axis=1)])
+
+    options = {"threat": cr.ThreatModel(0.3), "attacks": ["square"], "output_dir": tmp_path}
+    first = evaluate(purified, **options)
+    assert evaluate(purified, **options).accuracy == first.accuracy
+    with pytest.raises(cr.UserError, match="other verdicts"):
+        evaluate(plain, **options)

@@ -1,0 +1,140 @@
+"""What the first release stored still opens, resumes and verifies, also once our settings grow."""
+
+import csv
+import dataclasses
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tf_crobust as cr
+from tests import support
+from tests.store import released
+from tf_crobust import compat, config
+from tf_crobust.store import jobs
+
+needs_keras_3 = pytest.mark.skipif(not compat.KERAS_3, reason="They were written under Keras 3")
+
+
+@pytest.fixture(autouse=True)
+def folders(tmp_path, monkeypatch):
+    shutil.unpack_archive(Path(__file__).with_name("released-0.1.0.tar.xz"), tmp_path)
+    monkeypatch.chdir(tmp_path)
+
+
+def edit(path, change):
+    record = json.loads(Path(path).read_text())
+    change(record)
+    Path(path).write_text(json.dumps(record))
+
+
+@pytest.mark.parametrize("folder", ["results", "search/best/results", "study/linf-beta1-seed0"])
+def test_results_open_whole_and_verify(folder):
+    stored, found = json.loads(Path(folder, "results.json").read_text()), cr.Results.load(folder)
+    for name in stored.keys() - {"format", "settings", "fingerprints"}:
+        assert getattr(found, name) == stored[name]
+    assert stored["settings"].items() <= found.settings.items()
+    assert cr.verify(folder).problems == []
+
+
+def test_finished_results_are_reread_and_say_that_the_attacks_have_changed():
+    before = Path("results/results.json").read_bytes()
+    found = released.evaluate("run", "results")
+    assert Path("results/results.json").read_bytes() == before
+    assert found.attack_version == 2
+    assert "version 2 of the attacks" in Path("results/report.html").read_text(encoding="utf-8")
+
+
+def test_results_without_the_run_from_grey_are_of_the_first_version():
+    def weaken(record):
+        record["robust_accuracy"]["composition"] = 0.25
+        record["stages"] = [s for s in record["stages"] if s["name"] != "joint_from_grey"]
+
+    edit("results/results.json", weaken)
+    assert cr.Results.load("results").attack_version == 1
+
+
+def test_a_stopped_evaluation_finishes_and_is_not_ranked_with_an_older_one():
+    found = released.evaluate("run", "stopped_results")
+    assert found.accuracy == cr.Results.load("results").accuracy
+    assert cr.verify("stopped_results")
+    assert not Path("stopped_results/progress").exists()
+    assert "different versions" in " ".join(
+        cr.compare(["results", "stopped_results"], "page").split()
+    )
+    rows = list(csv.DictReader(Path("page/table.csv").read_text().splitlines()))
+    assert sorted((row["attack_version"], row["best_in"]) for row in rows) == [("2", ""), ("3", "")]
+
+
+@needs_keras_3
+def test_results_that_know_a_model_by_its_weights_alone_are_measured_again(caplog):
+    with caplog.at_level("INFO", "tf_crobust"):
+        found = released.evaluate("run/model.keras", "keras_results")
+    assert "measured again" in caplog.text
+    assert found.seconds == cr.Results.load("keras_results").seconds
+    assert cr.verify("keras_results")
+
+
+@needs_keras_3
+def test_a_finished_run_is_kept_and_a_stopped_one_ends_as_it_did():
+    finished = cr.train(released.RUN, "run").get_weights()
+    support.assert_same_arrays(finished, support.weights_of("run"))
+    assert cr.export_run("stopped_run", "exported") == 10
+    resumed = cr.train(released.RUN, "stopped_run")
+    images = np.float32(support.digits()[0] / 255)
+    ours = resumed(images).numpy()
+    resumed.set_weights(finished)
+    np.testing.assert_allclose(ours, resumed(images), atol=0.05)
+
+
+@needs_keras_3
+def test_a_finished_search_keeps_its_winner_and_a_stopped_one_scores_its_trials_again(caplog):
+    stored = json.loads(Path("search/winner.json").read_text())["trial"]
+    winner = cr.tune(released.RUN, released.SEARCH, "search")
+    assert stored.items() <= dataclasses.asdict(winner.trial).items()
+    assert "an earlier version of the attacks" in caplog.text
+    resumed = cr.tune(released.RUN, released.SEARCH, "stopped_search")
+    assert [trial.attack_version for trial in resumed.trials] == [config.ATTACK_VERSION] * 2
+
+
+def test_a_study_grows_by_a_row():
+    before = Path("study/linf-beta1-seed0/results.json").read_bytes()
+    grid = dataclasses.replace(released.STUDY, defenses=("linf", "natural"))
+    table = cr.run_study(released.RUN, grid, "study")
+    assert "Natural" in table
+    assert "TRADES ℓ∞" in table
+    assert Path("study/linf-beta1-seed0/results.json").read_bytes() == before
+
+
+def test_a_new_setting_takes_its_default_in_old_records(monkeypatch):
+    for name in ("TrainConfig", "ModelConfig"):
+        fields, base = [("novelty", int, 7)], getattr(config, name)
+        grown = dataclasses.make_dataclass(name, fields, bases=(base,), frozen=True)
+        monkeypatch.setattr(config, name, grown)
+    monkeypatch.setattr("tf_crobust.evaluation.verification.ModelConfig", config.ModelConfig)
+    assert cr.Results.load("results").settings["novelty"] == 7
+    assert cr.verify("results")
+
+    def is_same_run(novelty):
+        settings = dataclasses.asdict(
+            config.TrainConfig(**vars(released.RUN) | {"novelty": novelty})
+        )
+        settings |= json.loads(Path("run/config.json").read_text())["settings"]
+        settings["data"] = dataclasses.asdict(released.RUN.data)
+        return jobs.holds_same_job("run", "config.json", {"settings": settings}, ["settings"], ())
+
+    assert is_same_run(7)
+    with pytest.raises(cr.UserError, match="its novelty is 7, not 8"):
+        is_same_run(8)
+
+
+def test_a_setting_of_a_later_release_is_refused_and_a_new_entry_is_passed_over():
+    edit("stopped_run/config.json", lambda record: record["settings"].update(mixup=0.2))
+    with pytest.raises(cr.UserError, match="mixup is from a later release"):
+        cr.train(released.RUN, "stopped_run")
+    with pytest.raises(cr.UserError, match="mixup is from a later release"):
+        cr.export_run("stopped_run", "exported")
+    edit("results/results.json", lambda record: record.update(remarks="none"))
+    assert cr.verify("results")

@@ -1,0 +1,155 @@
+"""A folder whose pictures are labelled by a `labels.csv`, and a file of class names."""
+
+import csv
+import io
+import json
+import logging
+import posixpath
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+
+from tf_crobust import files
+from tf_crobust.data import pictures
+from tf_crobust.errors import UserError
+
+log = logging.getLogger(__name__)
+
+FILE = "labels.csv"
+_LABEL_HEADERS = ("label", "labels", "class", "class name", "class_name", "category", "target")
+_Rows = list[tuple[int, list[str]]]
+
+
+def normal(name: str) -> str:
+    """macOS spells accents as two code points, and other systems as one."""
+    return unicodedata.normalize("NFC", name)
+
+
+def files_by_class(table: str, paths: Sequence[str]) -> dict[str, list[str]]:
+    """The pictures of each class, among the `paths` below the table's folder."""
+    known = _by_spelling(posixpath.dirname(table), paths)
+    rows, delimiter = _rows(table, known)
+    first = next(place for place, (_, cells) in enumerate(rows) if _names_any(cells, known))
+    for line, cells in rows[:first]:
+        if any(cell.lower().endswith(pictures.EXTENSIONS) for cell in cells):
+            raise UserError(f"Line {line} of {table} names no picture in its folder: {cells[0]!r}.")
+    header = [cell.lower() for cell in rows[first - 1][1]] if first else []
+    file_column, label_column = _columns(table, header, rows[first:], known)
+    labels: dict[str, str] = {}
+    for line, cells in rows[first:]:
+        name, label = (cells[c] if c < len(cells) else "" for c in (file_column, label_column))
+        if (path := known.get(_key(name))) is None:
+            raise UserError(f"Line {line} of {table} names no picture in its folder: {name!r}.")
+        if not label:
+            raise UserError(f"Line {line} of {table} gives {name} no label.")
+        if any(cells[max(len(header), len(rows[first][1])) :]):
+            raise UserError(f"Line {line} of {table} has too many {delimiter!r}: quote its label.")
+        # A spreadsheet may have turned class 3 into 3.0.
+        label = re.sub(r"^(\d+)[.,]0+$", r"\1", label)
+        if labels.setdefault(path, label) != label:
+            raise UserError(f"Line {line} of {table} gives {name} a second label, {label!r}.")
+    if unlisted := len(paths) - len(labels):
+        log.warning("%d picture(s) are not in %s, and are left out.", unlisted, table)
+    by_class: dict[str, list[str]] = {}
+    for path in sorted(labels):
+        by_class.setdefault(labels[path], []).append(path)
+    return by_class
+
+
+def read_class_names(given: Sequence[str] | files.PathLike) -> list[str]:
+    """The names as they are listed, or from the one file that is given in their place."""
+    names = [str(name) for name in given] if _is_listing(given) else [str(given)]  # type: ignore[union-attr]
+    if len(names) == 1:
+        names = _names_in_file(names[0])
+    if repeated := [name for name, count in Counter(map(normal, names)).items() if count > 1]:
+        raise UserError(f"--class_names lists {repeated[0]!r} twice: give each class its own name.")
+    return names
+
+
+def _is_listing(given: object) -> bool:
+    return not isinstance(given, str) and not hasattr(given, "__fspath__")
+
+
+def _names_in_file(path: str) -> list[str]:
+    text = _text(path).strip()
+    if text.startswith(("[", "{")):
+        try:
+            names = json.loads(text)
+        except ValueError:
+            names = None
+        if not isinstance(names, list):
+            raise UserError(f"{path} must hold one class name a line, or a JSON list of them.")
+        return [str(name) for name in names]
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    return [name.strip() for name in next(csv.reader(lines))] if len(lines) == 1 else lines
+
+
+def _text(path: str) -> str:
+    try:
+        return files.read_bytes(path).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8: save it again as UTF-8.") from error
+
+
+def _key(name: str) -> str:
+    return normal(name).replace("\\", "/").removeprefix("./").lower()
+
+
+def _by_spelling(root: str, paths: Sequence[str]) -> dict[str, str]:
+    """Each picture by its path, its name and its name's stem, wherever those fit only one."""
+    candidates: dict[str, set[str]] = {}
+    for path in paths:
+        relative = _key(path.removeprefix(f"{root}/"))
+        name = posixpath.basename(relative)
+        for spelling in (relative, name, posixpath.splitext(name)[0], _key(files.absolute(path))):
+            candidates.setdefault(spelling, set()).add(path)
+    return {spelling: found.pop() for spelling, found in candidates.items() if len(found) == 1}
+
+
+def _names_any(cells: Sequence[str], known: dict[str, str]) -> bool:
+    return len(cells) > 1 and any(_key(cell) in known for cell in cells)
+
+
+def _rows(table: str, known: dict[str, str]) -> tuple[_Rows, str]:
+    """The rows that are not empty, by the delimiter under which most of them name a picture."""
+    text = _text(table)
+
+    def split_by(delimiter: str) -> _Rows:
+        reader = csv.reader(
+            io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True
+        )
+        try:
+            rows = [(reader.line_num, [normal(cell.strip()) for cell in row]) for row in reader]
+        except csv.Error as error:
+            raise UserError(f"Line {reader.line_num} of {table} is not CSV: {error}.") from error
+        return [(line, cells) for line, cells in rows if any(cells)]
+
+    readings = {delimiter: split_by(delimiter) for delimiter in ",;\t|"}
+    hits = {d: sum(_names_any(cells, known) for _, cells in rows) for d, rows in readings.items()}
+    best = max(hits, key=hits.__getitem__)
+    if not hits[best]:
+        raise UserError(f"No line of {table} names a picture in its folder, as in 1.png,cat.")
+    return readings[best], best
+
+
+def _columns(table: str, header: list[str], rows: _Rows, known: dict[str, str]) -> tuple[int, int]:
+    filled = sorted({column for _, cells in rows for column, cell in enumerate(cells) if cell})
+    named = [column for column in filled if header[column:][:1] in ([h] for h in _LABEL_HEADERS)]
+
+    def fit(column: int) -> tuple[int, int]:
+        # Row numbers and class numbers can pass for the stems of names such as 3.png.
+        cells = {_key(cells[column]) for _, cells in rows if column < len(cells)}
+        whole_names = sum(cell.endswith(pictures.EXTENSIONS) for cell in cells)
+        return whole_names, len(cells & known.keys())
+
+    fits = {column: fit(column) for column in filled if column not in named} or {filled[0]: (0, 0)}
+    file_column, *rivals = (column for column in fits if fits[column] == max(fits.values()))
+    if rivals:
+        raise UserError(
+            f"It is unclear which column of {table} names the pictures: add their extensions."
+        )
+    others = [column for column in named or filled if column != file_column]
+    if len(others) != 1:
+        raise UserError(f"{table} needs one column of labels: head exactly one with `label`.")
+    return file_column, others[0]

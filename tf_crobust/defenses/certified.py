@@ -1,0 +1,97 @@
+"""The defence that trains a network to be proved."""
+
+import math
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_crobust import compat, losses
+from tf_crobust.bounds import pixels
+from tf_crobust.bounds.network import Propagation, read_network
+from tf_crobust.bounds.operations import Interval, Mode
+from tf_crobust.defenses.base import Defense
+from tf_crobust.defenses.search import Batch
+
+_CHOICES = 3  # Apart from the streams that every defence draws from.
+# The half-width, in pixels, of the cells that training bounds. The prover's are about as large.
+_CELL = 0.1
+# A warp blurs most when it is upright and half a pixel off the grid, so this share is put there.
+_BLURRED_SHARE = 0.15
+_RAMP_SHARE, _USUAL_STEPS_PER_EPOCH = 0.3, 500
+
+
+class _RampOverFit(keras.callbacks.Callback):
+    """Only Keras knows how many steps a call of `fit` will take. It tells before the first."""
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        if not self.model.epsilon_ramp_steps:
+            steps = self.params["epochs"] * (self.params["steps"] or _USUAL_STEPS_PER_EPOCH)
+            self.model.epsilon_ramp_steps = max(1, round(_RAMP_SHARE * steps))
+
+
+@compat.register
+class Certified(Defense):
+    """Cross-entropy on the interval bounds of a cell of transforms, with all noise within ε.
+
+        model = Certified(interval_cnn((28, 28, 1), 10), ThreatModel(0.3))
+
+    One image in 1 + β is left clean. The cell and ε must grow slowly from nothing, or the network
+    settles on a constant answer: unless `epsilon_ramp_steps` is given, the first call of `fit`
+    spends 30% of its steps on that. With `rt_draws` above 1, it takes the cell of worst bound.
+    """
+
+    usual_rt_draws, rt_spread = 1, 1.5
+
+    def fit(self, *args: Any, callbacks: Any = None, **kwargs: Any) -> keras.callbacks.History:
+        """As Keras's."""
+        return super().fit(*args, callbacks=[_RampOverFit(), *(callbacks or ())], **kwargs)
+
+    def check_network(self) -> None:
+        read_network(self.network)
+
+    def adversarial(
+        self, batch: Batch, step: tf.Tensor | int, replica: tf.Tensor | int = 0, replicas: int = 1
+    ) -> tf.Tensor:
+        """The lowest and the highest image of each example's box: [2, N, H, W, C]."""
+        seed = self._seed(_CHOICES, step, replica)
+        batch = self._with_transforms(batch, seed + 1)
+        draw = tf.random.stateless_uniform([tf.shape(batch.labels)[0], 2], seed)
+        attacked = tf.cast(draw[:, :1] >= 1 / (1 + self.beta), tf.float32)
+        growth = attacked * self.ramp_share(step) ** 1.5
+        boxes = [
+            self._box(batch, attacked * self._blurred(centres, draw[:, 1:]), growth)
+            for centres in tf.unstack(batch.transforms, axis=1)
+        ]
+        if len(boxes) == 1:
+            return boxes[0]
+        bounds = [self._margins(box, batch.labels, training=False) for box in boxes]
+        worst = tf.argmax([losses.margin(bound, batch.labels) for bound in bounds], axis=0)
+        chosen = tf.one_hot(worst, len(boxes), axis=0)[:, None, :, None, None, None]
+        return tf.stop_gradient(tf.reduce_sum(chosen * tf.stack(boxes), axis=0))
+
+    def example_losses(self, batch: Batch, perturbed: tf.Tensor | None) -> tuple[tf.Tensor, ...]:
+        margins = self._margins(perturbed, batch.labels, training=True)
+        return losses.cross_entropy(margins, batch.labels), margins
+
+    def _blurred(self, centres: tf.Tensor, draw: tf.Tensor) -> tf.Tensor:
+        farthest = math.floor(self.threat.max_translation - 0.5) + 0.5
+        if farthest < 0:
+            return centres
+        shifts = tf.clip_by_value(tf.floor(centres[:, 1:]) + 0.5, -farthest, farthest)
+        return tf.where(draw < _BLURRED_SHARE, tf.concat([centres[:, :1] / 20, shifts], 1), centres)
+
+    def _box(self, batch: Batch, centres: tf.Tensor, growth: tf.Tensor) -> tf.Tensor:
+        shape, threat = tuple(batch.images.shape[1:]), self.threat
+        turn = math.degrees(_CELL / (0.4 * max(shape[:2])))
+        radii = np.minimum(np.array([turn, _CELL, _CELL], np.float32), threat.limits)
+        window = pixels.window_for(radii, shape)
+        low, high = pixels.pixel_ranges(batch.images, centres, growth * radii, threat.fill, window)
+        noise = threat.epsilon * growth[:, :, None, None]
+        return tf.clip_by_value(tf.stack([low - noise, high + noise]), 0.0, 1.0)
+
+    def _margins(self, box: tf.Tensor, labels: tf.Tensor, training: bool) -> tf.Tensor:
+        calls = read_network(self.network)
+        inputs = Interval(*tf.unstack(tf.cast(box, calls[0].layer.compute_dtype), num=2))
+        return Propagation(calls, inputs, Mode(0, training)).interval_margins(labels)

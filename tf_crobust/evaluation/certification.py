@@ -1,0 +1,135 @@
+"""Prove an evaluation's examples one by one, and check their stored proofs again."""
+
+import os
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import keras
+import numpy as np
+import tensorflow as tf
+from threadpoolctl import threadpool_limits
+
+from tf_crobust.bounds.checker import Checker
+from tf_crobust.bounds.layers import UnsupportedError
+from tf_crobust.bounds.proofs import Proofs, claim_of, searches_for
+from tf_crobust.bounds.prover import Claim, Prover
+from tf_crobust.bounds.search import Attempt, Outcome, prove
+from tf_crobust.data.arrays import as_unit
+from tf_crobust.evaluation.classifier import Classifier
+from tf_crobust.evaluation.stages import Bench
+from tf_crobust.progress import progress_bar
+from tf_crobust.threat import ThreatModel
+
+# Probabilities lose a margin beyond this size.
+_COMPARED_MARGIN = 8.0
+
+
+def prover_for(classifier: Classifier) -> Prover:
+    """Refuses a model that cannot be bounded, or whose layers do not give its own margins."""
+    adapter = classifier.adapter
+    prover = Prover(_network_of(classifier), adapter.image_shape, adapter.prepare)
+    images, logits = classifier.sample_logits()
+    if classifier.config.background_class:
+        logits = np.roll(logits, 1, axis=1)
+    winners = logits.argmax(axis=1).astype(np.int32)
+    real, read = logits - logits.max(axis=1, keepdims=True), prover.margins_at(images, winners)
+    real, read = (np.maximum(margins, -_COMPARED_MARGIN) for margins in (real, read))
+    if not np.allclose(real, read, rtol=0, atol=0.01 + 1e-4 * np.abs(logits).max()):
+        raise UnsupportedError("its outputs are not logits, or one softmax or sigmoid of them")
+    return prover
+
+
+def prove_examples(
+    bench: Bench, classifier: Classifier, prover: Prover, correct: np.ndarray
+) -> tuple[Proofs, float]:
+    """The proofs, and the seconds spent. An example that an earlier start finished is recalled."""
+    searches, began = searches_for(bench.config.threats), time.monotonic()
+    attempts = {name: [Attempt(Outcome.NOT_TRIED)] * len(correct) for name in searches}
+    examples, recalled_seconds = np.flatnonzero(correct), 0.0
+    for example in progress_bar(bench.shown, iterable=examples, desc="Proving", leave=False):
+        key = f"proof {example}"
+        if bench.memory is not None and (kept := bench.memory.recall(key)):
+            found = Proofs.from_arrays(kept)
+            recalled_seconds += float(kept["seconds"])
+        else:
+            started, budget = time.monotonic(), bench.config.cells
+            claims = {
+                name: _claim(
+                    name, classifier, bench.images[example], bench.labels[example], bench.threat
+                )
+                for name in searches
+            }
+            found = _prove_example(prover, claims, budget)
+            if bench.memory is not None:
+                seconds = np.array(time.monotonic() - started)
+                bench.memory.keep(key, {**found.as_arrays(), "seconds": seconds})
+        for name in searches:
+            attempts[name][example] = found.attempts[name][0]
+    return Proofs(attempts), float(time.monotonic() - began + recalled_seconds)
+
+
+def faults_of_proofs(
+    proofs: Proofs,
+    classifier: Classifier,
+    images: np.ndarray,
+    labels: np.ndarray,
+    threat: ThreatModel,
+) -> Iterator[str]:
+    """A sentence for each threat with a stored proof that does not hold."""
+    prover_for(classifier)  # Its guards tie the layers to the model's decisions.
+    adapter = classifier.adapter
+    checker = Checker(
+        _network_of(classifier),
+        adapter.image_shape,
+        lambda pixels: adapter.prepare(tf.constant(pixels, tf.float64)).numpy(),
+    )
+
+    def fault(name: str, example: int) -> str | None:
+        claim = _claim(name, classifier, images[example], labels[example], threat)
+        return checker.fault(claim, proofs.attempts[name][example].tree)
+
+    for name in proofs.attempts:
+        examples = np.flatnonzero(proofs.proved[name])
+        # A proof to a core keeps all of them busy, which NumPy's own threads would not.
+        with threadpool_limits(1), ThreadPoolExecutor(os.cpu_count()) as pool:
+            checks, title = (
+                pool.map(fault, [name] * len(examples), examples),
+                f"Checking {name} proofs",
+            )
+            faults = list(
+                progress_bar(iterable=checks, total=len(examples), desc=title, leave=False)
+            )
+        if failed := [(e, cause) for e, cause in zip(examples, faults, strict=True) if cause]:
+            example, cause = failed[0]
+            yield f"{name}: {len(failed)} proof(s) fail, such as example {example}'s: {cause}."
+
+
+def _network_of(classifier: Classifier) -> keras.Model:
+    adapter = classifier.adapter
+    if adapter.model.network is None:
+        raise UnsupportedError(
+            "a SavedModel or a function hides its layers, so give the Keras model or its file"
+        )
+    if adapter.input_dtype != tf.float32:
+        raise UnsupportedError(f"it takes {adapter.input_dtype.name}, not float32")
+    return adapter.model.network
+
+
+def _claim(
+    name: str, classifier: Classifier, image: np.ndarray, label: int, threat: ThreatModel
+) -> Claim:
+    return claim_of(name, as_unit(image), label + classifier.config.background_class, threat)
+
+
+def _prove_example(prover: Prover, claims: dict[str, Claim], budget: int) -> Proofs:
+    """The composition holds the other two, so what stopped either of those would stop it."""
+    attempts: dict[str, Attempt] = {}
+    for name, claim in claims.items():
+        stops = [a.outcome for a in attempts.values() if a.outcome != Outcome.PROVED]
+        if name == "composition" and stops:
+            attempts[name] = Attempt(min(stops))
+        else:
+            attempts[name] = prove(prover, claim, budget)
+            budget -= attempts[name].cells
+    return Proofs({name: [attempt] for name, attempt in attempts.items()})

@@ -1,0 +1,59 @@
+"""A network that interval bounds can prove robust once it is trained for them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import layers
+
+from tf_crobust.errors import UserError, check_range
+
+_RAMPS = 2
+# Intervals widen with the summed size of a unit's weights, so each starts with only a few.
+_STARTING_INPUTS = 6
+
+
+def interval_cnn(input_shape: Sequence[int], num_classes: int, epsilon: float = 0.3) -> keras.Model:
+    """Fixed ramps, three convolutions and a hidden layer, small enough to bound many times over.
+
+        interval_cnn((28, 28, 1), 10, epsilon=0.1)
+
+    Args:
+        epsilon: the ramps run from it to 1 less it, so that noise leaves black and white alone.
+    """
+    if not 4 <= min(input_shape[:2]) <= max(input_shape[:2]) <= 64:
+        raise UserError(f"interval_cnn needs 4 to 64 pixels a side; got {tuple(input_shape)}.")
+    check_range("epsilon", epsilon, 0, 1)
+    images = keras.Input(tuple(input_shape))
+    padding = "valid" if min(input_shape[:2]) >= 24 else "same"
+    hidden = _ramps(images, min(epsilon, 0.45))
+    for filters, kernel in ((16, 4), (64, 3)):
+        hidden = _sparse(layers.Conv2D(filters, kernel, padding=padding), hidden)
+        # ReLU commutes with the maximum, and after it has a quarter of the pixels to do.
+        hidden = layers.ReLU()(layers.MaxPooling2D()(hidden))
+    hidden = layers.Flatten()(_sparse(layers.Conv2D(128, 3, 1, padding, activation="relu"), hidden))
+    hidden = _sparse(layers.Dense(256, "relu"), hidden)
+    small = keras.initializers.RandomNormal(stddev=0.01)
+    logits = layers.Dense(num_classes, kernel_initializer=small, dtype="float32")(hidden)
+    return keras.Model(images, logits, name="interval_cnn")
+
+
+def _ramps(images: Any, epsilon: float) -> Any:
+    channels, width = images.shape[-1], (1 - 2 * epsilon) / _RAMPS
+    starts = epsilon + width * np.arange(_RAMPS)
+    layer = layers.Dense(channels * _RAMPS, trainable=False)
+    spread = layer(images)
+    layer.set_weights([np.tile(np.eye(channels), _RAMPS) / width, -starts.repeat(channels) / width])
+    return layers.ReLU(max_value=1.0)(spread)
+
+
+def _sparse(layer: keras.layers.Layer, inputs: Any) -> Any:
+    outputs = layer(inputs)
+    kernel, bias = layer.get_weights()
+    fan_in = kernel.size // len(bias)
+    kept = min(fan_in, _STARTING_INPUTS)
+    values = np.random.normal(0, math.sqrt(2 / kept), kernel.shape)
+    layer.set_weights([values * (np.random.random(kernel.shape) < kept / fan_in), bias])
+    return outputs
