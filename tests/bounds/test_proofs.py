@@ -99,6 +99,20 @@ def test_proofs_stand_below_attacks_in_the_files_and_on_the_page(folder):
     )
 
 
+def test_warps_are_proved_on_their_own_where_the_composition_is_not(tmp_path):
+    network, threat = digit_network(), cr.ThreatModel(0.5, 4, 0.3)
+    proofs = cr.certify(network, *EXAMPLES, threat, cells=3000, output_dir=tmp_path)
+    assert proofs.proved["rt"].any()
+    assert not proofs.proved["composition"].any()
+    assert cr.verify(tmp_path, network, *EXAMPLES)
+    found = cr.Results.load(tmp_path)
+    attempts = found.proofs.attempts["rt"]
+    first = proofs.proved["rt"].argmax()
+    attempts[first] = attempts[first]._replace(tree=attempts[first].tree[:0])
+    found.save(tmp_path)
+    assert "do not cover" in cr.verify(tmp_path, network, *EXAMPLES).problems[0]
+
+
 def test_attacks_pass_over_proved_examples_unless_asked_and_break_none(folder):
     spared = cr.Results.load(folder)
     options = {"certify": True, "cells": 3000, "effort": 0.2, "attack_proved": True}

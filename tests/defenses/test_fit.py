@@ -26,7 +26,7 @@ def test_fit_learns_with_a_last_batch_of_one(kind):
     history = compiled(kind).fit(
         *support.digits("train", 401),
         batch_size=40,
-        epochs=30 if kind is cr.Certified else 3,  # Its bounds must tighten slowly.
+        epochs=15 if kind is cr.Certified else 3,  # Its bounds must tighten slowly.
         validation_data=support.digits(),
         verbose=0,
     )

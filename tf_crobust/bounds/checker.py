@@ -14,7 +14,7 @@ from tf_crobust.bounds import operations, pixels, prover, search
 from tf_crobust.bounds.checker_network import CheckedNetwork
 from tf_crobust.bounds.prover import Claim
 
-_VALUES_AT_ONCE = 1 << 15
+_VALUES_AT_ONCE = 1 << 14
 _WIDEST_REACH = 4
 
 

@@ -23,9 +23,18 @@ def pixel_ranges(
         window: how many source pixels to read along each axis; see `window_for`. A pixel whose
             reads need more gets the range from 0 to 1.
     """
-    # Inside the compiled part, XLA would work out the cosine again for every pixel.
+    _, height, width, channels = images.shape
+    # Compiled as one, XLA would work out each cosine and each position again for every read.
     angles = centres[:, 0] * (math.pi / 180)
-    return _compiled(fill, window)(images, tf.cos(angles), tf.sin(angles), centres, radii)
+    corners, *spans = _spans(tf.cos(angles), tf.sin(angles), centres, radii, height, width)
+    framed = tf.pad(images, [[0, 0], [1, window], [1, window], [0, 0]], constant_values=fill)
+    rows, columns = height + 2, width + 2
+    patches = tf.stack(
+        [framed[:, i : i + rows, j : j + columns] for i, j in np.ndindex(window, window)], 3
+    )
+    first = tf.range(tf.shape(images)[0])[:, None, None] * (rows * columns)
+    reads = tf.gather(tf.reshape(patches, [-1, window**2, channels]), first + corners)
+    return _extremes(reads, *spans)
 
 
 def window_for(radii: np.ndarray, image_shape: tuple[int, ...]) -> int:
@@ -36,22 +45,11 @@ def window_for(radii: np.ndarray, image_shape: tuple[int, ...]) -> int:
     return 3 + math.floor(2 * (shift + lever * (turn + turn**2 / 2)) + 0.01)
 
 
-@functools.cache
-def _compiled(fill: float, window: int) -> tf.types.experimental.GenericFunction:
-    kernel = functools.partial(_ranges, fill=fill, window=window)
-    return tf.function(kernel, jit_compile=True, autograph=False)
-
-
-def _ranges(
-    images: tf.Tensor,
-    cos: tf.Tensor,
-    sin: tf.Tensor,
-    centres: tf.Tensor,
-    radii: tf.Tensor,
-    fill: float,
-    window: int,
-) -> tuple[tf.Tensor, tf.Tensor]:
-    _, height, width, channels = images.shape
+@tf.function(jit_compile=True, autograph=False)
+def _spans(
+    cos: tf.Tensor, sin: tf.Tensor, centres: tf.Tensor, radii: tf.Tensor, height: int, width: int
+) -> tuple[tf.Tensor, ...]:
+    """For each pixel, the first framed pixel that it may read, and its reads' ends from there."""
     cos, sin = cos[:, None, None], sin[:, None, None]
     _, dx, dy = tf.unstack(centres[..., None, None], num=3, axis=1)
     turn, right, down = tf.unstack(radii[..., None, None], num=3, axis=1)
@@ -67,15 +65,14 @@ def _ranges(
     reach_v = shift_v + far_u * turn + far_v * turn**2 / 2 + slack
     column, *across = _span(u, reach_u, width)
     row, *along = _span(v, reach_v, height)
+    return row * (width + 2) + column, *across, *along
 
-    framed = tf.pad(images, [[0, 0], [1, window], [1, window], [0, 0]], constant_values=fill)
-    stride = width + 1 + window
-    first = tf.range(tf.shape(images)[0])[:, None, None] * ((height + 1 + window) * stride)
-    corner, pixels = first + row * stride + column, tf.reshape(framed, [-1, channels])
-    rows = [
-        _knots([tf.gather(pixels, corner + i * stride + j) for j in range(window)], *across)
-        for i in range(window)
-    ]
+
+@tf.function(jit_compile=True, autograph=False)
+def _extremes(reads: tf.Tensor, *spans: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    pixels, window = tf.unstack(reads, axis=3), math.isqrt(reads.shape[3])
+    across, along = spans[:2], spans[2:]
+    rows = [_knots(pixels[i * window : (i + 1) * window], *across) for i in range(window)]
     values = [value for line in zip(*rows, strict=True) for value in _knots(line, *along)]
     fits = tf.maximum(across[1], along[1]) <= window - 1
     return (

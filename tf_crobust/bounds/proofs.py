@@ -10,7 +10,7 @@ from tf_crobust.bounds.search import Attempt, Outcome
 from tf_crobust.threat import THREATS, ThreatModel
 
 # The union needs no proof of its own: it holds where both of its parts do.
-SEARCHED = ("linf", "rt", "composition")
+SEARCHED = ("linf", "composition", "rt")
 
 
 def claim_of(threat: str, image: np.ndarray, label: int, budgets: ThreatModel) -> Claim:
@@ -20,7 +20,7 @@ def claim_of(threat: str, image: np.ndarray, label: int, budgets: ThreatModel) -
 
 
 def searches_for(threats: Collection[str]) -> list[str]:
-    """The searches that these threats need, cheapest first."""
+    """The searches that these threats need, in the order in which they run."""
     return [
         name
         for name in SEARCHED

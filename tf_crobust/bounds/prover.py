@@ -59,6 +59,7 @@ class Prover:
         widest = self._propagate(tf.zeros([1, *image_shape]), tf.ones([1, *image_shape]), Mode())
         if not all((node.bounds.size.numpy() < 1e30).all() for node in widest.nodes):
             raise UnsupportedError("its weights are not finite, or its intervals overflow")
+        self._ranges = tf.function(pixels.pixel_ranges, autograph=False)
         self.num_classes = widest.num_classes
         self._costs = (1, _LINEAR_COST, widest.refined_units + self.num_classes)
 
@@ -76,9 +77,9 @@ class Prover:
     ) -> np.ndarray:
         """For up to `BATCH` cells of one size, a bound that proves the claim if it is below 0."""
         count, window = len(centres), pixels.window_for(radii, self._shape)
-        padded = tf.constant(np.resize(centres, (BATCH, 3)), tf.float32)
-        sizes = tf.constant(np.tile(radii, (BATCH, 1)), tf.float32)
-        ranges = pixels.pixel_ranges(claim.image[None], padded, sizes, claim.fill, window)
+        cells = np.resize(centres, (BATCH, 3)), np.tile(radii, (BATCH, 1))
+        boxes = (tf.constant(part, tf.float32) for part in (claim.image[None], *cells))
+        ranges = self._ranges(*boxes, claim.fill, window)
         terms = tf.constant(claim.epsilon, tf.float32), tf.constant(claim.label, tf.int32)
         margins = self._by_intervals(*ranges, *terms).numpy()[:count] + MARGIN_SLACK
         margins[:, claim.label] = -np.inf
@@ -109,8 +110,7 @@ class Prover:
             propagation = self._propagate(*_with_noise(low, high, epsilon), Mode())
             return propagation.interval_margins(tf.fill([BATCH], label))
 
-        # Unlike their gradients, XLA's convolutions are quick on a CPU, and it fuses the rest.
-        return tf.function(margins, jit_compile=True, autograph=False)
+        return tf.function(margins, jit_compile=hardware.wants_xla(), autograph=False)
 
     @functools.cached_property
     def _by_lines(self) -> Callable[..., tf.Tensor]:

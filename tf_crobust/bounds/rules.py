@@ -33,9 +33,10 @@ def activation_operations(layer: Any) -> list[Rectifier]:
 
 
 def batch_norm_in_training(layer: Any, bounds: Interval) -> Affine:
-    """Normalises by the statistics of the intervals' centres, and keeps their averages."""
-    centres = tf.cast(bounds.low + bounds.high, tf.float32) / 2
-    mean, variance = tf.nn.moments(centres, list(range(centres.shape.rank - 1)))
+    """Normalises by the statistics of the intervals' ends, and keeps their averages."""
+    # Both ends count, or a batch of one would have no variance, and its intervals would explode.
+    ends = tf.cast(tf.stack(bounds), tf.float32)
+    mean, variance = tf.nn.moments(ends, list(range(ends.shape.rank - 1)))
     for average, value in ((layer.moving_mean, mean), (layer.moving_variance, variance)):
         average.assign(layer.momentum * weight(average) + (1 - layer.momentum) * value)
     return _normalising(layer, mean, variance)

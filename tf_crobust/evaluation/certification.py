@@ -90,7 +90,9 @@ def faults_of_proofs(
         return checker.fault(claim, proofs.attempts[name][example].tree)
 
     for name in proofs.attempts:
-        examples = np.flatnonzero(proofs.proved[name])
+        # A proof for the composition, which is checked too, covers warps alone.
+        covered = name == "rt" and proofs.proved.get("composition", False)
+        examples = np.flatnonzero(proofs.proved[name] > covered)
         # A proof to a core keeps all of them busy, which NumPy's own threads would not.
         with threadpool_limits(1), ThreadPoolExecutor(os.cpu_count()) as pool:
             checks, title = (
@@ -123,13 +125,16 @@ def _claim(
 
 
 def _prove_example(prover: Prover, claims: dict[str, Claim], budget: int) -> Proofs:
-    """The composition holds the other two, so what stopped either of those would stop it."""
+    """The composition holds the other two: it needs noise to be proved, and it proves warps."""
     attempts: dict[str, Attempt] = {}
     for name, claim in claims.items():
-        stops = [a.outcome for a in attempts.values() if a.outcome != Outcome.PROVED]
-        if name == "composition" and stops:
-            attempts[name] = Attempt(min(stops))
+        noise, both = attempts.get("linf"), attempts.get("composition")
+        if name == "composition" and noise and noise.outcome != Outcome.PROVED:
+            attempts[name] = Attempt(noise.outcome)
+        elif both and both.outcome == Outcome.PROVED:
+            attempts[name] = Attempt(Outcome.PROVED)
         else:
-            attempts[name] = prove(prover, claim, budget)
+            kept_for_warps = budget // 4 if name == "composition" and "rt" in claims else 0
+            attempts[name] = prove(prover, claim, budget - kept_for_warps)
             budget -= attempts[name].cells
     return Proofs({name: [attempt] for name, attempt in attempts.items()})
