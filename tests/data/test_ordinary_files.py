@@ -101,6 +101,7 @@ def test_a_flat_folder_with_a_table_of_labels(table, flat):
         ("9.png,dog\n1.png,cat", "Line 1 .* '9.png'"),
         ("0.png,dog\n1.png,", "Line 2 .* no label"),
         ("0.png,dog\n0.png,cat", "Line 2 .* second label"),
+        ("0.png,dog\n1.png,Dog", "both 'Dog' and 'dog'"),
         ("file,kind,age\n0.png,dog,3", "one column of labels"),
         ("row,id,label\n0,2,dog\n1,1,cat\n2,0,dog", "which column"),
     ],

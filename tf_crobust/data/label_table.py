@@ -49,6 +49,7 @@ def files_by_class(table: str, paths: Sequence[str]) -> dict[str, list[str]]:
         label = re.sub(r"^(\d+)[.,]0+$", r"\1", label)
         if labels.setdefault(path, label) != label:
             raise UserError(f"Line {line} of {table} gives {name} a second label, {label!r}.")
+    _refuse_look_alikes(table, sorted(set(labels.values())))
     if unlisted := len(paths) - len(labels):
         log.warning("%d picture(s) are not in %s, and are left out.", unlisted, table)
     by_class: dict[str, list[str]] = {}
@@ -67,12 +68,25 @@ def read_class_names(given: Sequence[str] | files.PathLike) -> list[str]:
     return names
 
 
+def _refuse_look_alikes(table: str, labels: Sequence[str]) -> None:
+    seen: dict[str, str] = {}
+    for label in labels:
+        plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+        # Single letters, as in A and a, may well be two classes.
+        if len(plain) > 1 and seen.setdefault(plain, label) != label:
+            raise UserError(
+                f"{table} has both {seen[plain]!r} and {label!r}: spell a class one way."
+            )
+
+
 def _is_listing(given: object) -> bool:
     return not isinstance(given, str) and not hasattr(given, "__fspath__")
 
 
 def _names_in_file(path: str) -> list[str]:
     text = _text(path).strip()
+    if not text:
+        raise UserError(f"{path} is empty: it must hold one class name a line.")
     if text.startswith(("[", "{")):
         try:
             names = json.loads(text)
