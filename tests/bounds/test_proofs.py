@@ -260,4 +260,4 @@ def test_what_cannot_be_bounded_is_refused_by_name_before_any_work(make, message
 def test_a_saved_model_is_refused_and_its_run_is_not(finished_run):
     with pytest.raises(cr.UserError, match="hides its layers"):
         cr.certify(finished_run / "saved_model", *EXAMPLES, threats=["linf"])
-    assert cr.certify(finished_run, *EXAMPLES, threats=["linf"]).proved["linf"].any()
+    assert cr.certify(finished_run, *EXAMPLES, cr.ThreatModel(0.005), ["linf"]).proved["linf"].any()

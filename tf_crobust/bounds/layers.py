@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import keras
+import tensorflow as tf
 
 from tf_crobust import compat
 from tf_crobust.errors import UserError
@@ -70,7 +71,8 @@ def activation_of(layer: Any) -> str:
         return "softmax"
     function = getattr(layer, "activation", keras.activations.linear)
     name = getattr(function, "__name__", type(function).__name__)
-    return name if getattr(keras.activations, name, None) is function else f"custom {name}"
+    is_stock = any(getattr(home, name, None) is function for home in (keras.activations, tf.nn))
+    return name if is_stock else f"custom {name}"
 
 
 def _check(layer: Any, kinds: Collection[str]) -> None:

@@ -130,11 +130,15 @@ class OwnedFolder:
             for name in sorted(names, key=lambda name: name in _CLAIMED_BY_RECORD):
                 self.claim(name)
             moves += [(files.join(scratch, "new", name), self.path(name)) for name in names]
-            with files.explaining_failure(self.root):
-                for name in names:
-                    _make_way(files.join(scratch, "new", name))
-                    files.gfile.copy(os.path.join(local, name), files.join(scratch, "new", name))
-                _move_all(moves)
+            try:
+                with files.explaining_failure(self.root):
+                    for name in names:
+                        copy = files.join(scratch, "new", name)
+                        _make_way(copy)
+                        files.gfile.copy(os.path.join(local, name), copy)
+                    _move_all(moves)
+            finally:
+                files.remove(files.join(scratch, "new"))
             files.remove(scratch)
 
     def _entry(self, name: str) -> str:
