@@ -58,7 +58,9 @@ def by_threat(found: Results) -> Table:
 def by_outcome(found: Results) -> Table:
     """How many examples are proved, broken or unknown, and what stopped the unknown ones."""
     rows = []
-    for threat, unknown in (found.proving or {"unknown": {}})["unknown"].items():
+    by_search = found.proving["unknown"] if found.proving else {}
+    for threat in filter(by_search.__contains__, THREAT_NAMES):
+        unknown = by_search[threat]
         proved = round(found.certified[threat] * found.num_examples)
         counts = [proved, found.num_examples - proved - sum(unknown.values()), *unknown.values()]
         rows.append([THREAT_NAMES[threat], *(f"{count:,}" for count in counts)])
