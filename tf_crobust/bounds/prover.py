@@ -77,8 +77,8 @@ class Prover:
     ) -> np.ndarray:
         """For up to `BATCH` cells of one size, a bound that proves the claim if it is below 0."""
         count, window = len(centres), pixels.window_for(radii, self._shape)
-        cells = np.resize(centres, (BATCH, 3)), np.tile(radii, (BATCH, 1))
-        boxes = (tf.constant(part, tf.float32) for part in (claim.image[None], *cells))
+        padded = np.resize(centres, (BATCH, 3)), np.tile(radii, (BATCH, 1))
+        boxes = (tf.constant(part, tf.float32) for part in (claim.image[None], *padded))
         ranges = self._ranges(*boxes, claim.fill, window)
         terms = tf.constant(claim.epsilon, tf.float32), tf.constant(claim.label, tf.int32)
         margins = self._by_intervals(*ranges, *terms).numpy()[:count] + MARGIN_SLACK
