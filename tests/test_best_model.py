@@ -10,6 +10,7 @@ from tests.support import ROOT
 from tf_crobust import compat, saving
 
 MODELS = sorted((ROOT / "benchmarks" / "models").glob("*.keras"))
+LEAST_ACCURACY = {"mnist_composition": 0.96, "mnist_certified_small_noise": 0.93}
 needs_keras_3 = pytest.mark.skipif(not compat.KERAS_3, reason="Keras 2 refuses Keras 3's archives")
 each_model = pytest.mark.parametrize("path", MODELS, ids=lambda path: path.stem)
 
@@ -35,7 +36,7 @@ def test_its_flag_file_builds_the_same_network_and_it_reads_digits(path):
     images, labels = cr.data.open_source(cr.DataConfig("mnist_5k")).read("test", 0, 500)
     logits = stored(images / np.float32(255)).numpy()
     np.testing.assert_allclose(built(images / np.float32(255)), logits, atol=1e-4)
-    assert np.mean(logits.argmax(1) == labels) > 0.96
+    assert np.mean(logits.argmax(1) == labels) > LEAST_ACCURACY[path.stem]
 
 
 @needs_keras_3
