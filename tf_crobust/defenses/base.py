@@ -15,6 +15,8 @@ from tf_crobust.threat import ThreatModel
 
 _fold_in = tf.random.experimental.stateless_fold_in
 _NOISE, _TRANSFORMS, _LAYERS = range(3)
+# The share of a run over which ε grows, wherever the user has not said.
+EPSILON_RAMP_SHARE = 0.3
 
 
 class Defense(keras.Model):

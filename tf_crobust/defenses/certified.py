@@ -11,7 +11,7 @@ from tf_crobust import compat, losses
 from tf_crobust.bounds import pixels
 from tf_crobust.bounds.network import Propagation, read_network
 from tf_crobust.bounds.operations import Interval, Mode
-from tf_crobust.defenses.base import Defense
+from tf_crobust.defenses.base import EPSILON_RAMP_SHARE, Defense
 from tf_crobust.defenses.search import Batch
 
 _CHOICES = 3  # Apart from the streams that every defence draws from.
@@ -19,7 +19,7 @@ _CHOICES = 3  # Apart from the streams that every defence draws from.
 _CELL = 0.1
 # A warp blurs most when it is upright and half a pixel off the grid, so this share is put there.
 _BLURRED_SHARE = 0.15
-_RAMP_SHARE, _USUAL_STEPS_PER_EPOCH = 0.3, 500
+_USUAL_STEPS_PER_EPOCH = 500
 
 
 class _RampOverFit(keras.callbacks.Callback):
@@ -28,7 +28,7 @@ class _RampOverFit(keras.callbacks.Callback):
     def on_train_begin(self, logs: Any = None) -> None:
         if not self.model.epsilon_ramp_steps:
             steps = self.params["epochs"] * (self.params["steps"] or _USUAL_STEPS_PER_EPOCH)
-            self.model.epsilon_ramp_steps = max(1, round(_RAMP_SHARE * steps))
+            self.model.epsilon_ramp_steps = max(1, round(EPSILON_RAMP_SHARE * steps))
 
 
 @compat.register

@@ -143,8 +143,10 @@ class Findings:
         parts = _found_by(stages)
         inside = [self._within(part) for part in parts]
         for name, threat in standard_sets(self._bench.config).items():
-            own = [part.take(rows[threat]) for part, rows in zip(parts, inside, strict=True)]
-            self._keep(name, threat, parts if name == "standard" else own)
+            own = parts
+            if name != "standard":
+                own = [part.take(rows[threat]) for part, rows in zip(parts, inside, strict=True)]
+            self._keep(name, threat, own)
         return stages
 
     def _within(self, found: Witnesses) -> dict[str, np.ndarray]:

@@ -17,7 +17,7 @@ from tf_crobust.errors import UserError
 
 # An empty file for each of ours, so that processes that share a folder never write the same one.
 LEDGER = ".crobust"
-_DRAFT = re.compile(r"\.(.+)\.[0-9a-f]{8}\.draft")
+_DRAFT = re.compile(r"\.(.+)\.[0-9a-f]{8}" + re.escape(files.DRAFT_SUFFIX))
 _RESULTS = r"results\.json|(verdicts|exhibits|stability|proofs|witnesses/\w+)\.npz|report\.html"
 # A folder from before the ledger, or copied without it, has only its job's record to go by.
 _CLAIMED_BY_RECORD = {

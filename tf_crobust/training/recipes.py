@@ -10,6 +10,7 @@ import tensorflow as tf
 from tf_crobust import compat
 from tf_crobust.config import TrainConfig
 from tf_crobust.defenses import Joint
+from tf_crobust.defenses.base import EPSILON_RAMP_SHARE
 from tf_crobust.errors import UserError
 from tf_crobust.training.optimizer import MATRIX_RATE_SHARE, OrthogonalAdam, ProportionalAdam
 
@@ -17,7 +18,6 @@ from tf_crobust.training.optimizer import MATRIX_RATE_SHARE, OrthogonalAdam, Pro
 _FAST_IMAGES, _JOINT_IMAGES, _FAST_EPOCHS = 120_000, 240_000, (2, 30)
 _CERTIFIED_IMAGES, _CERTIFIED_EPOCHS = 1_200_000, (2, 100)
 _WARM_UP_SHARE = 0.05
-_EPSILON_RAMP_SHARE = 0.3
 
 
 def fill_in(config: TrainConfig, image_shape: tuple[int, ...], train_size: int) -> TrainConfig:
@@ -70,7 +70,7 @@ def dropout_rate(config: TrainConfig) -> float:
 def epsilon_ramp_steps(config: TrainConfig, total_steps: int) -> int:
     """A model that is fine-tuned can meet the whole budget at once."""
     ramps = config.recipe == "fast" and config.init_from is None
-    return round(_EPSILON_RAMP_SHARE * total_steps) if ramps else 0
+    return round(EPSILON_RAMP_SHARE * total_steps) if ramps else 0
 
 
 class WarmUpCosine(keras.optimizers.schedules.LearningRateSchedule):
