@@ -143,6 +143,7 @@ def define_training(values: Flags) -> None:
     values.number("weight_decay", None, "The coupled (L2) weight decay.")
     values.integer("pgd_steps", None, "Steps of the search for noise.")
     values.number("pgd_step_size", None, "The size of each of those steps.")
+    values.number("cell", None, "Half the width in pixels of the certified defence's cells; 0.1.")
     values.switch("random_crop", None, "Pad by 4 and crop at random; on for colour images.")
     values.switch("random_flip", None, "Mirror at random; on for colour images.")
     values.integer("train_examples", None, "Train on only this many images.")

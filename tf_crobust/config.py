@@ -100,9 +100,11 @@ class TrainConfig:
     rt_candidates: str = "device"
     precision: str = "auto"
     seed: int = 0
+    cell: float | None = None
 
     def __post_init__(self) -> None:
         check_choice("defense", self.defense, DEFENSES)
+        check_range("cell", self.cell, 0, 1)
         check_choice("recipe", self.recipe, RECIPES)
         check_choice("precision", self.precision, PRECISIONS)
         check_choice("rt_candidates", self.rt_candidates, ("device", "pipeline"))

@@ -13,10 +13,9 @@ from tf_crobust.bounds.network import Propagation, read_network
 from tf_crobust.bounds.operations import Interval, Mode
 from tf_crobust.defenses.base import EPSILON_RAMP_SHARE, Defense
 from tf_crobust.defenses.search import Batch
+from tf_crobust.errors import check_range
 
 _CHOICES = 3  # Apart from the streams that every defence draws from.
-# The half-width, in pixels, of the cells that training bounds. The prover's are about as large.
-_CELL = 0.1
 # A warp blurs most when it is upright and half a pixel off the grid, so this share is put there.
 _BLURRED_SHARE = 0.15
 _USUAL_STEPS_PER_EPOCH = 500
@@ -40,9 +39,21 @@ class Certified(Defense):
     One image in 1 + β is left clean. The cell and ε must grow slowly from nothing, or the network
     settles on a constant answer: unless `epsilon_ramp_steps` is given, the first call of `fit`
     spends 30% of its steps on that. With `rt_draws` above 1, it takes the cell of worst bound.
+
+    Args:
+        cell: the half-width, in pixels, of the cells that training bounds. A smaller one gives a
+            more accurate network, whose proofs cost more cells.
     """
 
     usual_rt_draws, rt_spread = 1, 1.5
+
+    def __init__(self, *args: Any, cell: float = 0.1, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        check_range("cell", cell, 0, 1)
+        self.cell = cell
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "cell": self.cell}
 
     def fit(self, *args: Any, callbacks: Any = None, **kwargs: Any) -> keras.callbacks.History:
         """As Keras's."""
@@ -84,8 +95,8 @@ class Certified(Defense):
 
     def _box(self, batch: Batch, centres: tf.Tensor, growth: tf.Tensor) -> tf.Tensor:
         shape, threat = tuple(batch.images.shape[1:]), self.threat
-        turn = math.degrees(_CELL / (0.4 * max(shape[:2])))
-        radii = np.minimum(np.array([turn, _CELL, _CELL], np.float32), threat.limits)
+        turn = math.degrees(self.cell / (0.4 * max(shape[:2])))
+        radii = np.minimum(np.array([turn, self.cell, self.cell], np.float32), threat.limits)
         window = pixels.window_for(radii, shape)
         low, high = pixels.pixel_ranges(batch.images, centres, growth * radii, threat.fill, window)
         noise = threat.epsilon * growth[:, :, None, None]

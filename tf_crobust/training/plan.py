@@ -102,6 +102,7 @@ class Plan:
     def wrap(self, network: keras.Model) -> defenses.Defense:
         config = self.config
         assert config.pgd_steps is not None and config.weight_decay is not None
+        own = {"cell": config.cell} if config.defense == "certified" and config.cell else {}
         return defenses.BY_NAME[config.defense](
             network,
             config.threat,
@@ -111,6 +112,7 @@ class Plan:
             epsilon_ramp_steps=recipes.epsilon_ramp_steps(config, self.total_steps),
             weight_decay=config.weight_decay,
             seed=config.seed,
+            **own,
         )
 
 
