@@ -17,7 +17,12 @@ VERBS = [
 py_library(
     name = "library",
     srcs = glob(["tf_crobust/**/*.py"]),
-    data = glob(["tf_crobust/report/*.html"]),
+    data = glob([
+        "tf_crobust/models/shipped/*.flags",
+        "tf_crobust/models/shipped/*.json",
+        "tf_crobust/models/shipped/*.keras",
+        "tf_crobust/report/*.html",
+    ]),
     imports = ["."],
 )
 
@@ -51,7 +56,7 @@ genrule(
 
 TESTS = {
     area: glob(["tests/%s/test_*.py" % area])
-    for area in ("attacks", "bounds", "data", "defenses", "evaluation", "pipelines", "report", "store", "study", "theory", "training", "tuning")
+    for area in ("attacks", "bounds", "data", "defenses", "evaluation", "models", "pipelines", "report", "runtime", "store", "study", "theory", "training", "tuning")
 }
 
 [py_test(
@@ -63,7 +68,8 @@ TESTS = {
         "-p no:cacheprovider",
     ] + paths,
     data = ["pyproject.toml"] + glob([
-        "benchmarks/models/*",
+        "README.md",
+        "docs/*.md",
         "pipelines/flags/*",
         "tests/store/*.tar.xz",
     ]),

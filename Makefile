@@ -1,7 +1,7 @@
 PYTHON ?= python3
 PYTEST_FLAGS ?= -q -n 2 --dist loadfile
 
-.PHONY: install demo test test-addons test-install lint
+.PHONY: install demo test test-addons test-extras test-install lint docs
 
 install: .venv/installed
 
@@ -14,18 +14,27 @@ test: .venv/installed
 test-addons: .venv-addons/installed
 	.venv-addons/bin/python -m pytest $(PYTEST_FLAGS)
 
+test-extras: .venv-extras/installed
+	.venv-extras/bin/python -m pytest -q tests/models/test_backends.py
+
 test-install: .venv/installed
 	bash .ci/check-install
 
 lint: .venv/installed
-	.venv/bin/pip install -q ruff==0.17.8 mypy==2.5.0
+	.venv/bin/pip install -q ruff==0.17.8 mypy==2.5.0 import-linter==2.18
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+	.venv/bin/lint-imports --no-cache
+
+docs: .venv/installed
+	.venv/bin/pip install -q mkdocs==1.6.1 mkdocstrings==1.0.8 mkdocstrings-python==2.0.12
+	.venv/bin/mkdocs build --strict --quiet
 
 .venv/installed: requirements.txt
 .venv-addons/installed: requirements-addons.txt
-.venv/installed .venv-addons/installed:
+.venv-extras/installed: requirements-extras.txt requirements.txt
+.venv/installed .venv-addons/installed .venv-extras/installed:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q --disable-pip-version-check -r $<
 	$(@D)/bin/pip install -q --disable-pip-version-check --no-deps -e .

@@ -1,40 +1,61 @@
-"""The l-infinity verdict of `standard` beside AutoAttack's, on the TRADES authors' MNIST model."""
+"""`standard` beside AutoAttack on the TRADES authors' MNIST model, as Keras, PyTorch and ONNX."""
 
+import functools
+import tempfile
 import time
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 import tf_crobust as cr
 from benchmarks.published_model import THREAT, load_published, published_parser
 from benchmarks.record import Record
+from benchmarks.torch_small_cnn import SmallCNN
 
 
-def autoattack(weights: str, images: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
-    import torch
-    from pyautoattack import AutoAttack
-
-    from benchmarks.torch_small_cnn import SmallCNN
-
+def as_module(weights: str) -> Any:
     # Channels-last with frozen weights is PyTorch's fastest float32 form on a CPU.
     model = SmallCNN().load_keras_weights(weights).eval().requires_grad_(False)
-    model = model.to(memory_format=torch.channels_last)
+    return model.to(memory_format=torch.channels_last)
+
+
+def as_onnx(weights: str, path: Path) -> Path:
+    module, sample = SmallCNN().load_keras_weights(weights).eval(), (torch.zeros(2, 1, 28, 28),)
+    names = {"input_names": ["images"], "dynamic_axes": {"images": {0: "N"}}}
+    torch.onnx.export(module, sample, path, dynamo=False, **names)
+    return path
+
+
+def autoattack(
+    module: Any, threat: cr.ThreatModel, images: np.ndarray, labels: np.ndarray
+) -> dict[str, Any]:
+    from pyautoattack import AutoAttack
+
     clean = torch.from_numpy(images[:, None] / np.float32(255))
     truth = torch.from_numpy(labels).long()
     start = time.perf_counter()
-    attack = AutoAttack(model, eps=THREAT.epsilon, seed=0)
+    attack = AutoAttack(module, norm=threat.norm.capitalize(), eps=threat.epsilon, seed=0)
     adversarial = attack.run_standard_evaluation(clean, truth, batch_size=125)[0]
     seconds = time.perf_counter() - start
-    robust = (model(adversarial).argmax(1) == truth).numpy()
+    robust = (module(adversarial).argmax(1) == truth).numpy()
     return summary(robust, seconds)
 
 
-def standard(weights: str, images: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
-    model = load_published(weights)
+def standard(
+    model: Any, threat: cr.ThreatModel, images: np.ndarray, labels: np.ndarray
+) -> dict[str, Any]:
     start = time.perf_counter()
-    results = cr.evaluate(model, images, labels, THREAT, threats=["linf"])
+    results = cr.evaluate(model, images, labels, threat, threats=[threat.norm])
     seconds = time.perf_counter() - start
-    return {"passes": results.passes, **summary(results.verdicts["robust_linf"], seconds)}
+    return {
+        **summary(results.verdicts[f"robust_{threat.norm}"], seconds),
+        "wrong_when_clean": " ".join(map(str, np.flatnonzero(~results.verdicts["clean"]))),
+        "passes": results.passes,
+        "search_precision": results.search_precision,
+        "witnesses_hold": bool(cr.verify(results, model, images, labels)),
+    }
 
 
 def summary(robust: np.ndarray, seconds: float) -> dict[str, Any]:
@@ -45,11 +66,24 @@ def summary(robust: np.ndarray, seconds: float) -> dict[str, Any]:
 def main() -> None:
     args = published_parser(__doc__, "against_autoattack.json").parse_args()
     data = np.load(args.mnist)
-    inputs = args.weights, data["x_test"][:500], data["y_test"][:500]
-    record = Record(args.output)
-    theirs = record.measure("autoattack", lambda: autoattack(*inputs))
-    ours = record.measure("standard", lambda: standard(*inputs))
-    print(f"{theirs['seconds'] / ours['seconds']:.1f} times as fast as AutoAttack")
+    inputs = THREAT, data["x_test"][:500], data["y_test"][:500]
+    record, module = Record(args.output), as_module(args.weights)
+    with tempfile.TemporaryDirectory() as scratch:
+        models = {
+            "standard": load_published(args.weights),
+            "pytorch": module,
+            "onnx": as_onnx(args.weights, Path(scratch, "model.onnx")),
+        }
+        ours = {
+            name: record.measure(name, functools.partial(standard, model, *inputs))
+            for name, model in models.items()
+        }
+    theirs = record.measure("autoattack", lambda: autoattack(module, *inputs))
+    for name, found in ours.items():
+        missed = set(theirs["broken"].split()) - set(found["broken"].split())
+        print(
+            f"{name}: {theirs['seconds'] / found['seconds']:.1f} times as fast; misses {missed or 'none'}"
+        )
 
 
 if __name__ == "__main__":

@@ -11,11 +11,12 @@ from matplotlib.figure import Figure
 import tf_crobust as cr
 from benchmarks.plain_halving import plain_halving
 from benchmarks.record import RESULTS, Record
-from tf_crobust.attacks import grid, pgd
-from tf_crobust.attacks.arena import Arena
-from tf_crobust.attacks.engine import Engine
-from tf_crobust.evaluation.classifier import Classifier
-from tf_crobust.evaluation.loading import load
+from tf_crobust.attacks import PGD, grid
+from tf_crobust.attacks.context import Context
+from tf_crobust.attacks.pool import Pool
+from tf_crobust.models.attacked import model_for_attacks
+from tf_crobust.models.classifier import Classifier
+from tf_crobust.models.loading import load
 
 THREAT, COUNT = cr.ThreatModel(0.3), 500
 # For each attack, the option that scales its work and the values tried. The last is the default.
@@ -37,39 +38,43 @@ def by_name(inputs: tuple[Any, ...], attack: str, options: dict[str, Any]) -> di
     return {"accuracy": found.accuracy[attack], "passes": cost(found.passes)}
 
 
-def surveyed(model: str, images: np.ndarray, labels: np.ndarray) -> tuple[Arena, grid.Survey]:
-    """An arena, and the grid's margins for the examples that the grid leaves standing."""
-    engine = Engine(Classifier(load(model), cr.ModelConfig(), images, labels).target(0.3))
-    arena = Arena(engine, images, labels, THREAT)
-    correct = np.flatnonzero(~engine.is_wrong(arena.clean(np.arange(COUNT)), labels))
-    survey = grid.scan(arena, correct, THREAT.grid())
-    return arena, survey.of(correct[~arena.broken[correct]])
+def scanned(model: str, images: np.ndarray, labels: np.ndarray) -> tuple[Context, grid.Scan]:
+    """A context, and the grid's margins for the examples that the grid leaves standing."""
+    pool = Pool(
+        model_for_attacks(Classifier(load(model), cr.ModelConfig(), images, labels), THREAT)
+    )
+    context = Context(pool, images, labels, THREAT, cr.AttackConfig())
+    correct = np.flatnonzero(pool.judge(context.clean(np.arange(COUNT)), labels)[0] < 0)
+    scan = grid.scan(context, correct, THREAT.grid())
+    return context, scan.of(correct[~context.broken[correct]])
 
 
-def halving(arena: Arena, survey: grid.Survey) -> dict[str, Any]:
-    plain_halving(arena, survey)
-    standing = np.count_nonzero(~arena.broken[survey.examples])
-    return {"accuracy": standing / COUNT, "passes": cost(vars(arena.engine.passes))}
+def halving(context: Context, scan: grid.Scan) -> dict[str, Any]:
+    plain_halving(context, scan)
+    standing = np.count_nonzero(~context.broken[scan.examples])
+    return {"accuracy": standing / COUNT, "passes": cost(vars(context.pool.passes))}
 
 
-def pgd_on_the_grid(arena: Arena, survey: grid.Survey, record: Record) -> None:
+def pgd_on_the_grid(context: Context, scan: grid.Scan, record: Record) -> None:
     """Each example's points are taken worst first, and it leaves as soon as one breaks it."""
-    engine = arena.engine
+    pool = context.pool
 
     def leg(last: dict[str, Any], first: int, stop: int) -> dict[str, Any]:
-        standing, before = np.array(last["standing"].split(), int), cost(vars(engine.passes))
+        standing, before = np.array(last["standing"].split(), int), cost(vars(pool.passes))
         for rank in range(first, stop):
-            places = np.argsort(-survey.of(standing).margin, axis=1)[:, rank]
-            pgd.pgd(arena, standing, survey.transforms[places])
-            standing = standing[~arena.broken[standing]]
+            places = np.argsort(-scan.of(standing).margin, axis=1)[:, rank]
+            around = np.zeros((COUNT, 3), np.float32)
+            around[standing] = scan.transforms[places]
+            PGD().search(context, standing, around)
+            standing = standing[~context.broken[standing]]
         return {
             "accuracy": len(standing) / COUNT,
-            "passes": last["passes"] + cost(vars(engine.passes)) - before,
+            "passes": last["passes"] + cost(vars(pool.passes)) - before,
             "standing": " ".join(map(str, standing)),
         }
 
-    standing = " ".join(map(str, survey.examples))
-    last = {"standing": standing, "passes": cost(vars(engine.passes))}
+    standing = " ".join(map(str, scan.examples))
+    last = {"standing": standing, "passes": cost(vars(pool.passes))}
     for first, stop in zip((0, *GRID_POINTS), GRID_POINTS, strict=False):
         last = record.measure(f"pgd_on_grid {stop}", functools.partial(leg, last, first, stop))
 
@@ -100,8 +105,8 @@ def main() -> None:
     data, record = np.load(args.mnist), Record(args.output)
     images, labels = data["x_test"][:COUNT, ..., None], data["y_test"][:COUNT].astype(np.int32)
     inputs = args.model, images, labels
-    record.measure("halving", lambda: halving(*surveyed(*inputs)))
-    pgd_on_the_grid(*surveyed(*inputs), record)
+    record.measure("halving", lambda: halving(*scanned(*inputs)))
+    pgd_on_the_grid(*scanned(*inputs), record)
     for attack, (option, values) in SWEEPS.items():
         for value in values:
             run = functools.partial(by_name, inputs, attack, {option: value})

@@ -12,8 +12,9 @@ import tensorflow as tf
 
 import tf_crobust as cr
 from benchmarks.record import RESULTS, Record
-from tf_crobust import defenses, steps
+from tf_crobust import defenses
 from tf_crobust.defenses.search import Search
+from tf_crobust.runtime import steps
 
 
 class RandomStart(defenses.Joint):

@@ -22,6 +22,7 @@ def without_folders(entries: dict[str, Any]) -> dict[str, Any]:
 
 def copy_record(source: Path, target: Path) -> None:
     record = json.loads(source.read_text(encoding="utf-8"), object_hook=without_folders)
+    record.pop("command", None)
     target.write_text(json.dumps(record, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
 
 

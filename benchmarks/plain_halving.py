@@ -2,32 +2,26 @@
 
 import numpy as np
 
-from tf_crobust.attacks import grid
-from tf_crobust.attacks.arena import Arena, Arrays
-from tf_crobust.attacks.ascent import Step, ascend, cosine
-from tf_crobust.attacks.candidates import Candidates
+from tf_crobust.attacks.ascent import ascend
+from tf_crobust.attacks.context import Context
+from tf_crobust.attacks.grid import Scan
+from tf_crobust.attacks.pool import Arrays
+from tf_crobust.attacks.slots import Start
 
 # Transforms kept per example, the steps that each takes, and the first step on the transform.
 HEATS = ((48, 4, 0.0), (12, 10, 0.05), (3, 25, 0.05), (1, 50, 0.05))
 
 
-def plain_halving(arena: Arena, survey: grid.Survey) -> None:
+def plain_halving(context: Context, scan: Scan) -> None:
     starts = HEATS[0][0]
 
     def work(block: slice) -> Arrays:
-        part = survey.of(survey.examples[block])
+        part = scan.of(scan.examples[block])
         transforms = part.transforms[np.argsort(-part.margin, axis=1)[:, :starts]]
-        noise = arena.uniform(part.examples, [starts, *arena.image_shape], 0)
-        field = Candidates.at(
-            arena,
-            np.repeat(part.examples, starts),
-            transforms.reshape(-1, 3),
-            noise.reshape(-1, *arena.image_shape),
-        )
+        field = context.candidates(part.examples, transforms, Start.RANDOM)
         for kept, steps, move in HEATS:
-            field = field.standing(arena).best(kept)
-            sizes = cosine(1.0, 0.02, steps)
-            ascend(arena, field, [Step(arena.threat.epsilon * s, move=move * s) for s in sizes])
-        return {"margin": field.margin}
+            field = context.standing(field).best(kept)
+            ascend(context, field, steps, move=move)
+        return {}
 
-    arena.in_blocks(survey.examples, work, starts)
+    context.in_blocks(scan.examples, work, starts)

@@ -1,6 +1,7 @@
-"""The paper's l-infinity attacks on the TRADES authors' MNIST model, on all 10,000 test images."""
+"""The l-infinity attacks on the TRADES authors' MNIST model, on all 10,000 test images."""
 
 import argparse
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -35,19 +36,26 @@ def main() -> None:
     def attack(name: str) -> dict[str, Any]:
         folder = Path(args.work_dir, name)
         found = cr.evaluate(
-            model, data["x_test"], data["y_test"], THREAT, [name], output_dir=folder
+            model,
+            data["x_test"],
+            data["y_test"],
+            THREAT,
+            [name],
+            threats=["linf"],
+            output_dir=folder,
         )
         held = cr.verify(folder, model, data["x_test"], data["y_test"])
         return {
-            "accuracy": found.accuracy,
+            "accuracy": found.accuracy | {name: found.robust_accuracy["linf"]},
+            "attack_version": found.attack_version,
             "passes": found.passes,
             "schedule": found.stages[-1].get("schedule"),
             "witnesses_hold": bool(held),
         }
 
     record = Record(args.output)
-    record.measure("pgd", lambda: attack("pgd"))
-    record.measure("aaa", lambda: attack("aaa"))
+    for name in ("standard", "pgd", "aaa"):
+        record.measure(name, functools.partial(attack, name))
 
 
 if __name__ == "__main__":

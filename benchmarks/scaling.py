@@ -25,6 +25,8 @@ def evaluate(flags: list[str], count: int) -> dict[str, Any]:
         "peak_mb": usage.ru_maxrss >> 10,
         "witnesses_mb": witnesses >> 20,
         "passes": found["passes"],
+        "robust_accuracy": found["robust_accuracy"],
+        "search_precision": found["search_precision"],
     }
 
 

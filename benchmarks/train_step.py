@@ -30,7 +30,7 @@ def median_ms(jobs: dict[str, Callable[[], Any]], per_call: int = 1) -> dict[str
 
 
 def our_model(precision: str) -> Any:
-    from tf_crobust.compat import with_precision
+    from tf_crobust.runtime.compat import with_precision
 
     network = with_precision(cr.networks.small_cnn((28, 28, 1), 10), precision)
     model = cr.TradesLinf(network, cr.ThreatModel(0.3), beta=6.0, pgd_steps=10)
@@ -86,8 +86,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=16, help="in each trainer's turn")
     args = parser.parse_args()
     record = Record(args.output)
-    from tf_crobust import hardware
     from tf_crobust.data import open_source
+    from tf_crobust.runtime import hardware
 
     images, labels = open_source(cr.DataConfig("mnist_5k")).read("train", 0, BATCH * args.steps)
     precision = hardware.resolve_precision("auto", hardware.get_strategy())

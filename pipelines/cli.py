@@ -6,7 +6,7 @@ import sys
 from tf_crobust import __version__
 
 VERBS = {
-    "demo": "train two small models and compare them, in a few minutes",
+    "demo": "train, attack and prove small models, in a few minutes",
     "train": "train a defence, or resume its run",
     "export": "write a SavedModel from a run's latest checkpoint",
     "evaluate": "attack or prove a model, and report its robust accuracy",
@@ -19,6 +19,7 @@ VERBS = {
 
 
 def main() -> None:
+    """Hands the command line to its verb."""
     verb = sys.argv[1] if len(sys.argv) > 1 else "--help"
     if verb in VERBS:
         sys.argv[:2] = [f"crobust {verb}"]

@@ -1,5 +1,8 @@
 """Attack a model and report its robust accuracy. The same command resumes a stopped evaluation."""
 
+import dataclasses
+import shlex
+import sys
 from collections.abc import Callable
 
 from tf_crobust import config
@@ -9,17 +12,26 @@ from tf_crobust.threat import THREATS
 from . import shared_flags
 from .program import run_program
 
+_ATTACKS = (*config.STANDARDS, "paper", "none", *config.ATTACK_THREATS)
+
 FLAGS = shared_flags.Flags()
-FLAGS.text("model", None, "A SavedModel, a .keras or .h5 file, or a run's folder.")
+FLAGS.text(
+    "model",
+    None,
+    "A run, a SavedModel, a .keras, .h5 or .onnx file, a shipped model, or module:function.",
+)
 FLAGS.text("output_dir", None, "Where to write the results, the witnesses and the page.")
 shared_flags.define_data(FLAGS)
 shared_flags.define_threat(FLAGS)
 shared_flags.define_devices(FLAGS)
 FLAGS.choice("split", "test", config.SPLITS, "validation is what training held out.")
-FLAGS.integer("num_examples", None, "Take only the first so many.", least=1)
+FLAGS.integer("num_examples", None, "Take only so many examples.", least=1)
+FLAGS.choice("sample", "first", config.SAMPLES, "Take the first ones, or draw them by --seed.")
+FLAGS.text("indices", None, "A file with the places of the examples to take, counting from 0.")
 FLAGS.listing("class_names", None, "The model's classes in order, or a file with one a line.")
 FLAGS.choice("class_order", None, config.CLASS_ORDERS, "How the model sorts numbered folders.")
-FLAGS.listing("attacks", "standard", f"standard, paper, none, {', '.join(config.ATTACK_THREATS)}.")
+FLAGS.listing("attacks", "standard", f"{', '.join(_ATTACKS)}, or module:Class.")
+FLAGS.text("adversarial", None, "An .npz or .npy of another tool's images, to check and count.")
 FLAGS.listing("threats", ",".join(THREATS), "The threats for standard and for proofs.")
 FLAGS.number("effort", 1.0, "Scales the work of every attack but pgd and rt.")
 FLAGS.switch("certify", False, "Also prove examples robust, for a lower bound.")
@@ -33,6 +45,8 @@ FLAGS.number("pgd_step_size", None, "Their size; ε/30 by default.")
 FLAGS.choice("aaa_schedule", "auto", config.AAA_SCHEDULES, "Force one of aaa's two schedules.")
 FLAGS.integer("eot_samples", 8, "Draws of a randomised model to average each gradient over.")
 FLAGS.text("surrogate", None, "Another model, whose gradients the attacks also try.")
+FLAGS.choice("precision", "auto", ("auto", "float32"), "auto lets standard search in bfloat16.")
+FLAGS.integer("pixel_levels", None, "Count only breaks that survive rounding, as to a PNG's 256.")
 FLAGS.integer("batch_size", 128, "Images per pass, over all replicas.")
 FLAGS.integer("seed", 0, "Decides the attacks' random draws.")
 FLAGS.integer("input_range", None, "1 or 255: the value of white that the model expects.")
@@ -46,12 +60,17 @@ FLAGS.text("output_key", None, "Which of several outputs holds the class scores.
 
 
 def prepare() -> Callable[[], None]:
+    """Checks the flags, and returns the work."""
     attacks = config.AttackConfig(**FLAGS.given_for(config.AttackConfig))
     model_config = config.ModelConfig(**FLAGS.given_for(config.ModelConfig))
     data, budgets = FLAGS.given_for(config.DataConfig), shared_flags.given_budgets(FLAGS)
     config.DataConfig(**{"dataset": "", **data})
     FLAGS.require("model")
-    if FLAGS["threats"].present and "standard" not in attacks.attacks and not attacks.certify:
+    if (
+        FLAGS["threats"].present
+        and not set(config.STANDARDS) & set(attacks.attacks)
+        and not attacks.certify
+    ):
         raise UserError("--threats steers only standard: add standard to --attacks, or drop it.")
 
     for name in ("cells", "attack_proved"):
@@ -59,19 +78,24 @@ def prepare() -> Callable[[], None]:
             raise UserError(f"--{name} steers only proofs: add --certify, or drop it.")
 
     def work() -> None:
-        from tf_crobust import evaluation, files, hardware, report
+        from tf_crobust import evaluation, report
+        from tf_crobust.runtime import hardware
+        from tf_crobust.store import files
 
         strategy = hardware.get_strategy(FLAGS.strategy, FLAGS.tpu)
         found = evaluation.evaluate_dataset(
             FLAGS.model,
             data,
             budgets,
-            attacks,
+            _with_given(attacks),
             model_config,
             split=FLAGS.split,
             num_examples=FLAGS.num_examples,
             class_names=FLAGS.class_names,
             class_order=FLAGS.class_order,
+            sample=FLAGS.sample,
+            indices=FLAGS.indices,
+            command=shlex.join(["crobust", "evaluate", *sys.argv[1:]]),
             surrogate=FLAGS.surrogate,
             output_dir=FLAGS.output_dir,
             strategy=strategy,
@@ -85,7 +109,15 @@ def prepare() -> Callable[[], None]:
     return work
 
 
+def _with_given(attacks: config.AttackConfig) -> config.AttackConfig:
+    from tf_crobust.attacks import Given
+
+    given = [Given.from_file(FLAGS.adversarial)] if FLAGS.adversarial else []
+    return dataclasses.replace(attacks, attacks=(*attacks.attacks, *given))
+
+
 def run() -> None:
+    """The program's entry point."""
     run_program(__doc__, FLAGS, prepare)
 
 

@@ -11,6 +11,7 @@ FLAGS.text("output_dir", None, "A new folder, which becomes the SavedModel.")
 
 
 def prepare() -> Callable[[], None]:
+    """Checks the flags, and returns the work."""
     FLAGS.require("run_dir", "output_dir")
 
     def work() -> None:
@@ -23,6 +24,7 @@ def prepare() -> Callable[[], None]:
 
 
 def run() -> None:
+    """The program's entry point."""
     run_program(__doc__, FLAGS, prepare)
 
 

@@ -56,6 +56,7 @@ def run_program(
 
 
 def parse(values: flags.FlagValues, arguments: Sequence[str], bare_flag: str | None = None) -> None:
+    """Reads the arguments, and any flag files among them, into `values`."""
     stray = values(["crobust", *flag_files.expand(arguments)])[1:]
     if stray and bare_flag:
         values[bare_flag].parse(stray)
@@ -90,7 +91,7 @@ def _start_quietly() -> None:
 
 
 def _set_up_devices(given: dict[str, Any]) -> None:
-    from tf_crobust import hardware
+    from tf_crobust.runtime import hardware
 
     hardware.configure(given.get("xla", True), given.get("deterministic", False))
     log = logging.getLogger("tf_crobust")

@@ -16,11 +16,13 @@ FLAGS.text("output_dir", "runs/report", "Where to write the page, the tables and
 
 
 def prepare() -> Callable[[], None]:
+    """Checks the flags, and returns the work."""
     if not FLAGS.results_dir:
         raise UserError("Name the results to compare: crobust report FOLDER [FOLDER ...]")
 
     def work() -> None:
-        from tf_crobust import files, report
+        from tf_crobust import report
+        from tf_crobust.store import files
 
         print(report.compare(FLAGS.results_dir, FLAGS.output_dir))
         print(f"\nThe report is {files.join(FLAGS.output_dir, report.PAGE)}")
@@ -29,6 +31,7 @@ def prepare() -> Callable[[], None]:
 
 
 def run() -> None:
+    """The program's entry point."""
     run_program(__doc__, FLAGS, prepare, bare_flag="results_dir")
 
 

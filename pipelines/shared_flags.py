@@ -9,7 +9,7 @@ from absl import flags
 
 from tf_crobust import config
 from tf_crobust.errors import UserError
-from tf_crobust.threat import ThreatModel, resolve_threat
+from tf_crobust.threat import NORMS, ThreatModel, resolve_threat
 
 
 class _Fraction(flags.ArgumentParser):
@@ -53,42 +53,53 @@ class Flags(flags.FlagValues):
     """One verb's flags. Each verb has its own set, as several give one name different meanings."""
 
     def text(self, name: str, default: str | None, meaning: str) -> None:
+        """A name or a path."""
         self._define(_Path(), name, default, meaning)
 
     def texts(self, name: str, meaning: str) -> None:
+        """A name or a path that may be given several times."""
         flags.DEFINE_multi(
             _Path(), flags.ArgumentSerializer(), name, None, meaning, self, "crobust"
         )
 
     def integers(self, name: str, meaning: str) -> None:
+        """Whole numbers with commas between."""
         self._define(_Integers(), name, None, meaning)
 
     def number(self, name: str, default: float | None, meaning: str) -> None:
+        """A number, or a fraction such as 8/255."""
         self._define(_Fraction(), name, default, meaning)
 
     def numbers(self, name: str, meaning: str) -> None:
+        """Such numbers with commas between."""
         self._define(_Fractions(), name, None, meaning)
 
     def size(self, name: str, meaning: str) -> None:
+        """An image's side, or its height and width."""
         self._define(_ImageSize(), name, None, meaning)
 
     def integer(
         self, name: str, default: int | None, meaning: str, least: int | None = None
     ) -> None:
+        """A whole number."""
         flags.DEFINE_integer(name, default, meaning, least, flag_values=self, module_name="crobust")
 
     def switch(self, name: str, default: bool | None, meaning: str) -> None:
+        """On with --NAME, and off with --noNAME."""
         flags.DEFINE_boolean(name, default, meaning, flag_values=self, module_name="crobust")
 
     def choice(
         self, name: str, default: str | None, choices: tuple[str, ...], meaning: str
     ) -> None:
+        """One of a few words."""
         flags.DEFINE_enum(name, default, choices, meaning, flag_values=self, module_name="crobust")
 
     def listing(self, name: str, default: str | None, meaning: str) -> None:
+        """Words with commas between."""
         flags.DEFINE_list(name, default, meaning, flag_values=self, module_name="crobust")
 
     def require(self, *names: str) -> None:
+        """Refuses to go on without these flags."""
         for name in names:
             if self[name].value is None:
                 raise UserError(f"--{name} is required: {self[name].help}")
@@ -103,21 +114,27 @@ class Flags(flags.FlagValues):
 
 
 def define_data(values: Flags) -> None:
+    """The flags of a `DataConfig`."""
     values.text("dataset", None, "A TFDS name, mnist_5k, .npz or .npy files, or an image folder.")
     values.text("data_dir", None, "Where TFDS keeps its data sets.")
     values.text("manual_dir", None, "Files that TFDS uses in place of downloads.")
     values.size("image_size", "Resize image files and TFDS images to SIDE or HEIGHTxWIDTH.")
+    values.integer("resize", None, "Resize the shorter side of each image to this, before --crop.")
+    values.integer("crop", None, "Cut a square of this side from the centre of each image.")
     values.integer("channels", None, "Convert image files and TFDS images to 1 or 3 channels.")
 
 
 def define_threat(values: Flags) -> None:
+    """The flags of a `ThreatModel`."""
     values.number("epsilon", None, "The noise budget on a scale of 0 to 1, such as 0.3 or 8/255.")
+    values.choice("norm", None, tuple(NORMS), "How noise is measured; linf unless the run says.")
     values.number("max_rotation", None, "Degrees either way; 30 unless the model's run says.")
     values.number("max_translation", None, "Pixels along each axis; 3 unless the model's run says.")
     values.number("fill", None, "What a warp reads outside the image: 0 (black) to 1 (white).")
 
 
 def define_devices(values: Flags) -> None:
+    """The flags that say where and how the work runs."""
     values.choice("strategy", "auto", config.STRATEGIES, "How to spread the work over devices.")
     values.text("tpu", None, "The name or address of a remote TPU.")
     values.switch("xla", True, "Compile steps with XLA on a GPU; --noxla if it lacks an op.")
@@ -125,11 +142,12 @@ def define_devices(values: Flags) -> None:
 
 
 def define_training(values: Flags) -> None:
+    """All the flags of a training run but β."""
     define_data(values)
     define_threat(values)
     define_devices(values)
     values.text("output_dir", None, "The folder to write to. The same command resumes there.")
-    values.choice("defense", "all", config.DEFENSES, "What to train against.")
+    values.text("defense", "all", f"{', '.join(config.DEFENSES)}, or module:Class.")
     values.choice("recipe", "fast", config.RECIPES, "The source of every setting left unset.")
     values.text(
         "network",
@@ -155,10 +173,11 @@ def define_training(values: Flags) -> None:
 
 
 def data_config(values: Flags) -> config.DataConfig:
+    """The data that the flags name."""
     return config.DataConfig(**values.given_for(config.DataConfig))
 
 
-def given_budgets(values: Flags) -> dict[str, float]:
+def given_budgets(values: Flags) -> dict[str, Any]:
     """The threat flags that were set, already checked."""
     budgets = values.given_for(ThreatModel)
     ThreatModel(**{"epsilon": 0, **budgets})
@@ -166,6 +185,7 @@ def given_budgets(values: Flags) -> dict[str, float]:
 
 
 def train_config(values: Flags) -> config.TrainConfig:
+    """The run that the flags describe."""
     values.require("dataset")
     threat = resolve_threat(given_budgets(values), values.dataset)
     settings = config.TrainConfig(

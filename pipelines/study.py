@@ -30,13 +30,16 @@ FLAGS.integer(
 
 
 def prepare() -> Callable[[], None]:
+    """Checks the flags, and returns the work."""
     grid = StudyConfig(**FLAGS.given_for(StudyConfig))
     settings = shared_flags.train_config(FLAGS)
     if FLAGS.seeds is None:
         grid = dataclasses.replace(grid, seeds=(FLAGS.seed,))
 
     def work() -> None:
-        from tf_crobust import files, hardware, report, study
+        from tf_crobust import report, study
+        from tf_crobust.runtime import hardware
+        from tf_crobust.store import files
 
         strategy = hardware.get_strategy(FLAGS.strategy, FLAGS.tpu)
         if FLAGS.dry_run:
@@ -50,6 +53,7 @@ def prepare() -> Callable[[], None]:
 
 
 def run() -> None:
+    """The program's entry point."""
     run_program(__doc__, FLAGS, prepare)
 
 

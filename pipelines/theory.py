@@ -20,6 +20,7 @@ FLAGS.integer("seed", 0, "Decides the examples.")
 
 
 def prepare() -> Callable[[], None]:
+    """Checks the flags, and returns the work."""
     config = TheoryConfig(**FLAGS.given_for(TheoryConfig))
 
     def work() -> None:
@@ -32,6 +33,7 @@ def prepare() -> Callable[[], None]:
 
 
 def run() -> None:
+    """The program's entry point."""
     run_program(__doc__, FLAGS, prepare)
 
 

@@ -11,10 +11,12 @@ FLAGS.number("beta", 6.0, "The weight of robustness against clean accuracy, in T
 
 
 def prepare() -> Callable[[], None]:
+    """Checks the flags, and returns the work."""
     config = shared_flags.train_config(FLAGS)
 
     def work() -> None:
-        from tf_crobust import hardware, training
+        from tf_crobust import training
+        from tf_crobust.runtime import hardware
 
         strategy = hardware.get_strategy(FLAGS.strategy, FLAGS.tpu)
         training.train(config, FLAGS.output_dir, strategy, FLAGS.checkpoint_seconds)
@@ -24,6 +26,7 @@ def prepare() -> Callable[[], None]:
 
 
 def run() -> None:
+    """The program's entry point."""
     run_program(__doc__, FLAGS, prepare)
 
 

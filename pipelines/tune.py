@@ -13,7 +13,9 @@ FLAGS = shared_flags.Flags()
 shared_flags.define_training(FLAGS)
 FLAGS.choice("tuner", _DEFAULT.tuner, config.TUNERS, "Which of keras-tuner's searches to run.")
 FLAGS.integer("max_trials", _DEFAULT.max_trials, "The most trials; a grid has this many points.")
-FLAGS.choice("objective", _DEFAULT.objective, THREATS, "The threat that trials are scored under.")
+FLAGS.choice(
+    "objective", _DEFAULT.objective, (*THREATS, "l2"), "The threat that trials are scored under."
+)
 FLAGS.number("min_beta", _DEFAULT.min_beta, "The low end of the search, on a log scale.")
 FLAGS.number("max_beta", _DEFAULT.max_beta, "The high end.")
 FLAGS.switch("tune_learning_rate", False, "Also search from a quarter to 4 times the rate.")
@@ -24,11 +26,13 @@ FLAGS.integer("worker_timeout", 120, "Silent seconds before a worker is taken fo
 
 
 def prepare() -> Callable[[], None]:
+    """Checks the flags, and returns the work."""
     search = config.TuneConfig(**FLAGS.given_for(config.TuneConfig))
     settings = shared_flags.train_config(FLAGS)
 
     def work() -> None:
-        from tf_crobust import hardware, report, tuning
+        from tf_crobust import report, tuning
+        from tf_crobust.runtime import hardware
 
         strategy = hardware.get_strategy(FLAGS.strategy, FLAGS.tpu)
         winner = tuning.tune(
@@ -48,6 +52,7 @@ def prepare() -> Callable[[], None]:
 
 
 def run() -> None:
+    """The program's entry point."""
     run_program(__doc__, FLAGS, prepare)
 
 

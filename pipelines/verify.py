@@ -9,11 +9,14 @@ from .program import run_program
 
 FLAGS = shared_flags.Flags()
 FLAGS.text("results_dir", None, "The --output_dir of an evaluation.")
-FLAGS.text("model", None, "Where the model is, if it has moved.")
+FLAGS.text(
+    "model", None, "Where the model is, if it has moved, or the module:function that builds it."
+)
 FLAGS.text("dataset", None, "Where the data set is, if it has moved.")
 
 
 def prepare() -> Callable[[], None]:
+    """Checks the flags, and returns the work."""
     FLAGS.require("results_dir")
 
     def work() -> None:
@@ -34,6 +37,7 @@ def prepare() -> Callable[[], None]:
 
 
 def run() -> None:
+    """The program's entry point."""
     run_program(__doc__, FLAGS, prepare)
 
 

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import special, stats
 
-from tf_crobust import losses, steps
+from tf_crobust import losses
+from tf_crobust.runtime import steps
 
 
 @given(st.integers(0, 999), st.integers(2, 12), st.sampled_from([0.1, 3, 20]))

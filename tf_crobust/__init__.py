@@ -13,13 +13,18 @@ cr.evaluate("run/saved_model", images, labels, threat).robust_accuracy
 import importlib
 import os
 import platform
+import sys
 from typing import Any
 
-__version__ = "0.1.0"
+from tf_crobust import moved
+
+__version__ = "0.2.0"
 
 # TensorFlow leaves oneDNN off on older x86 CPUs, where it is still half as fast again for us.
 if platform.machine() in ("x86_64", "AMD64"):
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+
+sys.meta_path.append(moved.MovedModules())
 
 # Loaded on first use, so that `--help` and flag errors need not wait for TensorFlow.
 _HOMES = {
@@ -32,6 +37,8 @@ _HOMES = {
     "TuneConfig": "config",
     "StudyConfig": "config",
     "TheoryConfig": "config",
+    "Attack": "attacks",
+    "Defense": "defenses",
     "Natural": "defenses",
     "TradesLinf": "defenses",
     "TradesRT": "defenses",
@@ -53,13 +60,13 @@ _HOMES = {
     "measure_stability": "evaluation",
     "compare": "report",
 }
-_SUBMODULES = ("networks", "data", "warp", "losses", "theory")
+_SUBMODULES = ("attacks", "models", "networks", "data", "warp", "losses", "theory")
 
 __all__ = [*_HOMES, *_SUBMODULES]
 
 
 def __getattr__(name: str) -> Any:
-    if name in _SUBMODULES:
+    if name in _SUBMODULES or name in moved.NEW_NAMES:
         return importlib.import_module(f"{__name__}.{name}")
     if name in _HOMES:
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -3,23 +3,26 @@
 import dataclasses
 import math
 import re
+from typing import Any
 
 import numpy as np
 
+from tf_crobust import user_code
 from tf_crobust.errors import UserError, check_choice, check_range
-from tf_crobust.threat import THREATS, ThreatModel
+from tf_crobust.threat import NORMS, THREATS, ThreatModel
 
 DEFENSES = ("natural", "linf", "rt", "union", "composition", "all", "joint", "certified")
 PAPER_DEFENSES = DEFENSES[:6]
 WITHOUT_BETA = ("natural", "joint")
 NETWORKS = ("small_cnn", "strided_cnn", "centring_cnn", "interval_cnn", "compact_resnet")
 WIDE_RESNET = re.compile(r"wrn[-_](\d+)[-_](\d+)", re.IGNORECASE)
-FACTORY = re.compile(r"[\w.]+:\w+")
+FACTORY = user_code.NAME
 RECIPES = ("fast", "paper")
 PRECISIONS = ("auto", "float32", "bfloat16", "float16")
 STRATEGIES = ("auto", "mirrored", "multi_worker", "tpu")
 TUNERS = ("random", "grid", "bayesian", "hyperband")
 AAA_SCHEDULES = ("auto", "first", "second")
+SAMPLES = ("first", "random")
 SPLITS = ("test", "validation")
 CHANNEL_ORDERS = ("rgb", "bgr")
 CLASS_ORDERS = ("numeric", "text")
@@ -36,10 +39,12 @@ ROW_SETTINGS = ("defense", "beta", "seed")
 GRID_SETTINGS = ("defenses", "betas", "seeds", "shard")
 
 # It rises whenever `standard` or one of its attacks changes; see docs/evaluation.md.
-ATTACK_VERSION = 3
+ATTACK_VERSION = 4
+STANDARDS = ("standard", "standard_v3")
 PAPER_ATTACKS = ("aaa", "pgd", "rt", "aaa_union_rt", "pgd_union_rt", "aaa_comp_rt", "pgd_comp_rt")
 STUDY_ATTACKS = (*PAPER_ATTACKS, "pgd_comp_rt_kl", "joint")
-# The threat that each attack stays within.
+# The threat that each named attack stays within. Flags are checked against it before TensorFlow
+# loads; `attacks/registry.py` has the attacks themselves.
 ATTACK_THREATS = {
     **dict.fromkeys(("pgd", "aaa", "apgd", "square"), "linf"),
     **dict.fromkeys(("rt", "rt_refined"), "rt"),
@@ -48,6 +53,16 @@ ATTACK_THREATS = {
         ("pgd_comp_rt", "aaa_comp_rt", "pgd_comp_rt_kl", "aaa_comp_rt_kl", "joint"), "composition"
     ),
 }
+
+
+def largest_step(threat: ThreatModel | None) -> float:
+    """The largest step of PGD that makes sense: across all pixel values, or across the ball."""
+    return 2 * max(0.5, threat.epsilon) if threat and threat.norm != "linf" else 1
+
+
+def _check_name(setting: str, name: str, ours: tuple[str, ...]) -> None:
+    if not (isinstance(name, str) and user_code.NAME.fullmatch(name)):
+        check_choice(setting, name, (*ours, "or module:Class"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +75,8 @@ class DataConfig:
         manual_dir: files that TFDS uses in place of downloads.
         image_size: (height, width) to resize to.
         channels: 1 or 3, to convert images to.
+        resize: the length that each image's shorter side is resized to, with its shape kept.
+        crop: the side of the square that is then cut from the centre.
     """
 
     dataset: str
@@ -67,6 +84,8 @@ class DataConfig:
     manual_dir: str | None = None
     image_size: tuple[int, int] | None = None
     channels: int | None = None
+    resize: int | None = None
+    crop: int | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dataset", str(self.dataset))
@@ -74,6 +93,17 @@ class DataConfig:
             check_range("image_size", side, 1, MAX_IMAGE_SIDE)
         if self.channels not in (None, 1, 3):
             raise UserError(f"channels must be 1 or 3; got {self.channels}.")
+        check_range("crop", self.crop, 1, MAX_IMAGE_SIDE)
+        check_range("resize", self.resize, self.crop or 1, 4 * MAX_IMAGE_SIDE)
+        if self.resize and not self.crop:
+            raise UserError("--resize keeps each image's shape, so it needs --crop as well.")
+        if self.crop and self.image_size:
+            raise UserError("Give --image_size, which stretches, or --crop, but not both.")
+
+    @property
+    def final_size(self) -> tuple[int, int] | None:
+        """The (height, width) that images are brought to, if any."""
+        return (self.crop, self.crop) if self.crop else self.image_size
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,7 +133,7 @@ class TrainConfig:
     cell: float | None = None
 
     def __post_init__(self) -> None:
-        check_choice("defense", self.defense, DEFENSES)
+        _check_name("defense", self.defense, DEFENSES)
         check_range("cell", self.cell, 0, 1)
         check_choice("recipe", self.recipe, RECIPES)
         check_choice("precision", self.precision, PRECISIONS)
@@ -112,7 +142,7 @@ class TrainConfig:
             check_range(name, getattr(self, name), 1)
         for name in ("beta", "learning_rate", "weight_decay", "validation_examples"):
             check_range(name, getattr(self, name), 0)
-        check_range("pgd_step_size", self.pgd_step_size, 0, 1)
+        check_range("pgd_step_size", self.pgd_step_size, 0, largest_step(self.threat))
         check_range("seed", self.seed, 0, MAX_SEED)
         network = self.network
         if network and not (
@@ -153,6 +183,7 @@ class ModelConfig:
 
     @property
     def states_scale(self) -> bool:
+        """Whether the user has said what scale of pixels the model takes."""
         return bool(self.input_range or self.input_mean or self.input_std)
 
     def __post_init__(self) -> None:
@@ -169,9 +200,23 @@ class ModelConfig:
 
 @dataclasses.dataclass(frozen=True)
 class AttackConfig:
-    """Which attacks and proofs run, and how hard; see docs/evaluation.md and docs/proofs.md."""
+    """Which attacks and proofs run, and how hard; see docs/evaluation.md and docs/proofs.md.
 
-    attacks: tuple[str, ...] = ("standard",)
+    Args:
+        attacks: names, `module:Class` for an attack of your own, or `Attack` objects.
+        threats: those that `standard` and the proofs are for.
+        effort: scales the work of every attack but `pgd` and `rt`.
+        eot_samples: draws of a randomised model to average each gradient over.
+        curves: `epsilon`, `rotation` or both, for the accuracy at smaller budgets.
+        batch_size: the most images in one pass, over all replicas.
+        certify: also prove examples robust, within `cells` cells each.
+        attack_proved: attack the proved examples too, as a check on the proofs.
+        precision: `auto` lets `standard` search in bfloat16 where that is quicker, and `float32`
+            forbids it. Breaks are always confirmed in float32.
+        pixel_levels: count only breaks that survive rounding to so many levels, such as 256.
+    """
+
+    attacks: tuple[Any, ...] = ("standard",)
     threats: tuple[str, ...] = THREATS
     effort: float = 1.0
     pgd_steps: int = 40
@@ -184,23 +229,32 @@ class AttackConfig:
     certify: bool = False
     cells: int = 200_000
     attack_proved: bool = False
+    precision: str = "auto"
+    pixel_levels: int | None = None
 
     def __post_init__(self) -> None:
         for field, choices in (
-            ("attacks", ("standard", "paper", "none", *ATTACK_THREATS)),
-            ("threats", THREATS),
+            ("attacks", (*STANDARDS, "paper", "none", *ATTACK_THREATS)),
+            ("threats", (*NORMS, *THREATS[1:])),
             ("curves", ("epsilon", "rotation")),
         ):
             given = getattr(self, field)
-            names = [given] if isinstance(given, str) else list(given)
-            if not names and field != "curves":
+            items = [given] if isinstance(given, str) or hasattr(given, "run") else list(given)
+            if not items and field != "curves":
                 raise UserError(f"{field} is empty: name at least one of {', '.join(choices)}.")
-            for name in names:
-                check_choice(field, name, choices)
-            spelt_out = [
-                n for name in names for n in (PAPER_ATTACKS if name == "paper" else [name])
-            ]
-            object.__setattr__(self, field, tuple(dict.fromkeys(spelt_out)))
+            spelt_out: list[Any] = []
+            for item in items:
+                if field != "attacks":
+                    check_choice(field, item, choices)
+                elif not hasattr(item, "run"):
+                    _check_name(field, item, choices)
+                for each in PAPER_ATTACKS if item == "paper" else [item]:
+                    spelt_out += [] if each in spelt_out else [each]
+            object.__setattr__(self, field, tuple(spelt_out))
+        if all(name in self.attacks for name in STANDARDS):
+            raise UserError(f"Run {' and '.join(STANDARDS)} in separate evaluations.")
+        check_choice("precision", self.precision, ("auto", "float32"))
+        check_range("pixel_levels", self.pixel_levels, 2, 65_536)
         check_choice("aaa_schedule", self.aaa_schedule, AAA_SCHEDULES)
         check_range("effort", self.effort, 0.01, 100)
         check_range("cells", self.cells, 1, MAX_CELLS)
@@ -227,7 +281,7 @@ class TuneConfig:
 
     def __post_init__(self) -> None:
         check_choice("tuner", self.tuner, TUNERS)
-        check_choice("objective", self.objective, THREATS)
+        check_choice("objective", self.objective, (*NORMS, *THREATS[1:]))
         check_range("max_trials", self.max_trials, 1, 1000)
         check_range("min_beta", self.min_beta, 1e-3)
         check_range("max_beta", self.max_beta, self.min_beta)
@@ -268,6 +322,7 @@ class StudyConfig:
             raise UserError(f"Shard {self.shard} is empty: there are {len(self.points())} rows.")
 
     def attack_config(self) -> AttackConfig:
+        """The attacks that every row meets."""
         return AttackConfig(
             STUDY_ATTACKS,
             effort=self.effort,
@@ -280,7 +335,10 @@ class StudyConfig:
         pairs: dict[tuple[str, float], None] = {}
         for item in self.defenses:
             defense, colon, only = (part.strip() for part in item.partition(":"))
-            check_choice("defenses", defense, DEFENSES)
+            if only.partition(":")[0].isidentifier() and defense not in DEFENSES:
+                own, colon, only = only.partition(":")
+                defense = f"{defense}:{own}"
+            _check_name("defenses", defense, DEFENSES)
             if colon and not re.fullmatch(r"\d+\.?\d*|\.\d+", only):
                 raise UserError(f"defenses takes NAME or NAME:BETA, such as all:6; got {item!r}.")
             for beta in [float(only)] if colon else self.betas:
@@ -292,6 +350,7 @@ class StudyConfig:
         return [(*pair, seed) for seed in seeds for pair in pairs]
 
     def points_of_shard(self) -> list[tuple[str, float, int]]:
+        """Those of `points` that this shard works on."""
         parts = re.fullmatch(r"(\d+)/(\d+)", self.shard)
         if not parts or not 1 <= int(parts[1]) <= int(parts[2]):
             raise UserError(f"shard is I/N with I from 1 to N, such as 1/4; got {self.shard!r}.")

@@ -14,6 +14,7 @@ class DivergedError(UserError):
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    """Refuses a value that is not among the choices."""
     if value not in choices:
         raise UserError(f"{name} must be one of {', '.join(choices)}; got {value!r}.")
 

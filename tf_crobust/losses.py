@@ -12,6 +12,7 @@ def kl_divergence(reference: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
 
 
 def cross_entropy(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+    """Minus the logarithm of the true class's probability."""
     return -_pick(tf.nn.log_softmax(logits), labels)
 
 
@@ -33,7 +34,13 @@ def margin(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
     return tf.where(tf.reduce_all(tf.math.is_finite(logits), axis=-1), gap, float("inf"))
 
 
+def rival(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+    """The wrong class of highest logit."""
+    return tf.argmax(_wrong(logits, labels), axis=-1, output_type=tf.int32)
+
+
 def targeted_margin(logits: tf.Tensor, labels: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+    """The target's logit less the true one."""
     return _pick(logits, targets) - _pick(logits, labels)
 
 

@@ -25,6 +25,11 @@ def warp(images: tf.Tensor, transforms: tf.Tensor, fill: float = 0.0) -> tf.Tens
     return warp_many(images, transforms[:, None], fill)[:, 0]
 
 
+def warp_in_range(images: tf.Tensor, transforms: tf.Tensor, fill: float) -> tf.Tensor:
+    """`warp`, clipped to [0, 1]: rounding can leave a blend of pixels a hair outside."""
+    return tf.clip_by_value(warp(images, transforms, fill), 0.0, 1.0)
+
+
 def warp_many(images: tf.Tensor, transforms: tf.Tensor, fill: float = 0.0) -> tf.Tensor:
     """K warps of each image, for transforms [N, K, 3], without K copies of it: [N, K, H, W, C]."""
     images = tf.cast(images, tf.float32)

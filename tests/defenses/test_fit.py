@@ -9,8 +9,9 @@ import tensorflow as tf
 import tf_crobust as cr
 from tests import support, tiny_networks
 from tests.support import SHAPE, THREAT
-from tf_crobust import compat, defenses
+from tf_crobust import defenses
 from tf_crobust.defenses.search import Batch
+from tf_crobust.runtime import compat
 
 
 def compiled(kind=cr.TradesAll, network=None, **options):

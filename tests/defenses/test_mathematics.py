@@ -9,9 +9,10 @@ from scipy import optimize, special
 import tf_crobust as cr
 from tests import tiny_networks
 from tests.support import scipy_warp
-from tf_crobust import defenses, hardware
+from tf_crobust import defenses
 from tf_crobust.config import PAPER_DEFENSES
 from tf_crobust.defenses.search import Batch, Search
+from tf_crobust.runtime import hardware
 
 SHAPE, COUNT, BETA, DECAY, STEPS, SIZE = (4, 3, 1), 8, 2.5, 0.01, 3, 0.04
 JITTER = 0.9

@@ -6,7 +6,7 @@ import pytest
 
 import tf_crobust as cr
 from tests import support
-from tf_crobust.attacks.engine import Engine
+from tf_crobust.attacks.pool import Pool
 
 CONFIG = cr.AttackConfig(["pgd", "rt", "standard"], effort=0.05, curves=["epsilon"])
 
@@ -33,6 +33,7 @@ def test_the_files_are_as_documented(results_dir):
         "max_rotation": 12,
         "max_translation": 0.5,
         "fill": 0,
+        "norm": "linf",
     }
     found = np.load(results_dir / "witnesses" / "pgd.npz")
     count = round(40 * (record["accuracy"]["clean"] - record["accuracy"]["pgd"]))
@@ -46,17 +47,17 @@ def test_the_files_are_as_documented(results_dir):
 def test_an_interrupted_evaluation_resumes_to_the_same_results(
     finished_run, results_dir, tmp_path, monkeypatch
 ):
-    calls, slope = [], Engine.slope
+    calls, count = [], Pool._count
     limit = [None]
 
     def counted(*args):
         calls.append(1)
         if len(calls) == limit[0]:
             raise KeyboardInterrupt
-        return slope(*args)
+        return count(*args)
 
-    monkeypatch.setattr(Engine, "slope", counted)
-    limit[0] = 300
+    monkeypatch.setattr(Pool, "_count", counted)
+    limit[0] = 60
     with pytest.raises(KeyboardInterrupt):
         cr.evaluate_dataset(finished_run, config=CONFIG, output_dir=tmp_path)
     with pytest.raises(cr.UserError, match="its epsilon is 0.04, not 0.1"):
@@ -68,7 +69,7 @@ def test_an_interrupted_evaluation_resumes_to_the_same_results(
     with_resuming, limit[0] = len(calls), None
     calls.clear()
     cr.evaluate_dataset(finished_run, config=CONFIG)
-    assert with_resuming < len(calls) + 100
+    assert with_resuming < len(calls) + 30
     assert resumed.passes == whole.passes
     np.testing.assert_equal(resumed.verdicts, whole.verdicts)
     np.testing.assert_equal(resumed.witnesses, whole.witnesses)

@@ -4,7 +4,7 @@ import tensorflow as tf
 
 import tf_crobust as cr
 from tests import support
-from tf_crobust.stability import Stability
+from tf_crobust.results.stability import Stability
 
 THREAT = cr.ThreatModel(0.02, 20, 0)
 

@@ -53,7 +53,11 @@ def test_every_break_has_a_witness_that_holds(everything):
 
 
 def test_curves_fall_from_clean_accuracy_to_the_verdict(everything):
-    for curve, threat, full in [("epsilon", "linf", 0.04), ("rotation", "rt", 12)]:
+    for curve, threat, full in [
+        ("epsilon", "linf", 0.04),
+        ("epsilon_composition", "composition", 0.04),
+        ("rotation", "rt", 12),
+    ]:
         points = everything.curves[curve]
         assert points["budget"] == pytest.approx(np.linspace(0, full, 5))
         assert points["accuracy"] == sorted(points["accuracy"], reverse=True)
@@ -78,7 +82,7 @@ def test_more_attacks_never_raise_a_figure(everything):
     assert list(alone.accuracy) == ["clean"]
     for threat in alone.robust_accuracy:
         assert (everything.verdicts[f"robust_{threat}"] <= alone.verdicts[f"robust_{threat}"]).all()
-    [joint] = [stage for stage in alone.stages if stage["name"] == "joint"]
+    [joint] = [stage for stage in alone.stages if stage["name"] == "joint_restarts"]
     assert joint["attacked"] <= alone.verdicts["robust_union"].sum() + 1
 
 
@@ -87,7 +91,7 @@ def test_a_union_costs_nothing_more_than_its_parts():
     union = support.evaluate(attacks=["pgd", "rt", "pgd_union_rt"])
     assert union.stages[-1]["name"] == parts.stages[-1]["name"]
     assert union.passes["gradient"] == parts.passes["gradient"]
-    assert union.passes["forward"] - parts.passes["forward"] == 8  # The page's examples.
+    assert union.passes["forward"] - parts.passes["forward"] == 16  # The page's examples.
 
 
 @pytest.mark.parametrize(
@@ -111,3 +115,42 @@ def test_no_survivor_and_no_budget():
     assert set(none.accuracy.values()) == set(none.robust_accuracy.values()) == {0}
     free = support.evaluate(attacks=["paper", "standard"], threat=cr.ThreatModel(0, 0, 0))
     assert {*free.accuracy.values(), *free.robust_accuracy.values()} == {free.accuracy["clean"]}
+
+
+def test_the_details_are_what_the_model_says_of_each_witness(everything):
+    table, (images, labels) = everything.to_dataframe(), support.digits()
+    np.testing.assert_array_equal(
+        table.clean_predicted, support.digit_logits(images / 255).argmax(1)
+    )
+    for threat in everything.searched:
+        robust = table[f"robust_{threat}"]
+        assert ((table[f"{threat}_margin"] < 0) == robust).all()
+        assert ((table[f"{threat}_stage"] == "") == robust).all()
+        assert ((table[f"{threat}_predicted"] == labels) == robust).all()
+        assert (table[f"{threat}_margin"] >= table.clean_margin)[robust].all()
+    found = everything.witnesses["pgd"]
+    rows = (table.linf_stage[found.example] == "pgd").to_numpy()
+    margins = cr.losses.margin(support.digit_logits(found.image), labels[found.example]).numpy()
+    np.testing.assert_allclose(table.linf_margin[found.example][rows], margins[rows], atol=1e-4)
+
+
+def test_results_show_themselves_in_python_and_save_their_page(everything, tmp_path):
+    figure = f"{everything.robust_accuracy['composition']:.1%}"
+    assert len(repr(everything)) < 120
+    assert figure in repr(everything)
+    assert figure in everything._repr_html_()
+    assert "5% of their usual effort" in everything._repr_html_()
+    widths = [bar.get_width() for bar in everything.plot().axes[0].patches]
+    assert widths == [everything.accuracy["clean"], *everything.searched.values()]
+    everything.save(tmp_path)
+    assert "turns and shifts the image" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    np.testing.assert_equal(cr.Results.load(tmp_path).details, everything.details)
+
+
+def test_the_earlier_standard_is_there_by_name_and_is_no_stronger():
+    old, new = (
+        support.evaluate(attacks=[name], effort=0.2) for name in ("standard_v3", "standard")
+    )
+    assert {"aaa", "square_brief", "joint_from_grey"} <= {stage["name"] for stage in old.stages}
+    assert all(new.robust_accuracy[name] <= figure for name, figure in old.robust_accuracy.items())
+    assert cr.verify(old, support.digit_logits, *support.digits())

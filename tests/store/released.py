@@ -1,6 +1,6 @@
 """The jobs whose folders `released-0.1.0.tar.xz` holds, as that release wrote them.
 
-To keep the folders of another release, run this file with that release first on the path.
+To keep the folders of another release, run this file as it is in that release.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ from unittest import mock
 
 import tf_crobust as cr
 from tests import support
-from tf_crobust.attacks.engine import Engine
+from tf_crobust.attacks.pool import Pool
 from tf_crobust.training.plan import make_plan
 from tf_crobust.training.run import run_plan
 from tf_crobust.tuning.hypermodel import BetaHyperModel
@@ -50,7 +50,7 @@ def write_all():
     run_plan(plan, plan.build_model(), "stopped_run", stop_epoch=1)
     evaluate("run", "results")
     evaluate("run/model.keras", "keras_results")
-    with stopped_at(Engine, "slope", 100):
+    with stopped_at(Pool, "_count", 20):
         evaluate("run", "stopped_results")
     cr.tune(RUN, SEARCH, "search")
     with stopped_at(BetaHyperModel, "build", 2):

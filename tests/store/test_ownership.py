@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 
 import tf_crobust as cr
 from tests import support
-from tf_crobust import demo, files, saving
+from tf_crobust.store import files, saving
 from tf_crobust.store.ownership import OwnedFolder
+from tf_crobust.study import demo
 from tf_crobust.training.plan import make_plan
 from tf_crobust.training.run import run_plan
 

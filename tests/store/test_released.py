@@ -12,7 +12,8 @@ import pytest
 import tf_crobust as cr
 from tests import support
 from tests.store import released
-from tf_crobust import compat, config
+from tf_crobust import config
+from tf_crobust.runtime import compat
 from tf_crobust.store import jobs
 
 needs_keras_3 = pytest.mark.skipif(not compat.KERAS_3, reason="They were written under Keras 3")
@@ -35,6 +36,7 @@ def test_results_open_whole_and_verify(folder):
     stored, found = json.loads(Path(folder, "results.json").read_text()), cr.Results.load(folder)
     for name in stored.keys() - {"format", "settings", "fingerprints"}:
         assert getattr(found, name) == stored[name]
+    stored["settings"]["threat"]["norm"] = "linf"
     assert stored["settings"].items() <= found.settings.items()
     assert cr.verify(folder).problems == []
 
@@ -65,7 +67,7 @@ def test_a_stopped_evaluation_finishes_and_is_not_ranked_with_an_older_one():
         cr.compare(["results", "stopped_results"], "page").split()
     )
     rows = list(csv.DictReader(Path("page/table.csv").read_text().splitlines()))
-    assert sorted((row["attack_version"], row["best_in"]) for row in rows) == [("2", ""), ("3", "")]
+    assert sorted((row["attack_version"], row["best_in"]) for row in rows) == [("2", ""), ("4", "")]
 
 
 @needs_keras_3
@@ -122,7 +124,7 @@ def test_a_new_setting_takes_its_default_in_old_records(monkeypatch):
             config.TrainConfig(**vars(released.RUN) | {"novelty": novelty})
         )
         settings |= json.loads(Path("run/config.json").read_text())["settings"]
-        settings["data"] = dataclasses.asdict(released.RUN.data)
+        settings |= {"data": vars(released.RUN.data), "threat": vars(released.RUN.threat)}
         return jobs.holds_same_job("run", "config.json", {"settings": settings}, ["settings"], ())
 
     assert is_same_run(7)

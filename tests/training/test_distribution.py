@@ -6,7 +6,7 @@ import pytest
 import tf_crobust as cr
 from tests import support
 from tests.processes import Verb, free_port
-from tf_crobust import hardware
+from tf_crobust.runtime import hardware
 
 
 def on_two_workers(verb, flags_of):

@@ -10,8 +10,10 @@ import tf_crobust as cr
 from tests import support
 from tests.processes import Verb
 from tests.support import train_config
-from tf_crobust import compat, files, folders
+from tf_crobust import folders
 from tf_crobust.errors import DivergedError
+from tf_crobust.runtime import compat
+from tf_crobust.store import files
 from tf_crobust.training import checkpoints, recipes
 from tf_crobust.training.plan import make_plan
 from tf_crobust.training.run import run_plan

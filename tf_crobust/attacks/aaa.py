@@ -5,13 +5,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tf_crobust.attacks.arena import Arena, Arrays
-from tf_crobust.attacks.ascent import Step, ascend, cosine
-from tf_crobust.attacks.candidates import Candidates, highest, rivals
-from tf_crobust.attacks.objectives import Loss, Objective
+from tf_crobust.attacks.ascent import ascend
+from tf_crobust.attacks.candidates import highest, rivals
+from tf_crobust.attacks.context import Context
+from tf_crobust.attacks.fallbacks import GradientAttack
+from tf_crobust.attacks.grid import logits_at
+from tf_crobust.attacks.pool import Arrays
+from tf_crobust.attacks.slots import Start
+from tf_crobust.attacks.witnesses import transforms_of
+from tf_crobust.config import AAA_SCHEDULES
+from tf_crobust.errors import check_choice
 
 
 class Round(NamedTuple):
+    """The share of survivors that a round attacks, and the steps of each of its restarts."""
+
     share: float
     direction_steps: int
     margin_steps: int
@@ -46,31 +54,40 @@ _NOISE, _DIRECTION, _PROBE = range(3)
 
 
 class Outcome(NamedTuple):
-    """Each example's best margin, and the schedule that ran."""
+    """The schedule that ran."""
 
-    margin: np.ndarray
     schedule: str
 
 
-def aaa(
-    arena: Arena,
-    examples: np.ndarray,
-    transforms: np.ndarray,
-    schedule: str = "auto",
-    set_size: int | None = None,
-) -> Outcome:
-    """Adds noise around one transform of each example.
+@dataclasses.dataclass(frozen=True)
+class AAA(GradientAttack):
+    """Restarts in directions that the whole set learns, on ever fewer of the nearest examples.
 
     Args:
         schedule: `first`, `second`, or `auto` to choose before each round after the opening ones.
         set_size: what budgets and shares refer to; by default all examples, the wrong ones too.
     """
-    return _Search(arena, examples, transforms, set_size or len(arena.labels)).run(schedule)
+
+    schedule: str = "auto"
+    set_size: int | None = None
+    threat = "linf"
+
+    def __post_init__(self) -> None:
+        check_choice("schedule", self.schedule, AAA_SCHEDULES)
+
+    def cost(self, effort: float) -> float:
+        return 2 * 350 * effort
+
+    def search(self, context: Context, examples: np.ndarray, around: np.ndarray | None) -> Outcome:
+        set_size = self.set_size or len(context.labels)
+        return _Search(context, examples, transforms_of(examples, around), set_size).run(
+            self.schedule
+        )
 
 
 @dataclasses.dataclass
 class _Search:
-    arena: Arena
+    context: Context
     examples: np.ndarray
     transforms: np.ndarray
     set_size: int
@@ -80,9 +97,8 @@ class _Search:
     true_sum: float = 0.0
 
     def run(self, wanted: str) -> Outcome:
-        probed = self.arena.in_blocks(self.examples, self._probe)
-        self.margin, self.ranks = probed["margin"], probed["ranks"]
-        self.budget = self.arena.scaled(GRADIENTS_PER_IMAGE * self.set_size)
+        self.ranks = self.context.in_blocks(self.examples, self._probe)["ranks"]
+        self.budget = self.context.scaled(GRADIENTS_PER_IMAGE * self.set_size)
         self.schedule = "first" if wanted == "auto" else wanted
         after_first_round = 0
         for number in range(len(SCHEDULES["first"])):
@@ -91,100 +107,94 @@ class _Search:
             if wanted == "auto" and number >= len(_OPENING):
                 misleading = self.broken_by_directions >= max(1, 0.05 * after_first_round)
                 self.schedule = "second" if misleading else "first"
-            self._expect(number)
             self._run_round(number, self._round(number))
-        return Outcome(self.margin, self.schedule)
+        return Outcome(self.schedule)
 
     def _survivors(self) -> np.ndarray:
-        return np.flatnonzero(~self.arena.broken[self.examples])
+        return np.flatnonzero(~self.context.broken[self.examples])
 
     def _round(self, number: int) -> Round:
         plain = SCHEDULES[self.schedule][number]
         if len(self._survivors()) < 0.1 * self.set_size:
             plain = plain._replace(share=1, restarts=plain.restarts + 10)
-        return plain._replace(restarts=self.arena.scaled(plain.restarts))
-
-    def _expect(self, number: int) -> None:
-        rounds = map(self._round, range(number, len(SCHEDULES["first"])))
-        each = sum(r.share * r.restarts * (r.direction_steps + r.margin_steps) for r in rounds)
-        self.arena.expect(2 * min(self.budget, each * len(self._survivors())))
+        return plain._replace(restarts=self.context.scaled(plain.restarts))
 
     def _run_round(self, number: int, plan: Round) -> None:
-        least = min(100, max(1, self.set_size // 100))
-        for _ in range(plan.restarts):
+        least, left = min(100, max(1, self.set_size // 100)), plan.restarts
+        while left:
             alive = self._survivors()
-            count = max(least, int(plan.share * len(alive)))
             affordable = self.budget // (plan.direction_steps + plan.margin_steps)
-            rows = alive[highest(self.margin[alive], min(count, affordable))]
+            count = min(max(least, int(plan.share * len(alive))), affordable)
+            rows = alive[highest(self.context.margin[self.examples[alive]], count)]
             if not len(rows):
                 return
-            self._restart(number, plan, rows)
-            self.restart += 1
+            together = max(1, min(left, min(self.context.side_by_side, affordable) // len(rows)))
+            self._restart(number, plan, rows, together)
+            self.restart, left = self.restart + together, left - together
 
-    def _restart(self, number: int, plan: Round, rows: np.ndarray) -> None:
-        arena = self.arena
-        done = arena.in_blocks(
-            self.examples[rows], lambda block: self._climb(number, plan, rows[block])
+    def _restart(self, number: int, plan: Round, rows: np.ndarray, together: int) -> None:
+        context, examples = self.context, self.examples[rows]
+        done = context.in_blocks(
+            examples, lambda block: self._climb(number, plan, rows[block], together), together
         )
-        self.margin[rows] = np.maximum(self.margin[rows], done["margin"])
-        self.budget -= int(done["taken"].sum())
-        broken = arena.broken[self.examples[rows]]
+        broken = context.broken[examples]
+        # How soon a broken example leaves depends on the batch, so it is charged one restart.
+        restarts = int(np.where(broken, 1, together).sum())
+        self.budget -= restarts * (plan.direction_steps + plan.margin_steps + 1)
         if plan.direction_steps:
-            # The point after the last direction step is seen by the next gradient.
-            self.broken_by_directions += (
-                broken & (done["taken"] <= plan.direction_steps + 1)
-            ).sum()
+            self.broken_by_directions += (broken & done["by_direction"]).sum()
         if number == 1:
             self.wrong_sum += done["wrong_weight"][broken].sum()
             self.true_sum += done["true_weight"][broken].sum()
 
     def _probe(self, block: slice) -> Arrays:
-        arena, examples = self.arena, self.examples[block]
-        noise = np.sign(arena.uniform(examples, arena.image_shape, _PROBE))
-        start = Candidates.at(arena, examples, self.transforms[block], noise)
-        reading = arena.engine.read(start.image, arena.labels[examples])
-        arena.claim(reading.suspect, examples, start.transform, start.image)
-        cycle = 14 if arena.num_classes <= 100 else 20
-        ranks = rivals(reading.logits, arena.labels[examples], cycle)
-        return {"margin": reading.margin, "ranks": ranks}
+        context, examples = self.context, self.examples[block]
+        start = context.candidates(examples, self.transforms[block], Start.CORNER, _PROBE)
+        cycle = 14 if context.num_classes <= 100 else 20
+        return {"ranks": rivals(logits_at(context, start), context.labels[examples], cycle)}
 
-    def _climb(self, number: int, plan: Round, rows: np.ndarray) -> Arrays:
-        arena, examples, epsilon = self.arena, self.examples[rows], self.arena.threat.epsilon
-        noise = arena.uniform(examples, arena.image_shape, _NOISE, self.restart + 1)
-        start = Candidates.at(arena, examples, self.transforms[rows], noise)
-        direction = self._direction(number, rows)
-        last = epsilon * (0.1 if plan.margin_steps <= 10 else 0.001)
-        steps = [Step(epsilon, Objective(Loss.DIRECTION, direction=direction))]
-        steps = steps * plan.direction_steps + [
-            *map(Step, cosine(epsilon, last, plan.margin_steps))
-        ]
-        taken, each = ascend(arena, start, steps), np.arange(len(rows))
+    def _climb(self, number: int, plan: Round, rows: np.ndarray, together: int) -> Arrays:
+        context, examples, each = self.context, self.examples[rows], np.arange(len(rows))
+        transforms = self.transforms[rows, None].repeat(together, axis=1)
+        start = context.candidates(examples, transforms, Start.RANDOM, _NOISE, self.restart + 1)
+        restarts = range(self.restart, self.restart + together)
+        directions = np.stack([self._direction(number, rows, n) for n in restarts], axis=1)
+        ascent = ascend(
+            context,
+            start,
+            plan.direction_steps + plan.margin_steps,
+            last=0.1 if plan.margin_steps <= 10 else 0.001,
+            aimed=plan.direction_steps,
+            direction=directions.reshape(len(start), -1),
+        )
+        copy = start.margin.reshape(-1, together).argmax(axis=1)
+        winners, direction = each * together + copy, directions[each, copy]
         return {
-            "margin": start.margin,
-            "taken": taken,
-            "wrong_weight": direction[each, start.rival],
-            "true_weight": direction[each, arena.labels[examples]],
+            "by_direction": ascent["first_wrong"][winners] <= plan.direction_steps,
+            "wrong_weight": direction[each, context.predicted[examples]],
+            "true_weight": direction[each, context.labels[examples]],
         }
 
-    def _direction(self, number: int, rows: np.ndarray) -> np.ndarray:
-        arena, examples, each = self.arena, self.examples[rows], np.arange(len(rows))
-        direction = arena.uniform(examples, [arena.num_classes], _DIRECTION, self.restart + 1)
+    def _direction(self, number: int, rows: np.ndarray, restart: int) -> np.ndarray:
+        context, examples, each = self.context, self.examples[rows], np.arange(len(rows))
+        classes = context.num_classes
+        direction = context.uniform(examples, [classes], _DIRECTION, restart + 1)
         if number < 2:
             return direction
-        labels, ranks = arena.labels[examples], self.ranks[rows]
-        scale = max(1.0, arena.num_classes / 10)
+        labels, ranks = context.labels[examples], self.ranks[rows]
+        scale = max(1.0, classes / 10)
         draw = (direction[each, labels] + 1) / 2
 
         def aim(cycle: int, weight: float, low: float, high: float) -> None:
-            direction[each, ranks[:, self.restart % min(cycle, ranks.shape[1])]] = scale * weight
+            direction[each, ranks[:, restart % min(cycle, ranks.shape[1])]] = scale * weight
             direction[each, labels] = scale * (low + (high - low) * draw)
 
         if self.schedule == "second" and number >= len(_OPENING):
-            aim(arena.num_classes, 0.8, *((0.0, 0.0) if number >= 11 else (-0.1, 0.5)))
+            aim(classes, 0.8, *((0.0, 0.0) if number >= 11 else (-0.1, 0.5)))
             return direction
-        many = arena.num_classes > 10  # As the reference does for CIFAR-100 and ImageNet.
+        many = classes > 10  # As the reference does for CIFAR-100 and ImageNet.
         true_range = (-0.1, 0.5) if self.true_sum > 0 and not many else (-0.5, 0.1)
-        aim(arena.num_classes, 0.8 if self.wrong_sum >= 0 or many else -0.8, *true_range)
+        aim(classes, 0.8 if self.wrong_sum >= 0 or many else -0.8, *true_range)
         if number >= 10:
-            aim(arena.num_classes if many else 4, 0.8, -0.8, 0.1)
+            aim(classes if many else 4, 0.8, -0.8, 0.1)
         return direction

@@ -1,113 +1,124 @@
-"""APGD (Croce and Hein, ICML 2020): PGD with momentum, and a step that each image halves."""
+"""APGD (Croce and Hein, ICML 2020)."""
 
 import dataclasses
-import functools
 
 import numpy as np
+import tensorflow as tf
 
-from tf_crobust.attacks.arena import Arena, Arrays
-from tf_crobust.attacks.box import per_row
-from tf_crobust.attacks.candidates import Candidates, rivals
-from tf_crobust.attacks.objectives import Loss, Objective
+from tf_crobust import losses
+from tf_crobust.attacks.candidates import rivals
+from tf_crobust.attacks.context import Context
+from tf_crobust.attacks.fallbacks import GradientAttack
+from tf_crobust.attacks.pool import Arrays
+from tf_crobust.attacks.slots import Slots, Start, StepRule, Tensors, per_pixel
+from tf_crobust.attacks.witnesses import transforms_of
+from tf_crobust.errors import check_range
+from tf_crobust.runtime.steps import choose
 
-STEPS, TARGETS = 100, 9
 _CHECKPOINT_PERCENTS = (22, 41, 57, 70, 80, 87, 93, 99)
+_UNTARGETED = -1
+
+
+@dataclasses.dataclass(frozen=True)
+class APGD(GradientAttack):
+    """PGD with momentum, and a step that each image halves when it stalls.
+
+    It makes one run on cross-entropy, then one on the targeted DLR loss for each likely class.
+
+    Args:
+        steps: of each run, at an effort of 1.
+        targets: how many wrong classes get a run, likeliest first.
+    """
+
+    steps: int = 100
+    targets: int = 9
+    threat = "linf"
+
+    def __post_init__(self) -> None:
+        check_range("steps", self.steps, 1)
+        check_range("targets", self.targets, 0)
+
+    def cost(self, effort: float) -> float:
+        return 2 * (effort * self.steps + 1) * (1 + self.targets)
+
+    def search(self, context: Context, examples: np.ndarray, around: np.ndarray | None) -> None:
+        steps = context.scaled(self.steps)
+        marks = np.array(np.pad(checkpoints(steps), (0, 8), "edge")[:8], np.int32)
+
+        def work(block: slice) -> Arrays:
+            rows = examples[block]
+            transforms, labels = transforms_of(rows, around), context.labels[rows]
+            scores = context.pool.decide(context.centres(rows, transforms), labels)[0]
+            targets = np.insert(rivals(scores, labels, self.targets), 0, _UNTARGETED, axis=1)
+            runs = context.candidates(
+                rows, transforms[:, None].repeat(targets.shape[1], 1), Start.RANDOM
+            )
+            settings = {
+                "target": targets.astype(np.int32).ravel(),
+                "marks": np.tile(marks, (len(runs), 1)),
+            }
+            context.step(_Step(), runs, steps + 1, False, **settings)
+            return {}
+
+        context.in_blocks(examples, work, 1 + self.targets)
 
 
 def checkpoints(steps: int) -> list[int]:
+    """The steps after which a run may halve its step size."""
     return sorted({max(1, round(percent * steps / 100)) for percent in _CHECKPOINT_PERCENTS})
 
 
-def apgd(arena: Arena, examples: np.ndarray, transforms: np.ndarray) -> None:
-    """One run on cross-entropy, then one on the targeted DLR loss for each likely wrong class."""
-    steps, runs = arena.scaled(STEPS), 1 + min(TARGETS, arena.num_classes - 1)
+@dataclasses.dataclass(frozen=True)
+class _Step(StepRule):
+    """`top_` is by the loss. `rises` and `window` count since the last checkpoint."""
 
-    def rank(block: slice) -> Arrays:
-        labels = arena.labels[examples[block]]
-        reading = arena.engine.read(arena.centres(examples[block], transforms[block]), labels)
-        return {"targets": rivals(reading.logits, labels, TARGETS)}
+    uses_gradient = True
 
-    def work(run: int, open_rows: np.ndarray, block: slice) -> Arrays:
-        rows = open_rows[block]
-        objective = Objective(Loss.CROSS_ENTROPY)
-        if run:
-            objective = Objective(Loss.TARGETED_DLR, targets[rows, run - 1])
-        noise = arena.uniform(examples[rows], arena.image_shape, run)
-        _run(arena, Candidates.at(arena, examples[rows], transforms[rows], noise), objective, steps)
-        return {}
+    def begin(self, slots: Slots) -> Tensors:
+        zero = tf.zeros_like(slots.epsilon)
+        images = dict.fromkeys(("previous", "top_point", "top_direction"), slots.point)
+        state = {
+            "last_loss": zero + np.inf,
+            "top_loss": zero - np.inf,
+            "checked_loss": zero - np.inf,
+        }
+        counts = {"rises": zero, "window": zero - 1, "just_halved": zero + 1}
+        return images | state | counts | {"size": 2 * slots.epsilon}
 
-    targets = arena.in_blocks(examples, rank)["targets"]
-    for run in range(runs):
-        rows = np.flatnonzero(~arena.broken[examples])
-        if not len(rows):
-            return
-        arena.expect(2 * len(rows) * (runs - run) * (steps + 1))
-        arena.in_blocks(examples[rows], functools.partial(work, run, rows))
+    def loss(self, slots: Slots, logits: tf.Tensor) -> tf.Tensor:
+        targeted = losses.targeted_dlr(logits, slots.label, slots.target)
+        untargeted = losses.log_odds_against(logits, slots.label)
+        return tf.where(slots.target == _UNTARGETED, untargeted, targeted)
 
+    def step(self, slots: Slots, logits: tf.Tensor, gradient: tf.Tensor) -> Tensors:
+        loss, direction = self.loss(slots, logits), slots.norm.steepest(gradient)
+        rises, window = slots.rises + tf.cast(loss > slots.last_loss, tf.float32), slots.window + 1
+        is_top = loss > slots.top_loss
+        top_loss = tf.where(is_top, loss, slots.top_loss)
+        top_point = choose(is_top, slots.point, slots.top_point)
+        top_direction = choose(is_top, direction, slots.top_direction)
 
-@dataclasses.dataclass
-class _State:
-    """Per row. `rises` counts since the last checkpoint, and `checked_loss` is the best at it."""
+        checks = tf.reduce_any(slots.marks == slots.done[:, None], axis=1)
+        stalled = (slots.just_halved == 0) & (top_loss <= slots.checked_loss)
+        halves = checks & ((rises <= 0.75 * window) | stalled)
+        size = tf.where(halves, slots.size / 2, slots.size)
+        here, direction = (
+            choose(halves, top_point, slots.point),
+            choose(halves, top_direction, direction),
+        )
 
-    row: np.ndarray
-    point: np.ndarray
-    previous: np.ndarray
-    signs: np.ndarray
-    loss: np.ndarray
-    best_point: np.ndarray
-    best_signs: np.ndarray
-    best_loss: np.ndarray
-    checked_loss: np.ndarray
-    size: np.ndarray
-    rises: np.ndarray
-    just_halved: np.ndarray
-
-    def take(self, rows: np.ndarray) -> "_State":
-        return _State(**{name: part[rows] for name, part in vars(self).items()})
-
-    def see(self, loss: np.ndarray, gradient: np.ndarray) -> None:
-        self.rises += loss > self.loss
-        self.loss, self.signs = loss, np.sign(gradient)
-        better = loss > self.best_loss
-        self.best_loss[better] = loss[better]
-        self.best_point[better], self.best_signs[better] = self.point[better], self.signs[better]
-
-    def check(self, window: int) -> None:
-        stalled = ~self.just_halved & (self.best_loss <= self.checked_loss)
-        halve = (self.rises <= 0.75 * window) | stalled
-        self.size[halve] /= 2
-        self.point[halve], self.signs[halve] = self.best_point[halve], self.best_signs[halve]
-        self.just_halved, self.checked_loss = halve, self.best_loss.copy()
-        self.rises[:] = 0
-
-
-def _run(arena: Arena, start: Candidates, objective: Objective, steps: int) -> None:
-    count, box = len(start), start.box(arena)
-
-    def each(value: float, dtype: type = np.float32) -> np.ndarray:
-        return np.full(count, value, dtype)
-
-    state = _State(
-        np.arange(count),
-        *(start.image.copy(), start.image.copy(), np.zeros_like(start.image), each(np.inf)),
-        *(start.image.copy(), np.zeros_like(start.image), each(-np.inf), each(-np.inf)),
-        *(each(2 * arena.threat.epsilon), each(0, int), each(True, bool)),
-    )
-    marks = checkpoints(steps)
-    windows = dict(zip(marks, np.diff([0, *marks]).tolist(), strict=True))
-    for done in range(steps + 1):
-        examples = start.example[state.row]
-        slope = arena.engine.slope(state.point, arena.labels[examples], objective.take(state.row))
-        arena.claim(slope.reading.suspect, examples, start.transform[state.row], state.point)
-        state.see(slope.loss, slope.gradient)
-        if (broken := arena.broken[examples]).all():
-            return
-        if broken.any():
-            state, box = state.take(~broken), box.take(~broken)
-        if done in windows:
-            state.check(windows[done])
-        here = state.point
-        ahead = box.clip(here + per_row(state.size) * state.signs)
-        if done:
-            ahead = box.clip(here + 0.75 * (ahead - here) + 0.25 * (here - state.previous))
-        state.point, state.previous = ahead, here
+        plain = slots.project(here + per_pixel(size) * direction)
+        eased = slots.project(here + 0.75 * (plain - here) + 0.25 * (here - slots.previous))
+        return {
+            "point": choose(slots.done == 0, plain, eased),
+            "previous": here,
+            "size": size,
+            "last_loss": loss,
+            "top_loss": top_loss,
+            "top_point": top_point,
+            "top_direction": top_direction,
+            "checked_loss": tf.where(checks, top_loss, slots.checked_loss),
+            "just_halved": tf.where(checks, tf.cast(halves, tf.float32), slots.just_halved),
+            "rises": tf.where(checks, 0.0, rises),
+            "window": tf.where(checks, 0.0, window),
+        }

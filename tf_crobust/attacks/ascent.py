@@ -1,78 +1,76 @@
-"""Signed gradient steps on the noise, and on the transform too where a step asks for it."""
+"""Steepest steps on the noise, and on the transform too where they are asked for."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import dataclasses
+import math
+from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
-from tf_crobust.attacks.arena import Arena
-from tf_crobust.attacks.box import Box
+from tf_crobust.attacks import objectives
 from tf_crobust.attacks.candidates import Candidates
-from tf_crobust.attacks.objectives import Objective
+from tf_crobust.attacks.context import Context
+from tf_crobust.attacks.objectives import Loss
+from tf_crobust.attacks.pool import Arrays
+from tf_crobust.attacks.slots import Slots, StepRule, Tensors, per_pixel
 
 
-class Step(NamedTuple):
-    """`size` is in pixel values, and `move` a share of the limits on (θ, dx, dy)."""
+def ascend(
+    context: Context,
+    candidates: Candidates,
+    steps: int,
+    first: Any = 1.0,
+    last: Any = 0.02,
+    loss: Any = Loss.MARGIN,
+    target: Any = 0,
+    aimed: Any = 0,
+    direction: Any = 0.0,
+    move: Any = 0.0,
+) -> Arrays:
+    """Takes the steps, and leaves each candidate at its best point. Settings may differ by row.
 
-    size: float
-    objective: Objective = Objective()
-    move: float = 0.0
-
-
-def cosine(first: float, last: float, count: int) -> list[float]:
-    """Sizes that fall from `first` towards `last`."""
-    fall = (1 + np.cos(np.pi * np.arange(count) / (count + 1))) / 2
-    return (last + (first - last) * fall).tolist()
-
-
-def ascend(arena: Arena, candidates: Candidates, plan: Sequence[Step]) -> np.ndarray:
-    """Takes the steps, and leaves each candidate at the best point on its way.
-
-    Returns how many gradients each row took before its example broke or the plan ended.
+    Args:
+        first: the first step's size as a share of ε. Sizes fall by a cosine towards `last`.
+        target: the class that a targeted `loss` aims at.
+        aimed: how many of the steps come first, at full size, and climb `direction` · logits.
+        move: a full-sized step on the transform, as a share of its limits.
     """
-    taken = np.zeros(len(candidates), np.int64)
-    rows = np.flatnonzero(~arena.broken[candidates.example])
-    if not len(rows):
-        return taken
-    start = candidates.take(rows)
-    transforms, points, box = start.transform, start.image, start.box(arena)
-    for step in plan:
-        labels = arena.labels[candidates.example[rows]]
-        reading, _, gradient = arena.engine.slope(points, labels, step.objective.take(rows))
-        taken[rows] += 1
-        standing = candidates.observe(arena, rows, transforms, points, reading)
-        if not standing.any():
-            return taken
-        if not standing.all():
-            rows, transforms, points = rows[standing], transforms[standing], points[standing]
-            gradient, box = gradient[standing], box.take(standing)
-        points = box.clip(points + step.size * np.sign(gradient))
-        if step.move and arena.threat.limits.any():
-            share = box.share_of(points)
-            examples = candidates.example[rows]
-            transforms = _moved(arena, examples, transforms, box, share, gradient, step.move)
-            box = Box.around(arena.centres(examples, transforms), arena.threat.epsilon)
-            points = box.at_share(share)
-    reading = arena.engine.read(points, arena.labels[candidates.example[rows]])
-    candidates.observe(arena, rows, transforms, points, reading)
-    return taken
+    rows = len(candidates)
+    whole = {"loss": loss, "target": target, "aimed": aimed}
+    real = {"first": first, "last": last, "move": move}
+    settings = {name: np.full(rows, value, np.int32) for name, value in whole.items()}
+    settings |= {name: np.full(rows, value, np.float32) for name, value in real.items()}
+    settings["direction"] = np.broadcast_to(np.float32(direction), (rows, context.num_classes))
+    rule = _Ascent(moves=bool(np.any(move) and context.threat.limits.any()))
+    return context.step(rule, candidates, steps + 1, False, **settings)
 
 
-def _moved(
-    arena: Arena,
-    examples: np.ndarray,
-    transforms: np.ndarray,
-    box: Box,
-    share: np.ndarray,
-    gradient: np.ndarray,
-    move: float,
-) -> np.ndarray:
-    """A step on the transform, during which each pixel keeps its share of the box."""
-    # A wall that rests on 0 or 1 does not follow the centre.
-    follows = (1 - share) * (box.low > 0) + share * (box.high < 1)
-    threat = arena.threat
-    slope = arena.engine.warp_slope(
-        arena.clean(examples), transforms, threat.fill, gradient * follows
-    )
-    limits = threat.limits
-    return np.clip(transforms + move * limits * np.sign(slope), -limits, limits)
+@dataclasses.dataclass(frozen=True)
+class _Ascent(StepRule):
+    moves: bool
+    uses_gradient = True
+
+    def loss(self, slots: Slots, logits: tf.Tensor) -> tf.Tensor:
+        usual = objectives.value(logits, slots.label, slots.loss, slots.target)
+        return tf.where(slots.done < slots.aimed, tf.reduce_sum(slots.direction * logits, 1), usual)
+
+    def step(self, slots: Slots, logits: tf.Tensor, gradient: tf.Tensor) -> Tensors:
+        way = tf.maximum(slots.done - slots.aimed, 0) / tf.maximum(slots.points - slots.aimed, 1)
+        fall = (1 + tf.cos(math.pi * tf.cast(way, tf.float32))) / 2
+        size, norm = slots.last + (slots.first - slots.last) * fall, slots.norm
+        point = slots.project(
+            slots.point + per_pixel(size * slots.epsilon) * norm.steepest(gradient)
+        )
+        if not self.moves:
+            return {"point": point}
+        epsilon = per_pixel(slots.epsilon)
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(slots.transform)
+            warped = slots.warped(slots.transform)
+        following = gradient * norm.following(point, slots.centre, epsilon)
+        slope = tape.gradient(warped, slots.transform, following)
+        moved = slots.transform + (slots.move * size)[:, None] * slots.limits * tf.sign(slope)
+        transform = tf.clip_by_value(moved, -slots.limits, slots.limits)
+        centre = slots.warped(transform)
+        point = norm.carried(point, slots.centre, centre, epsilon)
+        return {"point": point, "transform": transform, "centre": centre}

@@ -4,9 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from tf_crobust.attacks.arena import Arena, Arrays
-from tf_crobust.attacks.box import Box
-from tf_crobust.attacks.engine import Reading
+from tf_crobust.attacks.pool import Arrays
 
 
 @dataclasses.dataclass
@@ -14,70 +12,42 @@ class Candidates:
     """Each row is an example, a transform of it, and an image within ε of that.
 
     Args:
+        start: a `Start`. Until the candidate has been stepped, `image` counts only if it is GIVEN.
+        seed: decides the row's random draws on the device.
         margin: at `image`, or −inf before the model has seen it.
         rival: the wrong class of highest logit there.
     """
 
     example: np.ndarray
     transform: np.ndarray
+    start: np.ndarray
+    seed: np.ndarray
     image: np.ndarray
     margin: np.ndarray
     rival: np.ndarray
-
-    @classmethod
-    def at(
-        cls,
-        arena: Arena,
-        examples: np.ndarray,
-        transforms: np.ndarray,
-        noise: np.ndarray | None = None,
-    ) -> "Candidates":
-        """Fresh rows at the warped images, plus ε times `noise`."""
-        images, epsilon = arena.centres(examples, transforms), arena.threat.epsilon
-        if noise is not None:
-            images = Box.around(images, epsilon).clip(images + epsilon * noise)
-        unseen = np.full(len(examples), -np.inf, np.float32)
-        return cls(examples, transforms.copy(), images, unseen, np.zeros(len(examples), np.int32))
 
     def __len__(self) -> int:
         return len(self.example)
 
     def take(self, rows: np.ndarray | slice) -> "Candidates":
+        """A copy of some rows."""
         return Candidates(**{name: np.array(part[rows]) for name, part in vars(self).items()})
 
     def arrays(self) -> Arrays:
+        """The fields by name, as a journal keeps them."""
         return dict(vars(self))
 
-    def box(self, arena: Arena) -> Box:
-        return Box.around(arena.centres(self.example, self.transform), arena.threat.epsilon)
+    def ranks(self, score: np.ndarray) -> np.ndarray:
+        """Each row's place among those of its example, by falling score."""
+        order = np.lexsort((-score, self.example))
+        ranked, ranks = self.example[order], np.empty(len(self), int)
+        ranks[order] = np.arange(len(order)) - np.searchsorted(ranked, ranked)
+        return ranks
 
-    def observe(
-        self,
-        arena: Arena,
-        rows: np.ndarray,
-        transforms: np.ndarray,
-        points: np.ndarray,
-        reading: Reading,
-    ) -> np.ndarray:
-        """Keeps the points that improve on `rows`, and claims breaks. Marks the rows still open."""
-        examples = self.example[rows]
-        better = reading.margin > self.margin[rows]
-        better[arena.claim(reading.suspect, examples, transforms, points)] = True
-        improved = rows[better]
-        self.margin[improved] = reading.margin[better]
-        self.transform[improved], self.image[improved] = transforms[better], points[better]
-        logits, labels = reading.logits[better], arena.labels[examples[better]]
-        self.rival[improved] = rivals(logits, labels, 1)[:, 0]
-        return ~arena.broken[examples]
-
-    def best(self, count: int = 1, score: np.ndarray | None = None) -> "Candidates":
-        """Each example's `count` rows of highest score, which by default is the margin."""
-        order = np.lexsort((-(self.margin if score is None else score), self.example))
-        ranked = self.example[order]
-        return self.take(order[np.arange(len(order)) - np.searchsorted(ranked, ranked) < count])
-
-    def standing(self, arena: Arena) -> "Candidates":
-        return self.take(~arena.broken[self.example])
+    def best(self, count: int = 1) -> "Candidates":
+        """Each example's `count` rows of highest margin, in the examples' order."""
+        order = np.lexsort((-self.margin, self.example))
+        return self.take(order[self.ranks(self.margin)[order] < count])
 
     def nearest(self, count: int) -> "Candidates":
         """The `count` rows nearest the boundary."""
@@ -85,6 +55,7 @@ class Candidates:
 
 
 def join(*parts: Candidates) -> Candidates:
+    """All their rows."""
     columns = zip(*(vars(part).values() for part in parts), strict=True)
     return Candidates(*map(np.concatenate, columns))
 
@@ -98,10 +69,4 @@ def rivals(logits: np.ndarray, labels: np.ndarray, count: int) -> np.ndarray:
     """The likeliest wrong classes, likeliest first: [N, at most `count`]."""
     wrong = np.nan_to_num(logits)
     wrong[np.arange(len(labels)), labels] = -np.inf
-    if count == 1:
-        return wrong.argmax(axis=1)[:, None]
-    return np.argsort(-wrong, axis=1, kind="stable")[:, : min(count, logits.shape[1] - 1)]
-
-
-def identity(count: int) -> np.ndarray:
-    return np.zeros((count, 3), np.float32)
+    return np.argsort(-wrong, axis=1, kind="stable")[:, : min(count, logits.shape[1] - 1)].copy()

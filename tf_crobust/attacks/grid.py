@@ -1,19 +1,24 @@
 """Try fixed transforms on every example. One scan serves all the attacks that start from it."""
 
+import dataclasses
+import math
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from tf_crobust import losses
-from tf_crobust.attacks.arena import Arena, Arrays
-from tf_crobust.attacks.candidates import rivals
+from tf_crobust.attacks.candidates import Candidates, rivals
+from tf_crobust.attacks.context import Context
+from tf_crobust.attacks.pool import Arrays
+from tf_crobust.attacks.pooled import PooledAttack
+from tf_crobust.attacks.runner import Runner, Stage
+from tf_crobust.attacks.slots import Slots, Start, StepRule, Tensors
 
-_CHUNK = 12
-_TARGETS = 9
+_PER_SLOT, _TARGETS = 12, 9
 
 
-class Survey(NamedTuple):
+class Scan(NamedTuple):
     """What a scan learnt of each example. Rows are whole only for examples that it did not break.
 
     Args:
@@ -31,12 +36,13 @@ class Survey(NamedTuple):
     target_transforms: np.ndarray
     farthest: np.ndarray
 
-    def of(self, examples: np.ndarray) -> "Survey":
+    def of(self, examples: np.ndarray) -> "Scan":
+        """The rows of some of its examples."""
         rows = np.searchsorted(self.examples, examples)
-        return Survey(examples, self.transforms, *(part[rows] for part in self[2:]))
+        return Scan(examples, self.transforms, *(part[rows] for part in self[2:]))
 
-    def with_points_of(self, other: "Survey") -> "Survey":
-        """Of the other survey's examples, with the margins at both sets of transforms."""
+    def with_points_of(self, other: "Scan") -> "Scan":
+        """Of the other scan's examples, with the margins at both sets of transforms."""
         own = self.of(other.examples)
         return own._replace(
             transforms=np.vstack([own.transforms, other.transforms]),
@@ -45,70 +51,124 @@ class Survey(NamedTuple):
 
     @property
     def worst(self) -> np.ndarray:
+        """Each example's transform of highest margin."""
         return self.transforms[self.margin.argmax(axis=1)]
 
+    def diverse(self, limits: np.ndarray, count: int, apart: float = 0.55) -> np.ndarray:
+        """Each example's `count` worst transforms, passing over near neighbours: [N, count, 3].
 
-def scan(arena: Arena, examples: np.ndarray, transforms: np.ndarray, by_kl: bool = False) -> Survey:
-    """An example leaves once it is broken, unless `by_kl` needs its whole grid."""
-    arena.expect(len(examples) * len(transforms))
-    found = arena.in_blocks(
-        examples, lambda block: _scan_block(arena, examples[block], transforms, by_kl), _CHUNK
-    )
-    return Survey(examples, transforms, **found)
-
-
-def _scan_block(arena: Arena, examples: np.ndarray, transforms: np.ndarray, by_kl: bool) -> Arrays:
-    count, labels = len(examples), arena.labels[examples]
-    margin = np.full((count, len(transforms)), -np.inf, np.float32)
-    divergence = margin.copy()
-    gap = np.full((count, arena.num_classes), -np.inf, np.float32)
-    gap_place = np.zeros(gap.shape, np.int64)
-    clean = arena.engine.read(arena.clean(examples), labels).logits if by_kl else None
-    # Far transforms break most, so they come first.
-    reach = np.abs(transforms / np.maximum(arena.threat.limits, 1e-9)) @ [2, 1, 1]
-    order = np.argsort(-reach, kind="stable")
-    for places in np.split(order, range(_CHUNK, len(order), _CHUNK)):
-        rows = np.flatnonzero(by_kl | ~arena.broken[examples])
-        if not len(rows):
-            break
-        owners, tried = np.repeat(examples[rows], len(places)), np.tile(places, len(rows))
-        points = arena.centres(owners, transforms[tried])
-        reading = arena.engine.read(points, arena.labels[owners])
-        margins = reading.margin.reshape(len(rows), -1)
-        margin[np.ix_(rows, places)] = margins
-        worst = (margins == margins.max(axis=1, keepdims=True)).ravel()
-        for suspect in (reading.suspect & worst, reading.suspect & ~worst):
-            arena.claim(suspect, owners, transforms[tried], points)
-        logits = np.nan_to_num(reading.logits, posinf=0, neginf=0).reshape(*margins.shape, -1)
-        gaps = logits - np.take_along_axis(logits, labels[rows, None, None], axis=2)
-        nearer = gaps.max(axis=1) > gap[rows]
-        gap_place[rows] = np.where(nearer, places[gaps.argmax(axis=1)], gap_place[rows])
-        gap[rows] = np.maximum(gap[rows], gaps.max(axis=1))
-        if clean is not None:
-            kl = losses.kl_divergence(tf.constant(clean[:, None]), tf.constant(logits))
-            divergence[:, places] = np.where(np.isinf(margins), np.inf, kl.numpy())
-    targets = rivals(gap, labels, _TARGETS)
-    return {
-        "margin": margin,
-        "targets": targets,
-        "target_transforms": transforms[np.take_along_axis(gap_place, targets, axis=1)],
-        "farthest": transforms[divergence.argmax(axis=1)],
-    }
+        Args:
+            apart: how near is too near, as a distance in which each limit is 1.
+        """
+        scaled = self.transforms / np.maximum(limits, 1e-9)
+        near = np.linalg.norm(scaled[:, None] - scaled, axis=-1) < apart
+        score = self.margin.argsort(axis=1, kind="stable").argsort(axis=1).astype(np.float32)
+        picks = []
+        for _ in range(min(count, len(scaled))):
+            pick = score.argmax(axis=1)
+            score -= len(scaled) * near[pick]
+            score[np.arange(len(pick)), pick] = -np.inf
+            picks.append(pick)
+        return self.transforms[np.stack(picks, axis=1)]
 
 
-def diverse(survey: Survey, limits: np.ndarray, count: int, apart: float) -> np.ndarray:
-    """Each example's `count` worst transforms, passing over near neighbours: [N, count, 3].
+@dataclasses.dataclass(frozen=True)
+class Grid(PooledAttack):
+    """Evenly spaced rotations and shifts. The default is the paper's grid of 300.
 
     Args:
-        apart: how near is too near, as a distance in which each limit is 1.
+        by_kl: scan a broken example to the end too, and note where its prediction moves most.
     """
-    scaled = survey.transforms / np.maximum(limits, 1e-9)
-    near = np.linalg.norm(scaled[:, None] - scaled, axis=-1) < apart
-    score = survey.margin.argsort(axis=1, kind="stable").argsort(axis=1).astype(np.float32)
-    picks = []
-    for _ in range(min(count, len(scaled))):
-        pick = score.argmax(axis=1)
-        score -= len(scaled) * near[pick]
-        score[np.arange(len(pick)), pick] = -np.inf
-        picks.append(pick)
-    return survey.transforms[np.stack(picks, axis=1)]
+
+    angles: int = 12
+    shifts: int = 5
+    by_kl: bool = False
+    name, threat = "rt", "rt"
+
+    def cost(self, effort: float) -> float:
+        return self.angles * self.shifts**2
+
+    def stages(self, runner: Runner, examples: np.ndarray) -> list[Stage]:
+        whole = dataclasses.replace(self, by_kl=True)
+        return [
+            runner.finished(whole, examples, "grid", True)
+            or runner.run(self, examples, name="grid", separable=True)
+        ]
+
+    def search(self, context: Context, examples: np.ndarray) -> Scan:
+        return scan(context, examples, context.threat.grid(self.angles, self.shifts), self.by_kl)
+
+
+def scan(
+    context: Context, examples: np.ndarray, transforms: np.ndarray, whole: bool = False
+) -> Scan:
+    """An example leaves once it is broken, unless the `whole` scan is wanted."""
+    # Far transforms break most, so they come first.
+    reach = np.abs(transforms / np.maximum(context.threat.limits, 1e-9)) @ [2, 1, 1]
+    groups = math.ceil(len(transforms) / _PER_SLOT)
+    order = np.resize(np.argsort(-reach, kind="stable"), (groups, _PER_SLOT))
+
+    def work(block: slice) -> Arrays:
+        rows = examples[block]
+        count, labels, places = len(rows), context.labels[rows], np.tile(order, (len(rows), 1))
+        field = context.candidates(rows, transforms[places[:, 0]], Start.CENTRE)
+        clean = np.zeros((count, context.num_classes), np.float32)
+        if whole:
+            clean = logits_at(context, context.candidates(rows, np.zeros((count, 3)), Start.CENTRE))
+        settings = {"route": transforms[places], "reference": clean.repeat(groups, axis=0)}
+        seen = context.step(_Visit(), field, _PER_SLOT, whole, **settings)
+        margin, divergence = np.zeros((2, count, len(transforms)), np.float32)
+        margin[:, order.ravel()] = seen["margins"].reshape(count, -1)
+        divergence[:, order.ravel()] = seen["divergences"].reshape(count, -1)
+        gaps, stops = (seen[name].reshape(count, groups, -1) for name in ("gap", "gap_stop"))
+        targets = rivals(gaps.max(axis=1), labels, _TARGETS)
+        group = np.take_along_axis(gaps.argmax(axis=1), targets, axis=1)
+        stop = stops[np.arange(count)[:, None], group, targets]
+        return {
+            "margin": margin,
+            "targets": targets,
+            "target_transforms": transforms[order[group, stop]],
+            "farthest": transforms[divergence.argmax(axis=1)],
+        }
+
+    return Scan(examples, transforms, **context.in_blocks(examples, work, groups))
+
+
+def logits_at(context: Context, candidates: Candidates) -> np.ndarray:
+    """The logits at each candidate's start, less that of its label."""
+    count = len(candidates)
+    route = candidates.transform[:, None].repeat(_PER_SLOT, axis=1)
+    reference = np.zeros((count, context.num_classes), np.float32)
+    return context.step(_Visit(), candidates, 1, True, route=route, reference=reference)["gap"]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Visit(StepRule):
+    """Goes along a `route` of transforms. `gap` is the most that each class beat the label by."""
+
+    reports = ("margins", "divergences", "gap", "gap_stop")
+
+    def begin(self, slots: Slots) -> Tensors:
+        along = dict.fromkeys(("margins", "divergences"), tf.zeros(slots.route.shape[:2]))
+        shape = slots.reference.shape
+        return along | {"gap": tf.fill(shape, -np.inf), "gap_stop": tf.zeros(shape, tf.int32)}
+
+    def step(self, slots: Slots, logits: tf.Tensor, gradient: tf.Tensor) -> Tensors:
+        margin, is_here = (
+            losses.margin(logits, slots.label),
+            tf.range(_PER_SLOT) == slots.done[:, None],
+        )
+        logits = tf.where(tf.math.is_finite(logits), logits, 0.0)
+        divergence = tf.where(
+            margin < np.inf, losses.kl_divergence(slots.reference, logits), np.inf
+        )
+        gap = logits - tf.gather(logits, slots.label[:, None], batch_dims=1)
+        transform = tf.gather(slots.route, tf.minimum(slots.done + 1, _PER_SLOT - 1), batch_dims=1)
+        return {
+            "margins": tf.where(is_here, margin[:, None], slots.margins),
+            "divergences": tf.where(is_here, divergence[:, None], slots.divergences),
+            "gap": tf.maximum(gap, slots.gap),
+            "gap_stop": tf.where(gap > slots.gap, slots.done[:, None], slots.gap_stop),
+            "transform": transform,
+            "point": slots.warped(transform),
+        }

@@ -1,170 +1,150 @@
-"""`joint`: search the transform and the noise together.
-
-The worst transform is seldom the one that noise does most with. So many transforms race, the
-losers drop out, and the rest climb in (θ, dx, dy) and in the noise at once. Further rounds go to
-the examples nearest the boundary, with fresh starts aimed at each wrong class.
-"""
+"""Search the transform and the noise together."""
 
 import dataclasses
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from tf_crobust.attacks import grid, square
-from tf_crobust.attacks.arena import Arena
-from tf_crobust.attacks.ascent import Step, ascend, cosine
-from tf_crobust.attacks.candidates import Candidates, identity, join
-from tf_crobust.attacks.objectives import Loss, Objective
+from tf_crobust.attacks import square
+from tf_crobust.attacks.ascent import ascend
+from tf_crobust.attacks.candidates import Candidates, join
+from tf_crobust.attacks.context import Context
+from tf_crobust.attacks.fallbacks import GradientAttack
+from tf_crobust.attacks.grid import Scan
+from tf_crobust.attacks.objectives import Loss
+from tf_crobust.attacks.rt_refined import RefinedRT
+from tf_crobust.attacks.runner import Runner, Stage, survivors
+from tf_crobust.attacks.slots import Start
 
 Heats = tuple[tuple[int, int], ...]
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
-    """The work at effort 1. A heat is (candidates kept per example, steps that each takes).
+class Joint(GradientAttack):
+    """Many transforms race, the losers drop out, and the rest climb in transform and noise at once.
+
+    The worst transform alone is seldom the one that noise does most with. The settings are the
+    work at an effort of 1. A heat is (candidates kept per example, steps that each takes).
 
     Args:
-        opening: steps from the RT optimum alone, which settle the easy examples.
+        opening: steps from the worst warp alone, which settle the easy examples.
         race: the heats among diverse transforms of the grid.
-        apart: how far those lie from each other, with each limit as 1.
-        shares: of the survivors, nearest first, that each later round attacks.
+        shares: of the survivors, nearest the boundary first, that each later round attacks.
         rematch: the heats of such a round, of which the first aims at one wrong class.
-        move: the first step on the transform, as a share of the limits.
+        sizes: of the first and the last step of a heat, as shares of ε.
+        move: a step of ε's size on the transform, as a share of the limits.
         finish: the share of survivors, and the Square queries, of the gradient-free finish.
         from_grey: start at the allowed image nearest mid-grey, and not at a random one.
     """
 
     opening: int = 12
     race: Heats = ((24, 4), (8, 8), (3, 16), (1, 30))
-    apart: float = 0.55
     shares: tuple[float, ...] = (0.7, 0.4, 0.25, 0.15, 0.1)
     rematch: Heats = ((16, 6), (5, 14), (2, 40))
+    sizes: tuple[float, float] = (1.0, 0.02)
     move: float = 0.06
-    first_size: float = 1.0
-    last_size: float = 0.02
     finish: tuple[float, int] = (0.1, 500)
     from_grey: bool = False
 
+    def cost(self, effort: float) -> float:
+        race, rematch = (sum(n * (s + 1) for n, s in heats) for heats in (self.race, self.rematch))
+        return 2 * effort * (race + sum(self.shares) * rematch)
 
-PLAN = Plan()
-# A network that thresholds its pixels has its gradients near mid-grey.
-FROM_GREY = Plan(first_size=0.5, last_size=0.1, finish=(0, 0), from_grey=True)
-_NOISE, _TRANSFORMS = range(2)
-# Where Square's schedule has reached squares of a few pixels.
-_FINISH_FROM = 2001
+    def stages(self, runner: Runner, examples: np.ndarray) -> list[Stage]:  # type: ignore[override]
+        stages = RefinedRT().stages(runner, examples)
+        standing, known = survivors(examples, stages), (stages[-1].value, stages[-2].value)
+        if self.from_grey:  # The run from random starts has had any surrogate's help, and Square.
+            return [*stages, runner.run(self, standing, *known, name="joint_from_grey")]
+        return stages + super().stages(runner, standing, *known)
 
-
-def joint(arena: Arena, survey: grid.Survey, optimum: np.ndarray, plan: Plan = PLAN) -> None:
-    """Attacks the survey's examples; `optimum` is the worst transform known for each."""
-    shares = np.resize(
-        np.repeat(plan.shares, math.ceil(arena.effort)), arena.scaled(len(plan.shares))
-    )
-    heats = _scaled(plan.race, arena.effort), _scaled(plan.rematch, min(1, arena.effort))
-    race_cost, rematch_cost = (2 * sum(kept * steps for kept, steps in part) for part in heats)
-    search = _Search(arena, survey, optimum, plan)
-    best = search.each(survey.examples, 1, search.open)
-    arena.expect(len(best) * (race_cost + shares.sum() * rematch_cost))
-    best = search.improve(best, 1.0, heats[0][0][0], lambda part: search.race(part, heats[0]))
-    for number, share in enumerate(shares):
-        arena.expect(len(best) * shares[number:].sum() * rematch_cost)
-        search.round = number + 1
-        best = search.improve(
-            best, share, heats[1][0][0], lambda part: search.rematch(part, heats[1])
+    def search(self, context: Context, examples: np.ndarray, worst: np.ndarray, scan: Scan) -> None:
+        effort = context.config.effort
+        shares = np.resize(
+            np.repeat(self.shares, math.ceil(effort)), context.scaled(len(self.shares))
         )
-    share, queries = plan.finish
-    finalists = best.nearest(math.ceil(share * len(best)))
-    square.resume(arena, finalists, range(_FINISH_FROM, _FINISH_FROM + arena.scaled(queries)))
+        race, rematch = _scaled(self.race, effort), _scaled(self.rematch, min(1, effort))
+
+        def open_block(part: Candidates) -> Candidates:
+            return self._halve(context, part, ((1, self.opening),))
+
+        best = context.candidates(examples, worst[examples], Start.CENTRE)
+        best = _improve(context, best, 1.0, 1, open_block)
+        best = _improve(
+            context, best, 1.0, race[0][0], lambda part: self._race(context, scan, part, race)
+        )
+        for number, share in enumerate(shares):
+
+            def work(part: Candidates, number: int = number) -> Candidates:
+                return self._rematch(context, scan, part, rematch, number)
+
+            best = _improve(context, best, share, rematch[0][0], work)
+        share, queries = self.finish
+        finalists = best.nearest(math.ceil(share * len(best)))
+        square.go_on(context, finalists, square.SMALL_SQUARES, context.scaled(queries))
+
+    def _race(self, context: Context, scan: Scan, best: Candidates, heats: Heats) -> Candidates:
+        spread = scan.of(best.example).diverse(context.threat.limits, max(1, heats[0][0] - 2))
+        known = np.stack([best.transform, 0 * best.transform], axis=1)
+        return self._halve(
+            context, self._start(context, best, np.hstack([known, spread]), 0), heats
+        )
+
+    def _rematch(
+        self, context: Context, scan: Scan, best: Candidates, heats: Heats, number: int
+    ) -> Candidates:
+        """Half of the starts aim at a class where it came nearest; the rest start near the best."""
+        count, limits, scan = heats[0][0], context.threat.limits, scan.of(best.example)
+        aimed = count // 2
+        ranks = (np.arange(aimed) + number * aimed) % scan.targets.shape[1]
+        around = np.repeat(best.transform[:, None], count - aimed, axis=1)
+        reach = np.r_[[0.25] * aimed, np.geomspace(0.1, 1, count - aimed)][:, None] * limits
+        transforms = np.hstack([scan.target_transforms[:, ranks], around])
+        transforms += context.uniform(best.example, [count, 3], number) * reach
+        rival = np.repeat(best.rival[:, None], count - aimed, axis=1)
+        targets = np.hstack([scan.targets[:, ranks], rival]).ravel()
+        field = self._start(context, best, transforms.clip(-limits, limits), number + 1)
+        return self._halve(context, field, heats, loss=Loss.TARGETED_MARGIN, target=targets)
+
+    def _start(
+        self, context: Context, best: Candidates, transforms: Any, number: int
+    ) -> Candidates:
+        start = Start.GREY if self.from_grey else Start.RANDOM
+        return context.candidates(best.example, transforms, start, number)
+
+    def _halve(self, context: Context, field: Candidates, heats: Heats, **aim: Any) -> Candidates:
+        for number, (kept, steps) in enumerate(heats):
+            field = context.standing(field).best(kept) if number else field
+            ascend(context, field, steps, *self.sizes, move=self.move, **({} if number else aim))
+        return field
+
+
+def _improve(
+    context: Context,
+    best: Candidates,
+    share: float,
+    rows_each: int,
+    work: Callable[[Candidates], Candidates],
+) -> Candidates:
+    """Each survivor's best point, once `work` has searched on from the share nearest the boundary.
+
+    Args:
+        best: one row for each example.
+        rows_each: how many candidates `work` makes of a row.
+    """
+    chosen = best.nearest(math.ceil(share * len(best)))
+    if not len(chosen):
+        return best
+    found = context.in_blocks(
+        chosen.example,
+        lambda block: context.standing(work(chosen.take(block))).best().arrays(),
+        rows_each,
+    )
+    return context.standing(join(best, Candidates(**found))).best()
 
 
 def _scaled(heats: Heats, effort: float) -> Heats:
     """Effort goes half to more candidates and half to more steps."""
     root = math.sqrt(effort)
     return tuple((max(1, round(kept * root)), max(1, round(steps * root))) for kept, steps in heats)
-
-
-@dataclasses.dataclass
-class _Search:
-    arena: Arena
-    survey: grid.Survey
-    optimum: np.ndarray
-    plan: Plan
-    round: int = 0
-
-    def each(
-        self, examples: np.ndarray, rows_each: int, work: Callable[[slice], Candidates]
-    ) -> Candidates:
-        """The best point of each example that `work` leaves standing."""
-        arena = self.arena
-        found = arena.in_blocks(
-            examples, lambda block: work(block).standing(arena).best().arrays(), rows_each
-        )
-        return Candidates(**found)
-
-    def improve(
-        self,
-        best: Candidates,
-        share: float,
-        rows_each: int,
-        work: Callable[[Candidates], Candidates],
-    ) -> Candidates:
-        chosen = best.nearest(math.ceil(share * len(best)))
-        if not len(chosen):
-            return best
-        found = self.each(chosen.example, rows_each, lambda block: work(chosen.take(block)))
-        return join(best, found).standing(self.arena).best()
-
-    def open(self, block: slice) -> Candidates:
-        start = Candidates.at(self.arena, self.survey.examples[block], self.optimum[block])
-        ascend(self.arena, start, self._steps(self.plan.opening, Objective()))
-        return start
-
-    def race(self, best: Candidates, heats: Heats) -> Candidates:
-        limits, survey = self.arena.threat.limits, self.survey.of(best.example)
-        spread = grid.diverse(survey, limits, max(1, heats[0][0] - 2), self.plan.apart)
-        known = np.stack([best.transform, identity(len(best))], axis=1)
-        return self._halve(self._start(best.example, np.hstack([known, spread])), heats, None)
-
-    def rematch(self, best: Candidates, heats: Heats) -> Candidates:
-        """Half of the starts aim at a class where it came nearest; the rest start near the best."""
-        arena, count = self.arena, heats[0][0]
-        limits, survey = arena.threat.limits, self.survey.of(best.example)
-        draws = arena.uniform(best.example, [count, 3], _TRANSFORMS, self.round)
-        aimed = count // 2
-        ranks = (np.arange(aimed) + (self.round - 1) * aimed) % survey.targets.shape[1]
-        around = np.repeat(best.transform[:, None], count - aimed, axis=1)
-        reach = np.r_[[0.25] * aimed, np.geomspace(0.1, 1, count - aimed)].astype(np.float32)[
-            :, None
-        ]
-        transforms = (
-            np.hstack([survey.target_transforms[:, ranks], around]) + draws * reach * limits
-        )
-        rival = np.repeat(best.rival[:, None], count - aimed, axis=1)
-        targets = np.hstack([survey.targets[:, ranks], rival]).ravel()
-        start = self._start(best.example, np.clip(transforms, -limits, limits))
-        return self._halve(start, heats, targets)
-
-    def _start(self, examples: np.ndarray, transforms: np.ndarray) -> Candidates:
-        arena, count = self.arena, transforms.shape[1]
-        owners, transforms = np.repeat(examples, count), transforms.reshape(-1, 3)
-        if self.plan.from_grey:
-            start = Candidates.at(arena, owners, transforms)
-            start.image = start.box(arena).clip(np.full_like(start.image, 0.5))
-            return start
-        noise = arena.uniform(examples, [count, *arena.image_shape], _NOISE, self.round)
-        return Candidates.at(arena, owners, transforms, noise.reshape(-1, *arena.image_shape))
-
-    def _halve(self, field: Candidates, heats: Heats, targets: np.ndarray | None) -> Candidates:
-        for number, (kept, steps) in enumerate(heats):
-            objective = Objective()
-            if number:
-                field = field.standing(self.arena).best(kept)
-            elif targets is not None:
-                objective = Objective(Loss.TARGETED_MARGIN, targets)
-            ascend(self.arena, field, self._steps(steps, objective))
-        return field
-
-    def _steps(self, count: int, objective: Objective) -> list[Step]:
-        plan, epsilon = self.plan, self.arena.threat.epsilon
-        sizes = cosine(plan.first_size, plan.last_size, count)
-        return [Step(epsilon * size, objective, plan.move * size) for size in sizes]

@@ -1,26 +1,46 @@
-"""The paper's PGD: cross-entropy, steps of one size, no random start."""
+"""The paper's PGD."""
+
+import dataclasses
 
 import numpy as np
 
-from tf_crobust.attacks.arena import Arena, Arrays
-from tf_crobust.attacks.ascent import Step, ascend
-from tf_crobust.attacks.candidates import Candidates
-from tf_crobust.attacks.objectives import Loss, Objective
+from tf_crobust.attacks.ascent import ascend
+from tf_crobust.attacks.context import Context
+from tf_crobust.attacks.fallbacks import GradientAttack
+from tf_crobust.attacks.objectives import Loss
+from tf_crobust.attacks.pool import Arrays
+from tf_crobust.attacks.slots import Start
+from tf_crobust.attacks.witnesses import transforms_of
+from tf_crobust.errors import check_range
 
 
-def pgd(
-    arena: Arena,
-    examples: np.ndarray,
-    transforms: np.ndarray,
-    steps: int = 40,
-    step_size: float | None = None,
-) -> None:
-    """Adds noise around one transform of each example."""
-    plan = [Step(step_size or arena.threat.epsilon / 30, Objective(Loss.CROSS_ENTROPY))] * steps
-    arena.expect(len(examples) * (2 * steps + 1))
+@dataclasses.dataclass(frozen=True)
+class PGD(GradientAttack):
+    """Projected gradient descent on cross-entropy, with steps of one size and no random start.
 
-    def work(block: slice) -> Arrays:
-        ascend(arena, Candidates.at(arena, examples[block], transforms[block]), plan)
-        return {}
+    Args:
+        step_size: by default ε/30, or ε/10 in the ℓ2 norm, whose steps also turn.
+    """
 
-    arena.in_blocks(examples, work)
+    steps: int = 40
+    step_size: float | None = None
+    threat = "linf"
+
+    def __post_init__(self) -> None:
+        check_range("steps", self.steps, 1)
+        check_range("step_size", self.step_size, 1e-9)
+
+    def cost(self, effort: float) -> float:
+        return 2 * (self.steps + 1)
+
+    def search(self, context: Context, examples: np.ndarray, around: np.ndarray | None) -> None:
+        usual = 1 / 30 if context.threat.norm == "linf" else 1 / 10
+        size = self.step_size / (context.threat.epsilon or 1) if self.step_size else usual
+
+        def work(block: slice) -> Arrays:
+            rows = examples[block]
+            start = context.candidates(rows, transforms_of(rows, around), Start.CENTRE)
+            ascend(context, start, self.steps, size, size, Loss.CROSS_ENTROPY)
+            return {}
+
+        context.in_blocks(examples, work)

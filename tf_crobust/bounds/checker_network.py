@@ -27,6 +27,8 @@ class Linear(NamedTuple):
 
 
 class Kinked(NamedTuple):
+    """A function of one value that is straight between its kinks, such as ReLU."""
+
     leak: float = 0.0
     ceiling: float = np.inf
 

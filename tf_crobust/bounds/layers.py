@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from tf_crobust import compat
 from tf_crobust.errors import UserError
+from tf_crobust.runtime import compat
 
 _FLOAT32_POLICIES = ("float32", "mixed_float16", "mixed_bfloat16")
 

@@ -26,6 +26,7 @@ class Interval(NamedTuple):
 
     @property
     def size(self) -> tf.Tensor:
+        """The largest absolute value within the bounds."""
         return tf.maximum(-self.low, self.high)
 
     def greatest(self, coefficients: tf.Tensor) -> tf.Tensor:
@@ -74,6 +75,7 @@ class Affine:
     offset: tf.Tensor | float = 0.0
 
     def forward(self, mode: Mode, bounds: Interval) -> Interval:
+        """The centre goes through the map, and the radius through its absolute form."""
         low, high = bounds
         offset = tf.cast(self.offset, low.dtype)
         radius = (high - low) / 2
@@ -85,6 +87,7 @@ class Affine:
         return Interval(centre - radius, centre + radius)
 
     def backward(self, mode: Mode, coefficients: tf.Tensor, bounds: Interval) -> Backward:
+        """Exact, but for the slack for rounding."""
         error = mode.rounding * (self.absolute(bounds.size) + abs(self.offset))
         constant = total(coefficients * self.offset + abs(coefficients) * error[:, None])
         return [transposed(self.linear, bounds.low, coefficients)], constant
@@ -97,9 +100,11 @@ class Rearrangement:
     move: Map
 
     def forward(self, mode: Mode, bounds: Interval) -> Interval:
+        """Both ends move alike."""
         return Interval(*map(self.move, bounds))
 
     def backward(self, mode: Mode, coefficients: tf.Tensor, bounds: Interval) -> Backward:
+        """The coefficients move back."""
         moved = transposed(self.move, bounds.low, coefficients)
         return [moved], tf.zeros(coefficients.shape[:2])
 
@@ -109,6 +114,7 @@ class Sum:
     """Adds tensors of one shape."""
 
     def forward(self, mode: Mode, *terms: Interval) -> Interval:
+        """The ends add up."""
         low, high = (tf.add_n(side) for side in zip(*terms, strict=True))
         if not mode.rounding:
             return Interval(low, high)
@@ -116,6 +122,7 @@ class Sum:
         return Interval(low - error, high + error)
 
     def backward(self, mode: Mode, coefficients: tf.Tensor, *terms: Interval) -> Backward:
+        """Each term gets the same coefficients."""
         error = mode.rounding * tf.add_n([term.size for term in terms])
         return [coefficients] * len(terms), total(abs(coefficients) * error[:, None])
 
@@ -134,6 +141,7 @@ class Rectifier:
         return result if self.ceiling is None else tf.minimum(result, self.ceiling)
 
     def forward(self, mode: Mode, bounds: Interval) -> Interval:
+        """It never falls, so the ends stay the ends."""
         return Interval(*map(self, bounds))
 
     def backward(self, mode: Mode, coefficients: tf.Tensor, bounds: Interval) -> Backward:
@@ -162,6 +170,7 @@ class Maximum:
     windows: np.ndarray
 
     def forward(self, mode: Mode, bounds: Interval) -> Interval:
+        """It never falls, so the ends stay the ends."""
         return Interval(*map(self.pool, bounds))
 
     def backward(self, mode: Mode, coefficients: tf.Tensor, bounds: Interval) -> Backward:

@@ -7,23 +7,28 @@ import numpy as np
 
 from tf_crobust.bounds.prover import Claim
 from tf_crobust.bounds.search import Attempt, Outcome
-from tf_crobust.threat import THREATS, ThreatModel
+from tf_crobust.threat import NORMS, ThreatModel
 
 # The union needs no proof of its own: it holds where both of its parts do.
-SEARCHED = ("linf", "composition", "rt")
+SEARCHED = (*NORMS, "composition", "rt")
 
 
 def claim_of(threat: str, image: np.ndarray, label: int, budgets: ThreatModel) -> Claim:
-    """Noise alone and warps alone are the composition with the other part at zero."""
-    limits = np.array([budgets.max_rotation, *[budgets.max_translation] * 2]) * (threat != "linf")
+    """Noise alone and warps alone are the composition with the other part at zero.
+
+    A claim is about ℓ∞ noise, whose box holds the ball of the same ε in any other norm.
+    """
+    limits = np.array([budgets.max_rotation, *[budgets.max_translation] * 2]) * (
+        threat not in NORMS
+    )
     return Claim(image, int(label), limits, budgets.epsilon * (threat != "rt"), budgets.fill)
 
 
-def searches_for(threats: Collection[str]) -> list[str]:
+def searches_for(threats: Collection[str], norm: str = "linf") -> list[str]:
     """The searches that these threats need, in the order in which they run."""
     return [
         name
-        for name in SEARCHED
+        for name in (norm, "composition", "rt")
         if name in threats or ("union" in threats and name != "composition")
     ]
 
@@ -54,9 +59,10 @@ class Proofs:
     def proved(self) -> dict[str, np.ndarray]:
         """For each threat, whether each example is proved robust."""
         proved = {name: ends == Outcome.PROVED for name, ends in self.outcomes.items()}
-        if {"linf", "rt"} <= set(proved):
-            proved["union"] = proved["linf"] & proved["rt"]
-        return {name: proved[name] for name in THREATS if name in proved}
+        if "rt" in proved and (norm := next((name for name in NORMS if name in proved), None)):
+            proved["union"] = proved[norm] & proved["rt"]
+        order = (*NORMS, "rt", "union", "composition")
+        return {name: proved[name] for name in order if name in proved}
 
     def as_arrays(self) -> dict[str, np.ndarray]:
         """Under the names that files use. Trees are joined end to end."""
@@ -72,6 +78,8 @@ class Proofs:
 
     @classmethod
     def from_arrays(cls, arrays: dict[str, np.ndarray]) -> "Proofs":
+        """From what `as_arrays` gave."""
+
         def attempts(name: str) -> list[Attempt]:
             trees = np.split(arrays[f"{name}_nodes"], arrays[f"{name}_ends"][:-1])
             rows = zip(arrays[f"{name}_outcome"], arrays[f"{name}_cells"], trees, strict=True)

@@ -9,11 +9,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_crobust import hardware
 from tf_crobust.bounds import pixels
 from tf_crobust.bounds.layers import UnsupportedError
 from tf_crobust.bounds.network import Propagation, read_network
 from tf_crobust.bounds.operations import Interval, Mode
+from tf_crobust.runtime import hardware
 
 # What is left for float32's rounding in a pixel, and in a softmax after the logits.
 PIXEL_SLACK, MARGIN_SLACK = 1e-6, 1e-5

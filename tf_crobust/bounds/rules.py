@@ -26,6 +26,7 @@ def operations_of(layer: Any, shape: tuple[int, ...]) -> list[Operation]:
 
 
 def activation_operations(layer: Any) -> list[Rectifier]:
+    """What a layer's activation does. One without a rule is refused."""
     name = activation_of(layer)
     if name not in _ACTIVATIONS:
         raise UnsupportedError(f"the activation of its layer {layer.name} ({name}) has no rule")

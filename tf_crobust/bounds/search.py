@@ -9,6 +9,7 @@ import numpy as np
 
 from tf_crobust.bounds import pixels
 from tf_crobust.bounds.prover import BATCH, Claim, Method, Prover
+from tf_crobust.threat import farthest_half_pixel
 
 # A node of a proof's tree is the axis that it halves (0 to 2), or one of these leaves.
 LEAF, REFINED_LEAF = 3, 4
@@ -158,7 +159,7 @@ def _leaf(method: Method) -> int:
 def _likely_failures(limits: np.ndarray) -> np.ndarray:
     """The limits' corners and edges, and the half-pixel shifts at which a warp blurs most."""
     turn, reach = limits[:2]
-    half = max(0.0, math.floor(reach - 0.5) + 0.5)
+    half = farthest_half_pixel(reach)
     turned = itertools.product((-turn, turn), *[np.linspace(-reach, reach, 4)] * 2)
     upright = itertools.product([0], *[(-half, -min(half, 0.5), min(half, 0.5), half)] * 2)
     between = itertools.product((-turn / 2, turn / 2), *[(-reach, reach)] * 2)

@@ -3,18 +3,17 @@
 import abc
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tf_crobust import files
 from tf_crobust.errors import UserError
+from tf_crobust.store import files, spool
 
 STREAM_ABOVE_BYTES = 1 << 30
 SHUFFLE_BUFFER_BYTES = 256 << 20
-MAX_EVALUATED_PIXELS = 1 << 30
 
 
 class Examples(abc.ABC):
@@ -33,6 +32,8 @@ class Examples(abc.ABC):
 
 
 class InMemory(Examples):
+    """Examples that are held as tensors on the host."""
+
     def __init__(self, images: np.ndarray, labels: np.ndarray) -> None:
         self.size = len(labels)
         self.fingerprint = files.fingerprint(images, labels)
@@ -97,12 +98,14 @@ class Source(abc.ABC):
         return InMemory(*self.read("train", 0, stop))
 
     def validation_size(self, wanted: int | None) -> int:
+        """How many training examples are held out: by default a tenth, up to 2,000."""
         total = self.size("train")
         if wanted is not None and wanted >= total:
             raise UserError(f"--validation_examples={wanted} leaves none of {total} to train on.")
         return min(total // 10, 2000) if wanted is None else wanted
 
     def training(self, count: int | None, held_out: int) -> Examples:
+        """Up to `count` examples to train on, in memory if they fit."""
         stop = min(self.size("train") - held_out, count or math.inf)
         if stop * math.prod(self.image_shape) > STREAM_ABOVE_BYTES:
             return self.stream(int(stop))
@@ -112,25 +115,36 @@ class Source(abc.ABC):
         self, split: str, count: int | None, held_out: int | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """The first `count` examples of `test` or `validation`; all of them for None."""
-        if split == "validation":
-            split, stop = "train", self.size("train")
-            start = stop - self.validation_size(held_out)
-        else:
-            start, stop = 0, self.size(split)
-        stop = min(stop, start + (count or stop))
-        if stop == start:
+        size = self.evaluated_size(split, held_out)
+        return self.chosen(split, np.arange(min(size, count or size)), held_out)
+
+    def evaluated_size(self, split: str, held_out: int | None = None) -> int:
+        """How many examples `test` or `validation` has; an empty one is refused."""
+        size = self.validation_size(held_out) if split == "validation" else self.size(split)
+        if not size:
             raise UserError(f"{self.name} has no examples in that split.")
-        check_evaluated_size(stop - start, self.image_shape)
-        return self.read(split, start, stop)
+        return size
 
+    def chosen(
+        self, split: str, places: np.ndarray, held_out: int | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The examples at these rising places of `test` or `validation`. Many go to disk."""
+        if split == "validation":
+            split, places = "train", places + self.size("train") - self.validation_size(held_out)
+        images, labels = None, []
+        for part in self.in_blocks(split, places):
+            images = images or spool.Spool(self.image_shape, part[0].dtype)
+            images.append(part[0])
+            labels.append(part[1])
+        assert images is not None
+        return images.array(), np.concatenate(labels)
 
-def check_evaluated_size(count: int, image_shape: tuple[int, ...]) -> None:
-    most = MAX_EVALUATED_PIXELS // math.prod(image_shape)
-    if count > most:
-        raise UserError(
-            f"An evaluation holds at most {most} images of this size; got {count}. "
-            "Give --num_examples."
-        )
+    def in_blocks(self, split: str, places: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The images and labels at these rising places, a few megabytes at a time."""
+        blocks = places // spool.rows_per_block(self.image_shape)
+        for rows in np.split(places, np.flatnonzero(np.diff(blocks)) + 1):
+            images, labels = self.read(split, int(rows[0]), int(rows[-1]) + 1)
+            yield images[rows - rows[0]], labels[rows - rows[0]]
 
 
 def mixed_order(size: int) -> np.ndarray:

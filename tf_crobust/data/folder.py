@@ -4,6 +4,7 @@ import functools
 import itertools
 import logging
 import math
+import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,13 +12,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import tensorflow as tf
 
-from tf_crobust import files
 from tf_crobust.config import MAX_CLASSES, DataConfig
 from tf_crobust.data import label_table, pictures
 from tf_crobust.data.arrays import check_image_shape
 from tf_crobust.data.examples import Examples, Source, Streamed, mixed_order
 from tf_crobust.data.label_table import normal
 from tf_crobust.errors import UserError
+from tf_crobust.store import files, spool
 
 log = logging.getLogger(__name__)
 
@@ -57,9 +58,9 @@ class FolderSource(Source):
         self._listing = functools.cache(self._list)
         self.class_names = list(class_names or self._own_classes(split))
         self.num_classes = len(self.class_names)
-        self._resize = config.image_size is not None
+        self._config = config
         paths = self._listing(split)[0]
-        size = config.image_size or pictures.inspect(paths[0])[0]
+        size = config.final_size or pictures.inspect(paths[0])[0]
         check_image_shape(size, paths[0])
         sample = paths[:: max(1, len(paths) // _COLOUR_SAMPLE)]
         channels = config.channels or (3 if any(pictures.inspect(p)[1] for p in sample) else 1)
@@ -69,16 +70,27 @@ class FolderSource(Source):
         return len(self._listing(split)[0])
 
     def read(self, split: str, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-        paths, labels = self._listing(split)
-        images = np.empty((stop - start, *self.image_shape), np.uint8)
+        return self._decoded(split, np.arange(start, stop))
+
+    def in_blocks(self, split: str, places: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        size = spool.rows_per_block(self.image_shape)
+        return (
+            self._decoded(split, rows) for rows in np.split(places, range(size, len(places), size))
+        )
+
+    def _decoded(self, split: str, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        (paths, labels), config = self._listing(split), self._config
+        images = np.empty((len(places), *self.image_shape), np.uint8)
+        sizing = bool(config.image_size), config.crop and (config.resize or 0)
 
         def fill(row: int) -> None:
-            path = paths[start + row]
-            images[row] = pictures.decode(path, self.image_shape, self._background, self._resize)
+            images[row] = pictures.decode(
+                paths[places[row]], self.image_shape, self._background, *sizing
+            )
 
-        with ThreadPoolExecutor() as pool:
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
             list(pool.map(fill, range(len(images))))
-        return images, labels[start:stop]
+        return images, labels[places]
 
     def stream(self, stop: int) -> Examples:
         """Decodes each file once, into shards of raw pixels that last as long as the examples."""

@@ -1,6 +1,7 @@
 """A folder whose pictures are labelled by a `labels.csv`, and a file of class names."""
 
 import csv
+import importlib.util
 import io
 import json
 import logging
@@ -9,10 +10,11 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 
-from tf_crobust import files
 from tf_crobust.data import pictures
 from tf_crobust.errors import UserError
+from tf_crobust.store import files
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +70,14 @@ def read_class_names(given: Sequence[str] | files.PathLike) -> list[str]:
     return names
 
 
+def wordnet_ids() -> list[str]:
+    """ImageNet's 1,000 classes in the order of every pretrained model, from the list in TFDS."""
+    tfds = importlib.util.find_spec("tensorflow_datasets")  # Importing it takes seconds.
+    assert tfds is not None and tfds.origin is not None
+    path = Path(tfds.origin).with_name("datasets") / "imagenet2012" / "labels.txt"
+    return path.read_text(encoding="utf-8").split()
+
+
 def _refuse_look_alikes(table: str, labels: Sequence[str]) -> None:
     seen: dict[str, str] = {}
     for label in labels:
@@ -84,7 +94,7 @@ def _is_listing(given: object) -> bool:
 
 
 def _names_in_file(path: str) -> list[str]:
-    text = _text(path).strip()
+    text = read_text(path).strip()
     if not text:
         raise UserError(f"{path} is empty: it must hold one class name a line.")
     if text.startswith(("[", "{")):
@@ -99,7 +109,8 @@ def _names_in_file(path: str) -> list[str]:
     return [name.strip() for name in next(csv.reader(lines))] if len(lines) == 1 else lines
 
 
-def _text(path: str) -> str:
+def read_text(path: str) -> str:
+    """A text file of a user's, in UTF-8 with or without a byte-order mark."""
     try:
         return files.read_bytes(path).decode("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -127,7 +138,7 @@ def _names_any(cells: Sequence[str], known: dict[str, str]) -> bool:
 
 def _rows(table: str, known: dict[str, str]) -> tuple[_Rows, str]:
     """The rows that are not empty, by the delimiter under which most of them name a picture."""
-    text = _text(table)
+    text = read_text(table)
 
     def split_by(delimiter: str) -> _Rows:
         reader = csv.reader(

@@ -11,11 +11,11 @@ from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 
-from tf_crobust import files
 from tf_crobust.config import DataConfig
 from tf_crobust.data.arrays import clean_images, clean_labels
 from tf_crobust.data.examples import Source, mixed_order
 from tf_crobust.errors import UserError, first_line
+from tf_crobust.store import files
 
 MAX_ARRAY_BYTES = 4 << 30
 _SIDES = {"x": "x", "images": "x", "y": "y", "labels": "y"}
@@ -37,7 +37,7 @@ class ArraySource(Source):
         images, labels = self._pair(split)
         self.image_shape = images.shape[1:]
         self.num_classes = int(labels.max()) + 1
-        wanted = (*(config.image_size or self.image_shape[:2]), config.channels or images.shape[3])
+        wanted = (*(config.final_size or self.image_shape[:2]), config.channels or images.shape[3])
         if wanted != self.image_shape:
             raise UserError(
                 f"{self.name} holds images of shape {self.image_shape}, but {wanted} is needed. "
@@ -63,6 +63,7 @@ class ArraySource(Source):
 
 
 def open_npz(config: DataConfig, split: str) -> ArraySource:
+    """The arrays of an `.npz` file."""
     path = config.dataset
     if not files.gfile.exists(path):
         raise UserError(f"There is no file at {path}: check --dataset.")
@@ -113,6 +114,7 @@ def npy_files(path: str) -> dict[str, str]:
 
 
 def open_npy(config: DataConfig, split: str) -> ArraySource:
+    """A set of `.npy` files, by their folder or by one of them."""
     paths = npy_files(config.dataset)
     if len(paths) < 2:
         raise UserError(
@@ -120,19 +122,21 @@ def open_npy(config: DataConfig, split: str) -> ArraySource:
             "x_test.npy and y_test.npy."
         )
 
-    def load(key: str) -> np.ndarray:
-        _check_size(files.gfile.stat(paths[key]).length, paths[key])
-        try:
-            return np.lib.format.read_array(
-                io.BytesIO(files.read_bytes(paths[key])), allow_pickle=False
-            )
-        except (ValueError, EOFError) as error:
-            raise UserError(
-                f"{paths[key]} is not a whole .npy of plain numbers ({first_line(error)}): "
-                "save it again with numpy.save."
-            ) from error
+    return ArraySource(config, split, paths, lambda key: read_npy(paths[key]))
 
-    return ArraySource(config, split, paths, load)
+
+def read_npy(path: str) -> np.ndarray:
+    """One array of plain numbers."""
+    _check_size(files.gfile.stat(path).length if files.gfile.exists(path) else 0, path)
+    try:
+        return np.lib.format.read_array(io.BytesIO(files.read_bytes(path)), allow_pickle=False)
+    except UserError:
+        raise
+    except (ValueError, EOFError) as error:
+        raise UserError(
+            f"{path} is not a whole .npy of plain numbers ({first_line(error)}): "
+            "save it again with numpy.save."
+        ) from error
 
 
 def _check_size(size: int, name: str) -> None:
@@ -144,6 +148,7 @@ def _check_size(size: int, name: str) -> None:
 
 
 def open_mnist_5k(config: DataConfig, split: str) -> ArraySource:
+    """The 5,000 digits that need no download."""
     arrays = _mnist_5k()
     return ArraySource(config, split, arrays, arrays.__getitem__)
 

@@ -8,12 +8,13 @@ from collections.abc import Iterator
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from tf_crobust import files
 from tf_crobust.errors import UserError
+from tf_crobust.store import files
 
 EXTENSIONS = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff")
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF")
 _PNG_DEPTH_BYTE = 24
+_MOST_ASPECT = 100
 
 
 @contextlib.contextmanager
@@ -87,19 +88,48 @@ def inspect(path: str) -> tuple[tuple[int, int], bool]:
     return (picture.height, picture.width), coloured
 
 
-def decode(path: str, shape: tuple[int, ...], background: float, resize: bool) -> np.ndarray:
-    """uint8 pixels of `shape`: upright, with transparency laid over `background`."""
+def resized(width: int, height: int, shorter_side: int) -> tuple[int, int]:
+    """The size with that shorter side. The longer one is rounded down, as torchvision's is."""
+    shortest = min(width, height)
+    return width * shorter_side // shortest, height * shorter_side // shortest
+
+
+def decode(
+    path: str,
+    shape: tuple[int, ...],
+    background: float,
+    resize: bool,
+    shorter_side: int | None = None,
+) -> np.ndarray:
+    """uint8 pixels of `shape`: upright, with transparency laid over `background`.
+
+    Args:
+        resize: stretch a picture of another size.
+        shorter_side: resize that side to this length (0 leaves it), then cut out the centre.
+    """
     height, width, channels = shape
     with _opened(path) as picture:
         if picture.has_transparency_data:
             backdrop = Image.new("RGBA", picture.size, (round(255 * background),) * 3 + (255,))
             picture = Image.alpha_composite(backdrop, picture.convert("RGBA"))
         picture = picture.convert("L" if channels == 1 else "RGB")
+    if shorter_side is not None:
+        if shorter_side:
+            size = resized(*picture.size, shorter_side)
+            if max(size) > _MOST_ASPECT * shorter_side:
+                raise UserError(
+                    f"{path} is over {_MOST_ASPECT} times as long as it is wide: crop it."
+                )
+            picture = picture.resize(size, Image.Resampling.BILINEAR)
+        if picture.width < width or picture.height < height:
+            raise UserError(f"{path} is smaller than --crop={width}: give --resize as well.")
+        left, top = round((picture.width - width) / 2), round((picture.height - height) / 2)
+        picture = picture.crop((left, top, left + width, top + height))
     if picture.size != (width, height):
         if not resize:
             raise UserError(
                 f"{path} is {picture.height}×{picture.width} but others are {height}×{width}: "
-                "give --image_size."
+                "give --image_size, or --resize and --crop."
             )
         picture = picture.resize((width, height), Image.Resampling.BILINEAR)
     return np.asarray(picture).reshape(shape)

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_crobust import compat, warp
+from tf_crobust import warp
 from tf_crobust.data.examples import Examples
+from tf_crobust.runtime import compat
 from tf_crobust.threat import ThreatModel
 
 _CROP_PADDING = 4
@@ -38,6 +39,7 @@ class Pipeline:
 
     @property
     def steps_per_epoch(self) -> int:
+        """The whole batches in the examples."""
         return self.examples.size // self.batch_size
 
     def rest_of_epoch(

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from tf_crobust import files
 from tf_crobust.config import DataConfig
 from tf_crobust.data.examples import Source
 from tf_crobust.data.folder import FolderSource
 from tf_crobust.data.npz import npy_files, open_mnist_5k, open_npy, open_npz
 from tf_crobust.errors import UserError
+from tf_crobust.store import files
 
 
 def open_source(
@@ -45,6 +45,11 @@ def open_source(
     from tf_crobust.data.tfds import TfdsSource  # TFDS takes seconds to import.
 
     return TfdsSource(config, background)
+
+
+def open_split(config: DataConfig, split: str, names: list[str] | None, fill: float) -> Source:
+    """The source that holds `test` or `validation`."""
+    return open_source(config, "test" if split == "test" else "train", names, fill)
 
 
 def _holds_arrays(folder: str) -> bool:

@@ -13,11 +13,11 @@ import tensorflow as tf
 import tensorflow_datasets as tfds
 from tensorflow_datasets.core.download import downloader
 
-from tf_crobust import files
 from tf_crobust.config import DataConfig
 from tf_crobust.data.arrays import check_image_shape
 from tf_crobust.data.examples import Examples, Source, Streamed
 from tf_crobust.errors import UserError, first_line
+from tf_crobust.store import files
 
 log = logging.getLogger(__name__)
 
@@ -27,13 +27,13 @@ class TfdsSource(Source):
 
     def __init__(self, config: DataConfig, background: float) -> None:
         self.name, self._background = config.dataset, background
-        self._builder = _prepared_builder(config)
+        self._builder, self._config = _prepared_builder(config), config
         info = self._builder.info
         self._image_key = self._feature_key(tfds.features.Image, 0)
         self._label_key = self._feature_key(tfds.features.ClassLabel, 1)
         self._image, label = info.features[self._image_key], info.features[self._label_key]
         self.class_names, self.num_classes = list(label.names), label.num_classes
-        size = config.image_size or self._image.shape[:2]
+        size = config.final_size or self._image.shape[:2]
         if None in size:
             raise UserError(f"The images of {self.name} differ in size: give --image_size.")
         check_image_shape(size, self.name)
@@ -125,7 +125,7 @@ class TfdsSource(Source):
 
     def _decode(self, record: dict[str, tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
         image = self._image.decode_example(record[self._image_key])
-        if image.dtype != tf.uint8 or image.shape != self.image_shape:
+        if self._config.crop or image.dtype != tf.uint8 or image.shape != self.image_shape:
             image = self._convert(tf.image.convert_image_dtype(image, tf.float32))
         return image, tf.cast(record[self._label_key], tf.int32)
 
@@ -136,7 +136,15 @@ class TfdsSource(Source):
         colour = tf.gather(image, tf.where(count < 3, [0, 0, 0], [0, 1, 2]), axis=-1)
         colour = tf.ensure_shape(colour * alpha + self._background * (1 - alpha), [None, None, 3])
         image = tf.image.rgb_to_grayscale(colour) if channels == 1 else colour
-        image = tf.image.resize(image, (height, width), antialias=True)
+        if self._config.crop:
+            size = tf.shape(image)[:2]
+            if self._config.resize:
+                size = size * self._config.resize // tf.reduce_min(size)
+                image = tf.image.resize(image, size, antialias=True)
+            top, left = tf.unstack(tf.cast(tf.round((size - height) / 2), tf.int32))
+            image = tf.image.crop_to_bounding_box(image, top, left, height, width)
+        else:
+            image = tf.image.resize(image, (height, width), antialias=True)
         return tf.saturate_cast(tf.round(image * 255), tf.uint8)
 
 

@@ -3,6 +3,7 @@
 from tf_crobust.defenses.base import Defense
 from tf_crobust.defenses.certified import Certified
 from tf_crobust.defenses.joint import Joint
+from tf_crobust.defenses.search import Batch, Search
 from tf_crobust.defenses.variants import (
     BY_NAME,
     Natural,
@@ -11,17 +12,21 @@ from tf_crobust.defenses.variants import (
     TradesLinf,
     TradesRT,
     TradesUnion,
+    named,
 )
 
 __all__ = [
     "BY_NAME",
+    "Batch",
     "Certified",
     "Defense",
     "Joint",
     "Natural",
+    "Search",
     "TradesAll",
     "TradesComposition",
     "TradesLinf",
     "TradesRT",
     "TradesUnion",
+    "named",
 ]

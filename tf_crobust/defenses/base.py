@@ -1,16 +1,19 @@
 """The training step that all defences share."""
 
 import dataclasses
+import inspect
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from tf_crobust import compat, files, hardware, losses, saving, warp
-from tf_crobust.config import MAX_SEED
-from tf_crobust.defenses.inputs import as_batch, as_pixels
+from tf_crobust import losses, warp
+from tf_crobust.config import MAX_SEED, largest_step
+from tf_crobust.defenses.inputs import as_batch, as_pixels, with_arrays_as_datasets
 from tf_crobust.defenses.search import Batch, Search
 from tf_crobust.errors import UserError, check_range
+from tf_crobust.runtime import compat, hardware
+from tf_crobust.store import files, saving
 from tf_crobust.threat import ThreatModel
 
 _fold_in = tf.random.experimental.stateless_fold_in
@@ -36,6 +39,8 @@ class Defense(keras.Model):
         epsilon_ramp_steps: updates over which ε grows from nothing.
         weight_decay: coupled, as an L2 term on every trainable weight.
         seed: with the step and the replica, it decides every random draw.
+
+    A defence of your own overrides `perturb`, and `example_losses` if it wants another loss.
     """
 
     monitored_threat = "composition"
@@ -62,7 +67,7 @@ class Defense(keras.Model):
             raise UserError(f"threat must be a ThreatModel; got {threat!r}.")
         check_range("beta", beta, 0)
         check_range("pgd_steps", pgd_steps, 1)
-        check_range("pgd_step_size", pgd_step_size, 0, 1)
+        check_range("pgd_step_size", pgd_step_size, 0, largest_step(threat))
         check_range("rt_draws", rt_draws, 1)
         check_range("epsilon_ramp_steps", epsilon_ramp_steps, 0)
         check_range("weight_decay", weight_decay, 0)
@@ -109,6 +114,7 @@ class Defense(keras.Model):
         return loss, clean
 
     def call(self, images: tf.Tensor, training: bool = False) -> tf.Tensor:
+        """The network's logits, in float32."""
         return self._logits(as_pixels(images), training)
 
     def compile(self, optimizer: Any = "adam", **kwargs: Any) -> None:
@@ -128,8 +134,8 @@ class Defense(keras.Model):
 
     def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
         """As Keras's."""
-        with compat.arrays_without_autotuning():
-            return super().fit(*args, **kwargs)
+        given = inspect.signature(super().fit).bind(*args, **kwargs).arguments
+        return super().fit(**with_arrays_as_datasets(given))
 
     @property
     def uses_xla(self) -> bool:
@@ -139,9 +145,11 @@ class Defense(keras.Model):
 
     @property
     def metrics(self) -> list[keras.metrics.Metric]:
+        """The means that `fit` and `evaluate` report."""
         return [self.mean_loss, self.mean_accuracy, self.mean_robust_accuracy]
 
     def train_step(self, data: Any) -> dict[str, tf.Tensor]:
+        """One update, on a batch from `fit`."""
         batch = self._as_batch(data)
         figures = self.update(batch, self.optimizer.iterations, self.uses_xla)
         self.mean_loss.update_state(figures["loss"])
@@ -234,6 +242,7 @@ class Defense(keras.Model):
         return {"format": 1, "settings": {"threat": threat}}
 
     def get_config(self) -> dict[str, Any]:
+        """What Keras stores of the defence."""
         plain = ("name", "beta", "pgd_steps", "pgd_step_size", "rt_draws", "epsilon_ramp_steps")
         return {
             "network": keras.saving.serialize_keras_object(self.network),
@@ -243,6 +252,7 @@ class Defense(keras.Model):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Defense":
+        """From what `get_config` gave."""
         network = keras.saving.deserialize_keras_object(config["network"])
         threat = config["threat"] and ThreatModel(**config["threat"])
         return cls(**{**config, "network": network, "threat": threat})

@@ -7,13 +7,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_crobust import compat, losses
+from tf_crobust import losses
 from tf_crobust.bounds import pixels
 from tf_crobust.bounds.network import Propagation, read_network
 from tf_crobust.bounds.operations import Interval, Mode
 from tf_crobust.defenses.base import EPSILON_RAMP_SHARE, Defense
 from tf_crobust.defenses.search import Batch
 from tf_crobust.errors import check_range
+from tf_crobust.runtime import compat
+from tf_crobust.threat import farthest_half_pixel
 
 _CHOICES = 3  # Apart from the streams that every defence draws from.
 # A warp blurs most when it is upright and half a pixel off the grid, so this share is put there.
@@ -87,8 +89,8 @@ class Certified(Defense):
         return losses.cross_entropy(margins, batch.labels), margins
 
     def _blurred(self, centres: tf.Tensor, draw: tf.Tensor) -> tf.Tensor:
-        farthest = math.floor(self.threat.max_translation - 0.5) + 0.5
-        if farthest < 0:
+        farthest = farthest_half_pixel(self.threat.max_translation)
+        if farthest < 0.5:
             return centres
         shifts = tf.clip_by_value(tf.floor(centres[:, 1:]) + 0.5, -farthest, farthest)
         return tf.where(draw < _BLURRED_SHARE, tf.concat([centres[:, :1] / 20, shifts], 1), centres)

@@ -1,13 +1,16 @@
 """Turn what `fit` and `evaluate` hand a step into a Batch, or refuse it by name."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from tensorflow.python.ops import control_flow_util
 
 from tf_crobust.defenses.search import Batch
 from tf_crobust.errors import UserError
+from tf_crobust.runtime import compat
 
 
 def as_pixels(images: Any) -> tf.Tensor:
@@ -21,6 +24,7 @@ def as_pixels(images: Any) -> tf.Tensor:
 
 
 def as_batch(data: Any, num_classes: int | None) -> Batch:
+    """From (images, labels), with or without weights, or from a dictionary of them."""
     if isinstance(data, dict):
         data = data.get("image"), data.get("label")
     images, labels, weights = keras.utils.unpack_x_y_sample_weight(data)
@@ -40,3 +44,34 @@ def as_batch(data: Any, num_classes: int | None) -> Batch:
         tf.debugging.Assert(labels_fit, ["Labels must lie from 0 to the number of logits less 1."])
     weights = None if weights is None else tf.reshape(tf.cast(weights, tf.float32), [-1])
     return Batch(images, labels, weights=weights)
+
+
+def with_arrays_as_datasets(arguments: dict[str, Any]) -> dict[str, Any]:
+    """`fit`'s arguments, with plain arrays batched here: Keras would use tf.data's autotuner."""
+    given, size = dict(arguments), arguments.get("batch_size") or 32
+    arrays = [given.get("x"), given.get("y"), given.get("sample_weight")]
+    is_special = any(given.get(name) for name in ("validation_split", "steps_per_epoch"))
+    if is_special or not _are_plain(arrays) or given.get("shuffle") not in (None, True, False):
+        return given
+    batches = _batches(arrays, size, given.get("shuffle", True))
+    given |= {"x": batches, "y": None, "sample_weight": None, "batch_size": None, "shuffle": False}
+    validation, size = given.get("validation_data"), given.get("validation_batch_size") or size
+    given["validation_batch_size"] = size
+    if isinstance(validation, tuple | list) and _are_plain(validation):
+        given |= {"validation_data": _batches(validation, size), "validation_batch_size": None}
+    return given
+
+
+def _are_plain(arrays: Sequence[Any]) -> bool:
+    present = [array for array in arrays if array is not None]
+    are_arrays = arrays[0] is not None and all(isinstance(a, np.ndarray) for a in present)
+    return are_arrays and len(present) > 1 and len(set(map(len, present))) == 1
+
+
+def _batches(arrays: Sequence[Any], size: int, shuffle: bool = False) -> tf.data.Dataset:
+    with tf.device("CPU"):
+        tensors = [tf.constant(array) for array in arrays if array is not None]
+    rows = tf.data.Dataset.range(len(arrays[0]))
+    rows = rows.shuffle(len(arrays[0])) if shuffle else rows
+    batches = rows.batch(size).map(lambda rows: tuple(tf.gather(part, rows) for part in tensors))
+    return compat.without_autotuning(batches.prefetch(2))

@@ -2,9 +2,10 @@
 
 import tensorflow as tf
 
-from tf_crobust import compat, losses, steps
+from tf_crobust import losses
 from tf_crobust.defenses.base import Defense
 from tf_crobust.defenses.search import Batch, Search
+from tf_crobust.runtime import compat
 
 
 @compat.register
@@ -23,7 +24,7 @@ class Joint(Defense):
 
         A robust network thresholds away what is near black or white, and has no gradient there.
         """
-        return steps.project(tf.fill(tf.shape(centres), 0.5), centres, search.epsilon)
+        return search.norm.project(tf.fill(tf.shape(centres), 0.5), centres, search.epsilon)
 
     def step_scales(self, search: Search, count: tf.Tensor | int) -> tf.Tensor:
         """Falling, and random.

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_crobust import hardware, losses, steps, warp
+from tf_crobust import losses, norms, warp
+from tf_crobust.runtime import steps
 from tf_crobust.threat import ThreatModel
 
 # XLA makes the gather-based warp several times faster, on a CPU too.
@@ -23,6 +24,7 @@ class Batch(NamedTuple):
     weights: tf.Tensor | None = None
 
     def rows_from(self, start: tf.Tensor | int) -> "Batch":
+        """The batch without its first rows."""
         return Batch(*(None if field is None else field[start:] for field in self))
 
 
@@ -39,6 +41,11 @@ class Search:
     replica: tf.Tensor | int = 0
     replicas: int = 1
 
+    @property
+    def norm(self) -> norms.Norm:
+        """The norm that bounds the noise."""
+        return norms.BY_NAME[self.threat.norm]
+
     def pgd(
         self,
         start: tf.Tensor,
@@ -46,15 +53,23 @@ class Search:
         loss_of: Callable[[tf.Tensor], tf.Tensor],
         scales: tf.Tensor | None = None,
     ) -> tf.Tensor:
-        """`scales` has a factor on the step size for each step and image."""
+        """Climbs `loss_of` the logits from `start`, within ε of `centres`.
+
+        Args:
+            scales: a factor on the step size for each step and image.
+        """
 
         def ascent(points: tf.Tensor) -> tf.Tensor:
-            return steps.ascent_signs(self.logits_of, loss_of, [points])[1][0]
+            return self.norm.steepest(
+                steps.scaled_gradients(self.logits_of, loss_of, [points])[1][0]
+            )
 
         def step(done: tf.Tensor, points: tf.Tensor) -> list[tf.Tensor]:
-            signs = _in_own_graph(ascent, points)
+            direction = steps.in_own_graph(ascent, points)
             scale = 1.0 if scales is None else steps.per_row(tf.gather(scales, done), points)
-            moved = steps.project(points + scale * self.step_size * signs, centres, self.epsilon)
+            moved = self.norm.project(
+                points + scale * self.step_size * direction, centres, self.epsilon
+            )
             return [done + 1, tf.ensure_shape(moved, start.shape)]
 
         _, points = tf.while_loop(
@@ -95,6 +110,7 @@ class Search:
         return tf.gather(warped, worst, batch_dims=1), tf.gather(logits, worst, batch_dims=1)
 
     def worst_warp_by_kl(self, batch: Batch, clean: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Each image's warp that moves the prediction farthest from `clean`, and its logits."""
         return self.worst_warp(batch, lambda logits: losses.kl_divergence(clean[:, None], logits))
 
     def survives(self, batch: Batch, threat: str) -> tf.Tensor:
@@ -114,17 +130,3 @@ class Search:
         if threat == "composition":
             standing &= survives_noise(warped)
         return standing
-
-
-def _in_own_graph(function: Callable[[tf.Tensor], tf.Tensor], points: tf.Tensor) -> tf.Tensor:
-    """Keeps a pass with max pooling out of the graph of the loop that calls it.
-
-    Within a loop, TensorFlow often gives its gradient a CPU kernel five times slower than oneDNN's.
-    """
-    if tf.executing_eagerly() or hardware.has_accelerator():
-        return function(points)
-    traced = tf.function(function, autograph=False).get_concrete_function(points)
-    if all(op.type != "MaxPoolGrad" for op in traced.graph.get_operations()):
-        return traced(points)  # Inlined, which saves a millisecond a step.
-    apart = tf.function(traced, autograph=False, experimental_attributes={"_noinline": True})
-    return apart.get_concrete_function(points)(points)

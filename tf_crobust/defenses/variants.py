@@ -2,11 +2,13 @@
 
 import tensorflow as tf
 
-from tf_crobust import compat, losses, steps
+from tf_crobust import losses, user_code
 from tf_crobust.defenses.base import Defense
 from tf_crobust.defenses.certified import Certified
 from tf_crobust.defenses.joint import Joint
 from tf_crobust.defenses.search import Batch, Search
+from tf_crobust.errors import UserError
+from tf_crobust.runtime import compat, steps
 
 
 @compat.register
@@ -98,3 +100,11 @@ BY_NAME: dict[str, type[Defense]] = {
     "joint": Joint,
     "certified": Certified,
 }
+
+
+def named(name: str) -> type[Defense]:
+    """One of our defences, or a user's `module:Class`."""
+    kind = BY_NAME.get(name) or user_code.imported(name, "defense")
+    if not (isinstance(kind, type) and issubclass(kind, Defense)):
+        raise UserError(f"{name} must be a subclass of cr.Defense.")
+    return kind

@@ -10,16 +10,17 @@ import numpy as np
 import tensorflow as tf
 from threadpoolctl import threadpool_limits
 
+from tf_crobust.attacks.runner import Runner
 from tf_crobust.bounds.checker import Checker
 from tf_crobust.bounds.layers import UnsupportedError
 from tf_crobust.bounds.proofs import Proofs, claim_of, searches_for
 from tf_crobust.bounds.prover import Claim, Prover
 from tf_crobust.bounds.search import Attempt, Outcome, prove
 from tf_crobust.data.arrays import as_unit
-from tf_crobust.evaluation.classifier import Classifier
-from tf_crobust.evaluation.stages import Bench
-from tf_crobust.progress import progress_bar
-from tf_crobust.threat import ThreatModel
+from tf_crobust.models.classifier import Classifier
+from tf_crobust.runtime.progress import progress_bar
+from tf_crobust.store import spool
+from tf_crobust.threat import NORMS, ThreatModel
 
 # Probabilities lose a margin beyond this size.
 _COMPARED_MARGIN = 8.0
@@ -41,29 +42,32 @@ def prover_for(classifier: Classifier) -> Prover:
 
 
 def prove_examples(
-    bench: Bench, classifier: Classifier, prover: Prover, correct: np.ndarray
+    classifier: Classifier, prover: Prover, runner: Runner, correct: np.ndarray
 ) -> tuple[Proofs, float]:
     """The proofs, and the seconds spent. An example that an earlier start finished is recalled."""
-    searches, began = searches_for(bench.config.threats), time.monotonic()
+    searches, began = (
+        searches_for([*map(runner.threat.key, runner.config.threats)], runner.threat.norm),
+        time.monotonic(),
+    )
     attempts = {name: [Attempt(Outcome.NOT_TRIED)] * len(correct) for name in searches}
     examples, recalled_seconds = np.flatnonzero(correct), 0.0
-    for example in progress_bar(bench.shown, iterable=examples, desc="Proving", leave=False):
-        key = f"proof {example}"
-        if bench.memory is not None and (kept := bench.memory.recall(key)):
+    for example in progress_bar(runner.shown, iterable=examples, desc="Proving", leave=False):
+        key = f"proof {runner.first + example}"
+        if runner.journal is not None and (kept := runner.journal.recall(key)):
             found = Proofs.from_arrays(kept)
             recalled_seconds += float(kept["seconds"])
         else:
-            started, budget = time.monotonic(), bench.config.cells
+            started, budget = time.monotonic(), runner.config.cells
             claims = {
                 name: _claim(
-                    name, classifier, bench.images[example], bench.labels[example], bench.threat
+                    name, classifier, runner.images[example], runner.labels[example], runner.threat
                 )
                 for name in searches
             }
             found = _prove_example(prover, claims, budget)
-            if bench.memory is not None:
+            if runner.journal is not None:
                 seconds = np.array(time.monotonic() - started)
-                bench.memory.keep(key, {**found.as_arrays(), "seconds": seconds})
+                runner.journal.keep(key, {**found.as_arrays(), "seconds": seconds})
         for name in searches:
             attempts[name][example] = found.attempts[name][0]
     return Proofs(attempts), float(time.monotonic() - began + recalled_seconds)
@@ -86,7 +90,7 @@ def faults_of_proofs(
     )
 
     def fault(name: str, example: int) -> str | None:
-        claim = _claim(name, classifier, images[example], labels[example], threat)
+        claim = _claim(name, classifier, spool.read(images, example), labels[example], threat)
         return checker.fault(claim, proofs.attempts[name][example].tree)
 
     for name in proofs.attempts:
@@ -128,7 +132,10 @@ def _prove_example(prover: Prover, claims: dict[str, Claim], budget: int) -> Pro
     """The composition holds the other two: it needs noise to be proved, and it proves warps."""
     attempts: dict[str, Attempt] = {}
     for name, claim in claims.items():
-        noise, both = attempts.get("linf"), attempts.get("composition")
+        noise, both = (
+            next((attempts[norm] for norm in NORMS if norm in attempts), None),
+            attempts.get("composition"),
+        )
         if name == "composition" and noise and noise.outcome != Outcome.PROVED:
             attempts[name] = Attempt(noise.outcome)
         elif both and both.outcome == Outcome.PROVED:

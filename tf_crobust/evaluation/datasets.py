@@ -1,31 +1,36 @@
 """Evaluate on a named data set, with what is left unsaid taken from the model's run."""
 
 import dataclasses
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tf_crobust import files
-from tf_crobust.config import CLASS_ORDERS, SPLITS, AttackConfig, DataConfig, ModelConfig
-from tf_crobust.data import Source, open_source
+from tf_crobust.config import CLASS_ORDERS, SAMPLES, SPLITS, AttackConfig, DataConfig, ModelConfig
+from tf_crobust.data import Source, sampling
 from tf_crobust.data.folder import FolderSource
-from tf_crobust.data.label_table import read_class_names
+from tf_crobust.data.label_table import read_class_names, wordnet_ids
+from tf_crobust.data.sources import open_split
 from tf_crobust.errors import UserError, check_choice, check_range
-from tf_crobust.evaluation import surrogates
-from tf_crobust.evaluation.adapter import Adapter
-from tf_crobust.evaluation.loading import Loaded, load
-from tf_crobust.evaluation.run import Job, run_job
+from tf_crobust.evaluation.measurement import Job
+from tf_crobust.evaluation.run import run_job
+from tf_crobust.models import surrogates
+from tf_crobust.models.adapter import Adapter
+from tf_crobust.models.loading import load
+from tf_crobust.models.protocol import Loaded
 from tf_crobust.results import Results
-from tf_crobust.store import records
+from tf_crobust.store import files, records
 from tf_crobust.threat import resolve_threat
+
+_IMAGENET_CLASSES = 1000
 
 
 def evaluate_dataset(
     model: Any,
     data: dict[str, Any] | None = None,
-    budgets: dict[str, float] | None = None,
+    budgets: dict[str, Any] | None = None,
     config: AttackConfig | None = None,
     model_config: ModelConfig | None = None,
     *,
@@ -33,11 +38,14 @@ def evaluate_dataset(
     num_examples: int | None = None,
     class_names: Sequence[str] | files.PathLike | None = None,
     class_order: str | None = None,
+    sample: str = "first",
+    indices: Sequence[int] | files.PathLike | None = None,
     surrogate: Any = None,
     output_dir: files.PathLike | None = None,
     strategy: tf.distribute.Strategy | None = None,
+    command: str | None = None,
 ) -> Results:
-    """As `evaluate`, on the first `num_examples` of a split.
+    """As `evaluate`, on `num_examples` of a split.
 
         evaluate_dataset("runs/all", {"dataset": "mnist"}, {"epsilon": 0.1}, num_examples=500)
 
@@ -46,12 +54,18 @@ def evaluate_dataset(
         budgets: fields of a `ThreatModel`, likewise.
         class_names: the model's classes in order, or a file of them, to label a folder by.
         class_order: `numeric` or `text`: how the model's training sorted numbered folders.
+        sample: `first`, or `random` to draw the `num_examples` by the config's seed.
+        indices: the places of the examples in the split, or a file of them.
+        command: the command line, for the page to show.
     """
     check_choice("split", split, SPLITS)
     check_choice("class_order", class_order or "numeric", CLASS_ORDERS)
     check_range("num_examples", num_examples, 1)
+    check_choice("sample", sample, SAMPLES)
+    if indices is not None and (num_examples or sample != "first"):
+        raise UserError("--indices names the examples: leave out --num_examples and --sample.")
     config, model_config = config or AttackConfig(), model_config or ModelConfig()
-    loaded = load(model, model_config.signature, config.certify)
+    loaded = load(model, model_config.signature, config.certify, model_config.output_key)
     source_config = _data_config(loaded, data or {})
     threat = resolve_threat(budgets or {}, source_config.dataset, loaded.run_setting("threat"))
     names = read_class_names(class_names) if class_names else loaded.class_names
@@ -66,7 +80,16 @@ def evaluate_dataset(
             other_orders["--class_order=text"] = np.argsort(np.argsort(names))
         source = open_split(source_config, split, names, threat.fill)
     held_out = loaded.run_setting("validation_examples")
-    images, labels = source.first(split, num_examples, held_out)
+    origin = {"source": dataclasses.asdict(source_config), "split": split, "held_out": held_out}
+    size = source.evaluated_size(split, held_out)
+    places = np.arange(min(size, num_examples or size))
+    if indices is not None:
+        places = sampling.given_places(indices, size)
+    elif sample == "random":
+        places = sampling.random_places(size, len(places), config.seed)
+    if indices is not None or sample == "random":
+        origin |= {"sample": sample if indices is None else "indices", "indices": places.tolist()}
+    images, labels = source.chosen(split, places, held_out)
     job = Job(
         loaded,
         images,
@@ -76,19 +99,19 @@ def evaluate_dataset(
         model_config,
         None if surrogate is None else surrogates.load_like(surrogate, model_config),
         names or source.class_names,
-        {"source": dataclasses.asdict(source_config), "split": split, "held_out": held_out},
+        origin,
         list(_warnings(loaded, source, split, labels, num_examples)),
         other_orders,
+        command,
     )
     return run_job(job, output_dir, strategy)
 
 
-def open_split(config: DataConfig, split: str, names: list[str] | None, fill: float) -> Source:
-    return open_source(config, "test" if split == "test" else "train", names, fill)
-
-
 def _data_config(model: Loaded, given: dict[str, Any]) -> DataConfig:
-    fields = {**(model.run_setting("data") or {}), **given}
+    fields = dict(model.run_setting("data") or {})
+    if given.keys() & {"image_size", "crop"}:
+        fields |= dict.fromkeys(("image_size", "resize", "crop"))
+    fields |= given
     if "dataset" not in fields:
         raise UserError(f"--dataset is required, as {model.name} does not say what it was made on.")
     shape = model.spec.shape if model.spec is not None else tf.TensorShape(None)
@@ -104,6 +127,8 @@ def _names_for(model: Loaded, config: ModelConfig, source: FolderSource) -> list
     found = source.class_names or []
     if len(found) == count:
         return found
+    if count == _IMAGENET_CLASSES and all(re.fullmatch(r"n\d{8}", name) for name in found):
+        return wordnet_ids()
     if all(name.isdecimal() for name in found):
         spelt = {int(name): name for name in found}
         return [spelt.get(number, str(number)) for number in range(count)]
@@ -118,6 +143,7 @@ def _warnings(
     model: Loaded, source: Source, split: str, labels: np.ndarray, wanted: int | None
 ) -> Iterator[str]:
     count, present = len(labels), len(np.unique(labels))
+    is_cut = wanted is not None and bool((np.diff(labels) >= 0).all()) and labels[0] == 0
     yield from source.notes(split)
     if wanted and wanted > count:
         yield f"{wanted} examples were asked for, but the {split} split has only {count}."
@@ -125,6 +151,11 @@ def _warnings(
         yield (
             f"These {count} examples hold {present} of the {source.num_classes} classes; "
             "the figures say nothing of those left out."
+            + (
+                " --sample=random draws from all."
+                if is_cut and isinstance(source, FolderSource)
+                else ""
+            )
         )
     trained_on = (model.run_setting("data") or {}).get("dataset")
     if not source.is_split and split == "test" and source.name == trained_on:

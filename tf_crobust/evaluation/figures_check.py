@@ -1,21 +1,20 @@
 """Work out every stored figure afresh from its evidence, and say where the two differ."""
 
-import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
 
-from tf_crobust.config import AttackConfig
 from tf_crobust.data.arrays import as_unit
-from tf_crobust.evaluation import curves, findings, identity
+from tf_crobust.evaluation.scope import Scope, without
+from tf_crobust.models import identity
 from tf_crobust.results import Results
-from tf_crobust.store import records
-from tf_crobust.threat import THREATS
+from tf_crobust.store import records, spool
+from tf_crobust.threat import ThreatModel
 
 
 def problems_of_settings(found: Results, labels: np.ndarray) -> Iterator[str]:
     """Whether the record holds the examples, budgets and figures that its settings call for."""
-    config = records.pick(AttackConfig, found.settings)
+    scope = Scope.of(found.settings, found.attack_version)
     if not np.array_equal(found.verdicts["label"], labels):
         yield "labels: those in the verdicts are not those of the examples."
     if {found.num_examples, found.settings["num_examples"]} != {len(labels)}:
@@ -23,10 +22,7 @@ def problems_of_settings(found: Results, labels: np.ndarray) -> Iterator[str]:
     sealed = found.fingerprints["search_fingerprint"]
     if sealed and sealed != identity.search_fingerprint(found.settings, found.attack_version):
         yield "settings: the budgets, the effort or the attacks are not those that were run."
-    named, searched = findings.named_attacks(config), findings.searched_threats(config)
-    budgets = dict.fromkeys([*named, *findings.standard_sets(config)], found.threat)
-    for curve in config.curves:
-        budgets |= {f"{curve}_{p}": curves.at(found.threat, curve, p) for p in curves.PERCENTS}
+    named, searched, sets = scope.named, scope.searched, scope.witness_sets
     proved = list(found.proofs.proved) if found.proofs else []
     verdicts = [f"robust_{name}" for name in searched] + [f"certified_{name}" for name in proved]
     for entry, stored, due in (
@@ -34,15 +30,19 @@ def problems_of_settings(found: Results, labels: np.ndarray) -> Iterator[str]:
         ("robust_accuracy", found.searched, searched),
         ("certified_accuracy", found.certified, proved),
         ("verdicts", found.verdicts, ["label", "clean", *named, *verdicts]),
-        ("curves", found.curves, config.curves),
-        ("witness_sets", found.witness_sets, budgets),
+        ("curves", found.curves, scope.curves),
+        ("witness_sets", found.witness_sets, sets),
     ):
         if odd := sorted(set(stored) ^ set(due)):
             fault = "is there, but nothing measured it" if odd[0] in stored else "is missing"
             yield f"{entry}: {odd[0]} {fault}."
-    for name in budgets.keys() & found.witness_sets.keys():
-        if found.witness_sets[name]["budgets"] != dataclasses.asdict(budgets[name]):
-            yield f"{name}: its witnesses were found at other budgets than {budgets[name]}."
+    for name in sets.keys() & found.witness_sets.keys():
+        stored_terms, terms = found.witness_sets[name], sets[name]
+        budgets = records.build(ThreatModel, terms["budgets"])
+        if records.build(ThreatModel, stored_terms["budgets"]) != budgets:
+            yield f"{name}: its witnesses were found at other budgets than {budgets}."
+        if stored_terms["threat"] != terms["threat"]:
+            yield f"{name}: its witnesses are not for the {terms['threat']} threat."
 
 
 def problems_of_figures(
@@ -50,13 +50,15 @@ def problems_of_figures(
 ) -> Iterator[str]:
     """`inside` has, for each set of witnesses and each threat, which of them lie within it."""
     clean = found.verdicts["clean"]
-    standing = {name: findings.without(clean, w.example) for name, w in found.witnesses.items()}
+    scope = Scope.of(found.settings, found.attack_version)
+    broken = {name: part.example for name, part in found.witnesses.items()}
     for name, figure in found.accuracy.items():
-        yield from compared(name, standing.get(name, clean), found.verdicts[name], figure)
-    robust = {threat: clean.copy() for threat in THREATS}
-    for name, part in found.witnesses.items():
-        for threat in THREATS:
-            robust[threat][part.example[inside[name][threat]]] = False
+        standing = without(clean, [broken[name]] if name in broken else [])
+        yield from compared(name, standing, found.verdicts[name], figure)
+    robust = {
+        threat: without(clean, [rows[inside[name][threat]] for name, rows in broken.items()])
+        for threat in found.threat.threats
+    }
     for threat, figure in found.searched.items():
         yield from compared(threat, robust[threat], found.verdicts[f"robust_{threat}"], figure)
     for threat, proved in (found.proofs.proved if found.proofs else {}).items():
@@ -65,27 +67,19 @@ def problems_of_figures(
             name, proved & robust[threat], found.verdicts[name], found.certified[threat]
         )
     for curve, points in found.curves.items():
-        threat, budget = curves.CURVES[curve]
-        percents = sorted(curves.PERCENTS)
-        due = {
-            "budget": [getattr(found.threat, budget) * p / 100 for p in (*percents, 100)],
-            "accuracy": [
-                *(standing[f"{curve}_{p}"].mean() for p in percents),
-                robust[threat].mean(),
-            ],
-        }
-        for axis, values in due.items():
+        for axis, values in scope.curve(curve, found.verdicts, broken).items():
             if len(points[axis]) != len(values) or not np.allclose(points[axis], values, 0, 1e-9):
                 yield f"{curve} curve: its {axis} is not what the witnesses give."
     for name, part in found.witnesses.items():
         shown = found.exhibits.get(f"{name}_clean")
         if shown is not None and not np.array_equal(
-            shown, as_unit(images[part.example[: len(shown)]])
+            shown, as_unit(spool.read(images, part.example[: len(shown)]))
         ):
             yield f"{name}: the clean images on show are not those of its witnesses."
 
 
 def compared(name: str, derived: np.ndarray, stored: np.ndarray, figure: float) -> Iterator[str]:
+    """Whether a stored figure and its verdicts are those that the evidence gives."""
     if not abs(derived.mean() - figure) <= 1e-9:
         yield f"{name}: the results say {figure:.2%}, but the evidence gives {derived.mean():.2%}."
     elif not np.array_equal(derived, stored):

@@ -1,214 +1,163 @@
-"""Run what a config asks for, and turn the breaks into verdicts."""
+"""Join the chunks of an evaluation into its figures. Witnesses go to disk as they come."""
 
-import dataclasses
-from collections.abc import Callable, Sequence
+import math
+from collections import Counter
 from typing import Any
 
 import numpy as np
+from scipy import special
 
-from tf_crobust.attacks.arena import Arena, Arrays
-from tf_crobust.attacks.witnesses import Witnesses, merge
+from tf_crobust.attacks.pool import Arrays, Pool
+from tf_crobust.attacks.witnesses import Witnesses
 from tf_crobust.bounds.proofs import Proofs
-from tf_crobust.bounds.search import Outcome
-from tf_crobust.config import ATTACK_THREATS, AttackConfig
+from tf_crobust.bounds.search import Attempt, Outcome
 from tf_crobust.data.arrays import as_unit
-from tf_crobust.evaluation import curves, diagnostics, membership
-from tf_crobust.evaluation.stages import Bench, Stage
-from tf_crobust.evaluation.standard import standard
-from tf_crobust.evaluation.suite import Suite
-from tf_crobust.threat import THREATS, ThreatModel
+from tf_crobust.evaluation import diagnostics
+from tf_crobust.evaluation.chunk import Chunk
+from tf_crobust.evaluation.scope import Scope
+from tf_crobust.store import spool
 
 _EXHIBITS = 8
+_SUMMED = ("attacked", "broken", "forward", "gradient", "seconds")
+# Attacks share what they learn within a chunk, which holds a whole test set of small images.
+_SMALL_IMAGE, _SMALL_CHUNK_PIXELS, _LARGE_CHUNK_PIXELS = 1 << 12, 1 << 25, 1 << 22
 
 
-def named_attacks(config: AttackConfig) -> list[str]:
-    """Those asked for, and the two parts of each union, which it has to run anyway."""
-    names = [name for name in config.attacks if name not in ("standard", "none")]
-    for name in list(names):
-        if ATTACK_THREATS[name] == "union":
-            names += name.split("_union_")
-    return list(dict.fromkeys(names))
-
-
-def standard_threats(config: AttackConfig) -> set[str]:
-    asked = config.threats if "standard" in config.attacks else ()
-    return {*asked, *(curves.CURVES[curve][0] for curve in config.curves)}
-
-
-def searched_threats(config: AttackConfig) -> list[str]:
-    searched = standard_threats(config) | {ATTACK_THREATS[name] for name in named_attacks(config)}
-    if {"linf", "rt"} <= searched:
-        searched.add("union")
-    return [threat for threat in THREATS if threat in searched]
-
-
-def standard_sets(config: AttackConfig) -> dict[str, str]:
-    """The threat of each set of `standard`'s witnesses.
-
-    `standard.npz` has one witness per example, so each narrower threat has a set as well.
-    """
-    if not (threats := standard_threats(config)):
-        return {}
-    widest = "union" if {"linf", "rt"} <= threats else max(threats, key=THREATS.index)
-    widest = "composition" if "composition" in threats else widest
-    narrower = [t for t in ("linf", "rt") if t != widest and t in searched_threats(config)]
-    return {"standard": widest, **{f"standard_{threat}": threat for threat in narrower}}
-
-
-def without(correct: np.ndarray, broken: np.ndarray) -> np.ndarray:
-    standing = correct.copy()
-    standing[broken] = False
-    return standing
+def chunks(shape: tuple[int, ...]) -> list[slice]:
+    """Even parts of examples of shape [N, H, W, C], each small enough for memory."""
+    pixels = math.prod(shape[1:])
+    most = (_SMALL_CHUNK_PIXELS if pixels <= _SMALL_IMAGE else _LARGE_CHUNK_PIXELS) // pixels
+    size = math.ceil(shape[0] / math.ceil(shape[0] / max(8, most)))
+    return [slice(start, start + size) for start in range(0, shape[0], size)]
 
 
 class Findings:
-    """Everything in the results that attacks and proofs decide.
+    """Everything in the results that attacks and proofs decide."""
 
-    Args:
-        prove: from which examples are correct to their proofs, and the seconds that those took.
-    """
-
-    def __init__(
-        self, bench: Bench, prove: Callable[[np.ndarray], tuple[Proofs, float]] | None = None
-    ) -> None:
-        self._bench, config = bench, bench.config
-        self.witnesses: dict[str, Witnesses] = {}
-        self.witness_sets: dict[str, dict[str, Any]] = {}
-        self.correct = bench.run("clean", np.arange(len(bench.labels)), _classify).value["correct"]
-        self.warnings = list(diagnostics.of_clean_pass(bench, self.correct))
-        suite = Suite(bench, np.flatnonzero(self.correct))
-        self.proofs: Proofs | None
-        self.proofs, seconds = prove(self.correct) if prove else (None, 0.0)
-        if self.proofs and not config.attack_proved:
-            bench.proved = self.proofs.proved
-        adds_noise = set(searched_threats(config)) - {"rt"}
-        if adds_noise and (
-            masking := diagnostics.of_gradients(bench, suite.unproved("composition").examples)
-        ):
-            bench.masked = True
-            self.warnings.append(masking)
-        self.verdicts = {"clean": self.correct}
-        for name in named_attacks(config):
-            threat = ATTACK_THREATS[name]
-            found = self._keep(name, threat, _found_by(suite.unproved(threat).named(name)))
-            self.verdicts[name] = without(self.correct, found.example)
-        self.accuracy = {name: float(right.mean()) for name, right in self.verdicts.items()}
-        stages = self._run_standard(suite, standard_threats(config))
-        self.warnings += diagnostics.of_square(self.accuracy, stages, len(self.correct))
-        self.robust_accuracy = self._judge(searched_threats(config))
-        self.curves = {curve: self._trace(curve) for curve in config.curves}
-        if self.curves:  # Their breaks count like any other.
-            self.robust_accuracy = self._judge(searched_threats(config))
-            for curve, points in self.curves.items():
-                points["accuracy"][-1] = float(
-                    self.verdicts[f"robust_{curves.CURVES[curve][0]}"].mean()
-                )
-        self.stages = [stage.record for stage in bench.done.values() if stage.record["attacked"]]
-        self.warnings += diagnostics.of_non_finite(bench.engine.passes.non_finite)
-        self.certified_accuracy: dict[str, float | None] = dict.fromkeys(THREATS)
-        self.proving = self._count_proofs(self.proofs, seconds) if self.proofs else None
-
-    def exhibits(self) -> Arrays:
-        """For the first witnesses of each set, the clean image and the class that it became."""
-        bench, shown = self._bench, {}
-        for name, found in self.witnesses.items():
-            if len(found.example) and self.witness_sets[name]["percent"] == 100:
-                examples = found.example[:_EXHIBITS]
-                scores = bench.engine.decide(found.image[:_EXHIBITS], bench.labels[examples])[0]
-                shown[f"{name}_clean"] = as_unit(bench.images[examples])
-                shown[f"{name}_predicted"] = scores.argmax(axis=1)
-        return shown
-
-    def _keep(
-        self,
-        name: str,
-        threat: str,
-        parts: Sequence[Witnesses],
-        budgets: ThreatModel | None = None,
-        percent: int = 100,
-    ) -> Witnesses:
-        self.witnesses[name] = merge(parts, self._bench.images.shape[1:])
-        budgets = budgets or self._bench.threat
-        self.witness_sets[name] = {
-            "threat": threat,
-            "budgets": dataclasses.asdict(budgets),
-            "percent": percent,
+    def __init__(self, scope: Scope, pool: Pool, images: np.ndarray, labels: np.ndarray) -> None:
+        self._scope, self._pool, self._images, self._labels = scope, pool, images, labels
+        self._verdicts: list[Arrays] = []
+        self._details: list[Arrays] = []
+        self._witnesses = {
+            name: [
+                spool.Spool((), np.int64),
+                *(spool.Spool(s, np.float32) for s in [(3,), images.shape[1:]]),
+            ]
+            for name in scope.witness_sets
         }
-        return self.witnesses[name]
+        self._stages: dict[Any, dict[str, Any]] = {}
+        self._attempts: dict[str, list[Attempt]] = {}
+        self._outside: Counter[str] = Counter()
+        self._weakness: Arrays = {}
+        self._masking: str | None = None
+        self._proof_seconds = 0.0
 
-    def _run_standard(self, suite: Suite, threats: set[str]) -> list[Stage]:
-        if not threats:
-            return []
-        stages = standard(suite, threats)
-        parts = _found_by(stages)
-        inside = [self._within(part) for part in parts]
-        for name, threat in standard_sets(self._bench.config).items():
-            own = parts
-            if name != "standard":
-                own = [part.take(rows[threat]) for part, rows in zip(parts, inside, strict=True)]
-            self._keep(name, threat, own)
-        return stages
+    def add(self, chunk: Chunk) -> None:
+        """Takes what a chunk found, so that the chunk can be let go."""
+        self._verdicts.append(chunk.verdicts)
+        self._details.append(chunk.details)
+        for name, found in chunk.witnesses.items():
+            placed = found._replace(example=found.example + chunk.runner.first)
+            for store, rows in zip(self._witnesses[name], placed, strict=True):
+                store.append(rows)
+        for record in (stage.record for _, stage in chunk.runner.done if len(stage.examples)):
+            total = self._stages.setdefault((record["name"], record.get("curve")), record)
+            if total is not record:
+                total |= {name: round(total[name] + record[name], 2) for name in _SUMMED}
+        for name, attempts in chunk.proofs.attempts.items() if chunk.proofs else ():
+            self._attempts.setdefault(name, []).extend(attempts)
+        self._outside.update(chunk.outside)
+        self._weakness |= chunk.weakness
+        self._masking = self._masking or chunk.masking
+        self._proof_seconds += chunk.proof_seconds
 
-    def _within(self, found: Witnesses) -> dict[str, np.ndarray]:
-        return membership.within(found, self._bench.images, self._bench.threat)
+    def fields(self) -> dict[str, Any]:
+        """The fields of `Results` that follow from all the chunks."""
+        scope, threats, every = self._scope, self._scope.threat.threats, _joined(self._verdicts)
+        names = ["clean", *scope.named]
+        verdicts = {
+            name: every[name] for name in (*names, *(f"robust_{t}" for t in scope.searched))
+        }
+        witnesses = {
+            name: Witnesses(*(s.array() for s in parts)) for name, parts in self._witnesses.items()
+        }
+        broken = {name: found.example for name, found in witnesses.items()}
+        proofs = Proofs(self._attempts) if self._attempts else None
+        verdicts |= {
+            f"certified_{t}": proved for t, proved in (proofs.proved if proofs else {}).items()
+        }
 
-    def _judge(self, searched: list[str]) -> dict[str, float | None]:
-        """A witness counts against its set's threat, and any other that its pixels lie within."""
-        robust = {threat: self.correct.copy() for threat in THREATS}
-        for name, found in self.witnesses.items():
-            inside = self._within(found)
-            inside[self.witness_sets[name]["threat"]][:] = True
-            for threat in THREATS:
-                robust[threat][found.example[inside[threat]]] = False
-        robust["union"] &= robust["linf"] & robust["rt"]
-        robust["composition"] &= robust["union"]
-        self._unbroken = robust
-        self.verdicts |= {f"robust_{threat}": robust[threat] for threat in searched}
-        return {name: float(robust[name].mean()) if name in searched else None for name in THREATS}
+        def shares(kind: str) -> dict[str, float | None]:
+            known = {t: verdicts.get(f"{kind}_{t}") for t in threats}
+            return {t: None if part is None else float(part.mean()) for t, part in known.items()}
 
-    def _count_proofs(self, proofs: Proofs, seconds: float) -> dict[str, Any]:
-        """Adds the proved verdicts, and says for each search what stopped the unknown examples."""
+        accuracy, stages = (
+            {name: float(verdicts[name].mean()) for name in names},
+            [*self._stages.values()],
+        )
+        return {
+            "accuracy": accuracy,
+            "robust_accuracy": shares("robust"),
+            "certified_accuracy": shares("certified"),
+            "verdicts": {"label": self._labels, **verdicts},
+            "details": _joined(self._details),
+            "witnesses": witnesses,
+            "witness_sets": scope.witness_sets,
+            "curves": {curve: scope.curve(curve, verdicts, broken) for curve in scope.curves},
+            "stages": stages,
+            "proofs": proofs,
+            "proving": proofs and self._proving(proofs, every),
+            "exhibits": self._exhibits(witnesses) | self._weakness,
+            "warnings": [
+                *diagnostics.of_clean_pass(self._pool, self._labels, accuracy["clean"]),
+                *filter(None, [self._masking]),
+                *diagnostics.of_square(accuracy, stages, len(self._labels)),
+                *diagnostics.of_outside(self._outside),
+                *diagnostics.of_non_finite(self._pool.passes.non_finite),
+            ],
+        }
+
+    def _proving(self, proofs: Proofs, verdicts: Arrays) -> dict[str, Any]:
+        """What the proofs cost, and for each search what stopped the unknown examples."""
         for threat, proved in proofs.proved.items():
-            if (both := proved & ~self._unbroken[threat]).any():
+            if (both := proved & ~verdicts[f"robust_{threat}"]).any():
                 raise RuntimeError(
                     f"Example {both.argmax()} is both proved and broken under {threat}. That is a "
                     "fault in tf_crobust: publish no proof of this model, and please report it."
                 )
-            self.verdicts[f"certified_{threat}"] = proved
-            self.certified_accuracy[threat] = float(proved.mean())
         stops = (Outcome.FAILS_AT_A_TRANSFORM, Outcome.OUT_OF_CELLS)
         return {
             "cells": int(sum(cells.sum() for cells in proofs.cells.values())),
-            "seconds": round(seconds, 1),
+            "seconds": round(self._proof_seconds, 1),
             "unknown": {
                 threat: {
-                    stop.name.lower(): int((ends[self._unbroken[threat]] == stop).sum())
-                    for stop in stops
+                    s.name.lower(): int((ends[verdicts[f"robust_{threat}"]] == s).sum())
+                    for s in stops
                 }
                 for threat, ends in proofs.outcomes.items()
             },
         }
 
-    def _trace(self, curve: str) -> dict[str, list[float]]:
-        threat, budget = curves.CURVES[curve]
-        standing = self.verdicts[f"robust_{threat}"]
-        points = [(getattr(self._bench.threat, budget), float(standing.mean()))]
-        broken = np.flatnonzero(self.correct & ~standing)
-        for percent, budgets, stages in curves.descend(self._bench, curve, broken):
-            found = self._keep(f"{curve}_{percent}", threat, _found_by(stages), budgets, percent)
-            accuracy = float(without(self.correct, found.example).mean())
-            points.insert(0, (getattr(budgets, budget), accuracy))
-        return {"budget": [x for x, _ in points], "accuracy": [y for _, y in points]}
+    def _exhibits(self, witnesses: dict[str, Witnesses]) -> Arrays:
+        """For the first witnesses of each set: the clean image, the class, and both confidences."""
+        shown = {}
+        for name, found in witnesses.items():
+            if len(found.example) and self._scope.witness_sets[name]["percent"] == 100:
+                examples = found.example[:_EXHIBITS]
+                clean, labels = as_unit(spool.read(self._images, examples)), self._labels[examples]
+                points = clean, spool.read(found.image, slice(_EXHIBITS))
+                scores = np.stack([self._pool.decide(part, labels)[0] for part in points], axis=1)
+                shown[f"{name}_clean"], shown[f"{name}_predicted"] = (
+                    clean,
+                    scores[:, 1].argmax(axis=1),
+                )
+                scores = np.nan_to_num(scores, posinf=0, neginf=0)
+                is_soft = scores.min() >= 0 and np.allclose(scores.sum(axis=2), 1, atol=0.02)
+                shown[f"{name}_confidence"] = (
+                    scores if is_soft else special.softmax(scores, 2)
+                ).max(2)
+        return shown
 
 
-def _found_by(stages: Sequence[Stage]) -> list[Witnesses]:
-    return [stage.found for stage in stages]
-
-
-def _classify(arena: Arena, examples: np.ndarray) -> Arrays:
-    def work(block: slice) -> Arrays:
-        rows = examples[block]
-        return {"correct": ~arena.engine.is_wrong(arena.clean(rows), arena.labels[rows])}
-
-    arena.expect(len(examples))
-    return arena.in_blocks(examples, work)
+def _joined(parts: list[Arrays]) -> Arrays:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

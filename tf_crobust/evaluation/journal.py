@@ -3,9 +3,10 @@
 import functools
 import time
 
-from tf_crobust import __version__, files
-from tf_crobust.attacks.arena import Arrays
+from tf_crobust import __version__
+from tf_crobust.attacks.pool import Arrays
 from tf_crobust.config import ATTACK_VERSION
+from tf_crobust.store import files
 from tf_crobust.store.ownership import OwnedFolder
 
 FOLDER = "progress"
@@ -39,9 +40,11 @@ class Journal:
         return len(self._file_of)
 
     def recall(self, key: str) -> Arrays | None:
+        """The piece, if an earlier start finished it."""
         return dict(self._read(self._file_of[key])[key]) if key in self._file_of else None
 
     def keep(self, key: str, arrays: Arrays) -> None:
+        """Notes a finished piece. It reaches the disk within half a minute of work."""
         if not self._writes:
             return
         # One update, so that an interrupt cannot leave half a piece.
@@ -52,6 +55,7 @@ class Journal:
             self.flush()
 
     def flush(self) -> None:
+        """Writes the pieces that are waiting."""
         if self._pending:
             self._owned.write_arrays(f"{self._place}/{self._files:06d}.npz", self._pending)
             self._files += 1

@@ -5,18 +5,21 @@ import logging
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
-from tf_crobust import hardware
-from tf_crobust.attacks.box import Box
-from tf_crobust.attacks.candidates import identity
-from tf_crobust.attacks.engine import Engine, Reading
-from tf_crobust.attacks.objectives import Loss, Objective
-from tf_crobust.config import ModelConfig
-from tf_crobust.data.arrays import as_unit, clean_images, clean_labels
-from tf_crobust.evaluation.classifier import Classifier
-from tf_crobust.evaluation.loading import load
-from tf_crobust.progress import progress_bar
-from tf_crobust.stability import Stability
+from tf_crobust import losses
+from tf_crobust.attacks.context import Context
+from tf_crobust.attacks.pool import Arrays, Pool, slots_for
+from tf_crobust.attacks.slots import Slots, Start, StepRule, Tensors, per_pixel
+from tf_crobust.config import AttackConfig, ModelConfig
+from tf_crobust.data.arrays import clean_examples
+from tf_crobust.models.attacked import model_for_attacks
+from tf_crobust.models.classifier import Classifier
+from tf_crobust.models.loading import load
+from tf_crobust.results.stability import Stability
+from tf_crobust.runtime import hardware
+from tf_crobust.runtime.progress import progress_bar
+from tf_crobust.runtime.steps import choose
 from tf_crobust.threat import ThreatModel
 
 log = logging.getLogger(__name__)
@@ -35,66 +38,84 @@ def measure_stability(
     Args:
         **options: any field of `ModelConfig`, such as `input_range=255`.
     """
-    images = clean_images(images)
-    labels = clean_labels(labels, len(images))
+    images, labels = clean_examples(images, labels)
     with hardware.full_precision():
         config = ModelConfig(**options)
-        classifier = Classifier(load(model, config.signature), config, images, labels)
+        classifier = Classifier(
+            load(model, config.signature, output_key=config.output_key), config, images, labels
+        )
         classifier.refuse_other_conventions()
-        engine = Engine(classifier.target(threat.epsilon))
+        pool = Pool(model_for_attacks(classifier, threat), slots_for(128, images.shape))
         for sentence in classifier.warnings:
             log.warning(sentence)
-        found = _Probe(engine, images, labels, threat).measure()
+        found = _measure(Context(pool, images, labels, threat, AttackConfig()))
     return dataclasses.replace(found, warnings=tuple(classifier.warnings))
 
 
-class _Probe:
-    def __init__(
-        self, engine: Engine, images: np.ndarray, labels: np.ndarray, threat: ThreatModel
-    ) -> None:
-        self._engine, self._labels, self._threat = engine, labels, threat
-        self._images = as_unit(images)
+def _measure(context: Context) -> Stability:
+    grid, labels = context.threat.grid(), context.labels
+    upright = _follow(context, np.zeros(3))
+    clean = upright["logits"][0]
+    distance, margin = np.zeros((2, 2, len(labels), len(grid)), np.float32)
+    for place in progress_bar(iterable=range(len(grid)), desc="Stability", leave=False):
+        logits = _follow(context, grid[place])["logits"]
+        distance[..., place] = np.linalg.norm(logits - clean, axis=2)
+        margin[..., place] = losses.margin(logits, labels)
+    size = np.maximum(np.linalg.norm(clean, axis=1, keepdims=True), 1e-30)
+    distances, worst = np.stack([distance, distance / size], axis=1), margin[0].argmax(axis=1)
+    withstands_warps = (losses.margin(clean, labels).numpy() < 0) & (margin[0] < 0).all(axis=1)
+    return Stability(
+        grid,
+        np.median(distances, axis=2),
+        np.median(distances, axis=3),
+        withstands_warps & (margin[1, np.arange(len(labels)), worst] < 0),
+        withstands_warps & (margin[1] < 0).all(axis=1),
+        *_specimens(labels, upright, _follow(context, grid[worst])),
+    )
 
-    def measure(self) -> Stability:
-        grid, count = self._threat.grid(), len(self._labels)
-        clean = self._read(self._images)
-        distance, margin = np.zeros((2, 2, count, len(grid)), np.float32)
-        for place in progress_bar(iterable=range(len(grid)), desc="Stability", leave=False):
-            for kind, points in enumerate(self._attacked(np.tile(grid[place], (count, 1)))):
-                reading = self._read(points)
-                distance[kind, :, place] = np.linalg.norm(reading.logits - clean.logits, axis=1)
-                margin[kind, :, place] = reading.margin
-        size = np.maximum(np.linalg.norm(clean.logits, axis=1, keepdims=True), 1e-30)
-        distances = np.stack([distance, distance / size], axis=1)
-        worst = margin[0].argmax(axis=1)
-        withstands_warps = (clean.margin < 0) & (margin[0] < 0).all(axis=1)
-        return Stability(
-            grid,
-            np.median(distances, axis=2),
-            np.median(distances, axis=3),
-            withstands_warps & (margin[1, np.arange(count), worst] < 0),
-            withstands_warps & (margin[1] < 0).all(axis=1),
-            *self._specimens(grid[worst]),
-        )
 
-    def _read(self, points: np.ndarray) -> Reading:
-        return self._engine.read(points, self._labels)
+def _follow(context: Context, transforms: np.ndarray) -> Arrays:
+    """The `images` and their `logits`, [2, N, ...]: warped, and at the last point of PGD."""
+    count = len(context.labels)
+    start = context.candidates(
+        np.arange(count), np.broadcast_to(transforms, (count, 3)), Start.CENTRE
+    )
+    seen = context.step(_Step(context.num_classes), start, PGD_STEPS + 1)
+    return {
+        "images": np.stack([seen["centre"], seen["last_point"]]),
+        "logits": np.stack([seen["first_logits"], seen["last_logits"]]),
+    }
 
-    def _attacked(self, transforms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The warped images, and the last point of PGD around them."""
-        threat, objective = self._threat, Objective(Loss.CROSS_ENTROPY)
-        points = warped = self._engine.warp(self._images, transforms, threat.fill)
-        box = Box.around(warped, threat.epsilon)
-        for _ in range(PGD_STEPS):
-            gradient = self._engine.slope(points, self._labels, objective).gradient
-            points = box.clip(points + _STEP_SHARE * threat.epsilon * np.sign(gradient))
-        return warped, points
 
-    def _specimens(self, worst: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """A few images in four forms, above all those that only the composition breaks."""
-        forms = [*self._attacked(identity(len(worst))), *self._attacked(worst)]
-        predicted = np.stack([self._read(form).logits.argmax(axis=1) for form in forms], axis=1)
-        telling = ((predicted == self._labels[:, None]) == [True, True, True, False]) @ [4, 1, 1, 2]
-        shown = np.argsort(-telling, kind="stable")[:_SPECIMENS]
-        pixels = np.stack([form[shown] for form in forms], axis=1)
-        return np.round(255 * pixels).astype(np.uint8), self._labels[shown], predicted[shown]
+def _specimens(labels: np.ndarray, *followed: Arrays) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A few images in four forms, above all those that only the composition breaks."""
+    forms, logits = (
+        np.vstack([part[name] for part in followed]).swapaxes(0, 1) for name in ("images", "logits")
+    )
+    predicted = logits.argmax(axis=2)
+    telling = ((predicted == labels[:, None]) == [True, True, True, False]) @ [4, 1, 1, 2]
+    shown = np.argsort(-telling, kind="stable")[:_SPECIMENS]
+    return np.round(255 * forms[shown]).astype(np.uint8), labels[shown], predicted[shown]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Step(StepRule):
+    num_classes: int
+    uses_gradient, claims = True, False
+    reports = ("centre", "last_point", "first_logits", "last_logits")
+
+    def begin(self, slots: Slots) -> Tensors:
+        logits = tf.zeros([slots.label.shape[0], self.num_classes])
+        return {"last_point": slots.point, "first_logits": logits, "last_logits": logits}
+
+    def loss(self, slots: Slots, logits: tf.Tensor) -> tf.Tensor:
+        return losses.log_odds_against(logits, slots.label)
+
+    def step(self, slots: Slots, logits: tf.Tensor, gradient: tf.Tensor) -> Tensors:
+        move = per_pixel(_STEP_SHARE * slots.epsilon) * slots.norm.steepest(gradient)
+        return {
+            "point": slots.project(slots.point + move),
+            "last_point": slots.point,
+            "first_logits": choose(slots.done == 0, logits, slots.first_logits),
+            "last_logits": logits,
+        }

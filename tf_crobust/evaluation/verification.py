@@ -6,23 +6,26 @@ from typing import Any
 
 import numpy as np
 
-from tf_crobust import files, hardware
-from tf_crobust.attacks.engine import Engine
+from tf_crobust import user_code
+from tf_crobust.attacks import membership
+from tf_crobust.attacks.pool import Pool, slots_for
 from tf_crobust.attacks.witnesses import Witnesses
-from tf_crobust.config import ATTACK_THREATS, DataConfig, ModelConfig
-from tf_crobust.data.arrays import as_unit, clean_images, clean_labels
+from tf_crobust.config import DataConfig, ModelConfig
+from tf_crobust.data.arrays import as_unit, clean_examples
+from tf_crobust.data.sources import open_split
 from tf_crobust.errors import UserError
-from tf_crobust.evaluation import certification, figures_check, identity, membership
-from tf_crobust.evaluation.classifier import Classifier
-from tf_crobust.evaluation.datasets import open_split
-from tf_crobust.evaluation.loading import load
+from tf_crobust.evaluation import certification, figures_check
+from tf_crobust.models import identity
+from tf_crobust.models.classifier import Classifier
+from tf_crobust.models.loading import load
 from tf_crobust.results import RECORD, Results
-from tf_crobust.store import records
+from tf_crobust.runtime import hardware
+from tf_crobust.store import files, records, spool
 from tf_crobust.threat import ThreatModel
 
 # Another batch size or device rounds otherwise, by about this share of the largest score.
 _ROUNDING = 1e-5
-_RANDOM_DRAWS, _BLOCK = 256, 1024
+_RANDOM_DRAWS = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +49,7 @@ class Verification:
 
 
 def verify(
-    results_dir: files.PathLike,
+    results_dir: files.PathLike | Results,
     model: Any = None,
     images: Any = None,
     labels: Any = None,
@@ -57,10 +60,13 @@ def verify(
         assert verify("runs/all/results")
 
     Args:
-        model: if it has moved, or was never a file.
+        results_dir: an evaluation's folder, or the results themselves.
+        model: if it has moved, was never a file, or is built by a function of yours.
         images: with `labels`, if the evaluation was of arrays.
         dataset: if the data set has moved.
     """
+    if isinstance(results_dir, Results):
+        return _verify(results_dir, model, images, labels, dataset)
     found = Results.load(results_dir)
     with records.naming_damage(files.join(results_dir, RECORD)):
         return _verify(found, model, images, labels, dataset)
@@ -72,23 +78,30 @@ def _verify(
     settings = found.settings
     if model is None and not settings["model"]:
         raise UserError("These results do not say where the model is: give --model.")
+    if model is None and user_code.NAME.fullmatch(settings["model"]):
+        raise UserError(
+            f"The model was built by {settings['model']}, and code that a stored record names is "
+            "never run. If you trust it, name it again with --model."
+        )
     if images is None:
         images, labels = _read_examples(found, dataset)
-    images = clean_images(images)
-    labels = clean_labels(labels, len(images))
+    images, labels = clean_examples(images, labels)
     if files.fingerprint(images, labels) != found.fingerprints["examples_fingerprint"]:
         raise UserError("These are not the examples that were evaluated: check --dataset.")
     config = records.pick(ModelConfig, settings)
     loaded = load(
-        settings["model"] if model is None else model, config.signature, settings["certify"]
+        settings["model"] if model is None else model,
+        config.signature,
+        settings["certify"],
+        config.output_key,
     )
     with hardware.full_precision():
         classifier = Classifier(loaded, config, images, labels, settings["batch_size"])
         if _is_another_model(found, classifier):
             raise UserError(f"{loaded.name} is not the model that was evaluated: check --model.")
-        engine = Engine(classifier.judge(), settings["batch_size"])
+        pool = Pool(classifier.judge(), slots_for(settings["batch_size"], images.shape))
         problems = list(figures_check.problems_of_settings(found, labels))
-        problems = problems or list(_problems(found, engine, images, labels))
+        problems = problems or list(_problems(found, pool, images, labels))
         if found.proofs and not problems:
             problems += certification.faults_of_proofs(
                 found.proofs, classifier, images, labels, found.threat
@@ -113,7 +126,7 @@ def _is_another_model(found: Results, classifier: Classifier) -> bool:
 
 
 def _unchecked(found: Results, classifier: Classifier) -> Iterator[str]:
-    yield "passes, stages, proving, seconds, warnings and training, which describe the work."
+    yield "the account of the work: passes, stages, details, proving, seconds, warnings, training."
     if classifier.randomised:
         yield "the clean verdicts, as the model is randomised."
     if not found.fingerprints["search_fingerprint"]:
@@ -127,15 +140,15 @@ def _read_examples(found: Results, dataset: str | None) -> tuple[np.ndarray, np.
         raise UserError("These results do not say where the examples are: give --dataset.")
     config = records.build(DataConfig, fields)
     source = open_split(config, data["split"], found.class_names, found.threat.fill)
+    if data.get("indices") is not None:
+        return source.chosen(data["split"], np.array(data["indices"]), data["held_out"])
     return source.first(data["split"], found.num_examples, data["held_out"])
 
 
-def _problems(
-    found: Results, engine: Engine, images: np.ndarray, labels: np.ndarray
-) -> Iterator[str]:
+def _problems(found: Results, pool: Pool, images: np.ndarray, labels: np.ndarray) -> Iterator[str]:
     clean = found.verdicts["clean"]
-    if not engine.target.randomised:
-        margin = _relative_margin(engine, images, labels)
+    if not pool.model.randomised:
+        margin = _relative_margin(pool, images, labels)
         yield from _listed(
             "clean", "have another verdict", np.where(clean, margin, -margin) > _ROUNDING
         )
@@ -148,9 +161,9 @@ def _problems(
         inside[name] = allowed = membership.within(part, images, found.threat)
         if (budgets := records.build(ThreatModel, terms["budgets"])) != found.threat:
             allowed = membership.within(part, images, budgets)
-        threat = ATTACK_THREATS.get(name, terms["threat"])
+        threat = terms["threat"]
         yield from _listed(name, f"lie outside the {threat} threat", ~allowed[threat], part)
-        yield from _listed(name, "are classified correctly", ~_fool(engine, part, labels), part)
+        yield from _listed(name, "are classified correctly", ~_fool(pool, part, labels), part)
     yield from figures_check.problems_of_figures(found, images, inside)
 
 
@@ -164,24 +177,22 @@ def _well_formed(part: Witnesses, images: np.ndarray) -> bool:
     )
 
 
-def _relative_margin(engine: Engine, images: np.ndarray, labels: np.ndarray) -> np.ndarray:
+def _relative_margin(pool: Pool, images: np.ndarray, labels: np.ndarray) -> np.ndarray:
     margins = np.zeros(len(labels))
-    for start in range(0, len(labels), _BLOCK):
-        block = slice(start, start + _BLOCK)
-        points = as_unit(images[block]).astype(np.float32)
-        scores, margin = engine.decide(points, labels[block])
+    for block in spool.slices(images):
+        points = as_unit(spool.read(images, block)).astype(np.float32)
+        scores, margin = pool.decide(points, labels[block])
         sizes = np.where(np.abs(scores) < 1e29, np.abs(scores), 0)
         margins[block] = margin / np.maximum(sizes.max(axis=1), 1e-30)
     return margins
 
 
-def _fool(engine: Engine, part: Witnesses, labels: np.ndarray) -> np.ndarray:
+def _fool(pool: Pool, part: Witnesses, labels: np.ndarray) -> np.ndarray:
     """A randomised model needs to err on a witness in only one of many draws."""
     fooled = np.zeros(len(part.example), bool)
-    for _ in range(_RANDOM_DRAWS if engine.target.randomised else 1):
-        rows = np.flatnonzero(~fooled)
-        margin = _relative_margin(engine, part.image[rows], labels[part.example[rows]])
-        fooled[rows] = margin >= -_ROUNDING
+    for _ in range(_RANDOM_DRAWS if pool.model.randomised else 1):
+        if not fooled.all():
+            fooled |= _relative_margin(pool, part.image, labels[part.example]) >= -_ROUNDING
     return fooled
 
 

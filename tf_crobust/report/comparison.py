@@ -1,28 +1,33 @@
 """Compare result folders: one page, the table in three formats, and the paper's figures."""
 
-from collections.abc import Sequence
 from typing import Any
 
-from tf_crobust import files, results, saving
+from tf_crobust import results
 from tf_crobust.report import comparison_figures, standings, table_files
-from tf_crobust.report.entries import Group, read_groups
+from tf_crobust.report.entries import Group, Sources, read_groups
 from tf_crobust.report.page import PAGE, render
 from tf_crobust.report.tables import Table
-from tf_crobust.store import jobs
+from tf_crobust.store import files, jobs, saving
 from tf_crobust.store.ownership import OwnedFolder
-from tf_crobust.threat import THREATS
 
 RECORD, CSV, MARKDOWN, LATEX = "report.json", "table.csv", "table.md", "table.tex"
 FIGURES = ("figure1.png", "figure2.png", "figure3.png")
 PRODUCTS = (PAGE, CSV, MARKDOWN, LATEX, *FIGURES)
 
 
-def compare(result_dirs: Sequence[files.PathLike], output_dir: files.PathLike) -> str:
+def compare(result_dirs: Sources, output_dir: files.PathLike | None = None) -> str:
     """Writes the comparison, over an earlier one but nothing else, and returns its tables as text.
 
-    compare(["runs/all", "runs/study"], "runs/report")
+        compare(["runs/all", "runs/study"], "runs/report")
+        print(compare({"before": results, "after": other_results}))
+
+    Args:
+        result_dirs: folders or `Results`, or a mapping from names to `Results`.
+        output_dir: without it, nothing is written.
     """
-    read_groups(result_dirs)  # A mistake should leave no folder behind.
+    groups = read_groups(result_dirs)  # A mistake should leave no folder behind.
+    if output_dir is None:
+        return table_files.as_text([standings.headline(group) for group in groups])
     with jobs.locked(output_dir, wait=True):
         groups = read_groups(result_dirs)
         record, owned = {"format": 1}, OwnedFolder(output_dir)
@@ -49,7 +54,9 @@ def _section(group: Group) -> dict[str, Any]:
     for entry in group.entries:
         for sentence in entry.warnings:
             warned.setdefault(sentence, []).append(entry.name)
-    charts = {threat: comparison_figures.by_beta(group, threat) for threat in THREATS}
+    charts = {
+        threat: comparison_figures.by_beta(group, threat) for threat in group.sample.threat.threats
+    }
     return {
         "group": group,
         "warnings": warned,

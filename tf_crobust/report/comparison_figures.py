@@ -9,7 +9,7 @@ from matplotlib.ticker import PercentFormatter
 
 from tf_crobust.report import figures, tables
 from tf_crobust.report.entries import DEFENSE_NAMES, Group, Line
-from tf_crobust.stability import Stability
+from tf_crobust.results.stability import Stability
 
 _COLOURS = ("#6b7280", "#2463a8", "#1b8a5a", "#8e5bb5", "#c9a100", "#d1420a", "#111827", "#0e9aa7")
 _STYLES = {

@@ -3,14 +3,15 @@
 import dataclasses
 import json
 import os
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
-from tf_crobust import files, results
+from tf_crobust import results
 from tf_crobust.config import DEFENSES, WITHOUT_BETA
 from tf_crobust.errors import UserError
 from tf_crobust.results import Results
-from tf_crobust.stability import Stability
+from tf_crobust.results.stability import Stability
+from tf_crobust.store import files
 
 MOST_RESULTS = 1000
 DEFENSE_NAMES = {
@@ -25,6 +26,7 @@ DEFENSE_NAMES = {
 }
 _DEPTH = 2
 _ATTACK_SETTINGS = ("attacks", "threats", "effort", "pgd_steps", "pgd_step_size", "aaa_schedule")
+Sources = Sequence[files.PathLike | Results] | Mapping[str, Results]
 _Thing = TypeVar("_Thing")
 
 
@@ -38,18 +40,22 @@ class Entry:
 
     @property
     def training(self) -> dict:
+        """How its model was trained; empty for a stranger's."""
         return self.results.training or {}
 
     @property
     def warnings(self) -> list[str]:
+        """Those of its results and of its figures, each once."""
         of_stability = self.stability.warnings if self.stability else ()
         return list(dict.fromkeys([*self.results.cautions, *of_stability]))
 
     @property
     def attack_settings(self) -> str:
+        """Text that is equal for evaluations that searched equally hard."""
         settings = self.results.settings
         values = [settings[name] for name in _ATTACK_SETTINGS]
         unordered = [sorted(value) if isinstance(value, list) else value for value in values]
+        unordered += [settings["own_attacks"], settings["pixel_levels"]]
         return json.dumps([*unordered, settings["surrogate"] is None, self.results.attack_version])
 
 
@@ -62,21 +68,24 @@ class Line:
 
     @property
     def defense(self) -> str | None:
+        """The name of its defence, if its models are ours."""
         return self.entries[0].training.get("defense")
 
     @property
     def beta(self) -> float | None:
+        """Its β, if its defence has one."""
         return None if self.defense in WITHOUT_BETA else self.entries[0].training.get("beta")
 
     @property
     def label(self) -> str:
+        """Its title with its β."""
         return self.title if self.beta is None else f"{self.title}, β = {self.beta:g}"
 
     def accuracies(self, column: str) -> list[float] | None:
         """For `clean`, an attack, `robust_THREAT` or `certified_THREAT`; None if not measured."""
         found = [entry.results for entry in self.entries]
         if column.startswith("robust_"):
-            figures = [each.robust_accuracy[column.removeprefix("robust_")] for each in found]
+            figures = [each.robust_accuracy.get(column.removeprefix("robust_")) for each in found]
         elif column.startswith("certified_"):
             figures = [each.certified.get(column.removeprefix("certified_")) for each in found]
         else:
@@ -92,14 +101,17 @@ class Group:
 
     @property
     def entries(self) -> list[Entry]:
+        """The evaluations of all its lines."""
         return [entry for line in self.lines for entry in line.entries]
 
     @property
     def sample(self) -> Results:
+        """One of its results, for what they all share."""
         return self.lines[0].entries[0].results
 
     @property
     def heading(self) -> str:
+        """Its examples and its budgets."""
         found = self.sample
         source = ((found.settings["data"] or {}).get("source") or {}).get("dataset")
         origin = f" of {os.path.basename(source)}" if source else ""
@@ -108,15 +120,34 @@ class Group:
 
     @property
     def attacked_alike(self) -> bool:
+        """Whether all its models met the same search, so that a best may be marked."""
         return len({entry.attack_settings for entry in self.entries}) == 1
 
 
-def read_groups(folders: Sequence[files.PathLike]) -> list[Group]:
-    paths = _find(folders)
+def read_groups(sources: Sources) -> list[Group]:
+    """From folders, from results in memory, or from a mapping of names to such results."""
+    sources = [sources] if isinstance(sources, str | os.PathLike | Results) else sources
+    if not sources:
+        raise UserError("There is nothing to compare: give at least one result.")
+    named = (
+        dict(sources)
+        if isinstance(sources, Mapping)
+        else {
+            f"{found.model_name} ({number})": found
+            for number, found in enumerate(sources, 1)
+            if isinstance(found, Results)
+        }
+    )
+    paths = (
+        set()
+        if isinstance(sources, Mapping)
+        else _find([s for s in sources if not isinstance(s, Results)])
+    )
     shared = os.path.commonprefix([path.split("/")[:-1] for path in paths])  # type: ignore[arg-type]
     entries = [
         Entry("/".join(path.split("/")[len(shared) :]), *_read(path)) for path in sorted(paths)
     ]
+    entries += [Entry(name, found, None) for name, found in named.items()]
     groups = _split(
         entries,
         lambda entry: (entry.results.threat, entry.results.fingerprints["examples_fingerprint"]),

@@ -6,17 +6,19 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter
+from matplotlib.ticker import NullFormatter, PercentFormatter
 from PIL import Image
 
-from tf_crobust.threat import ThreatModel
+from tf_crobust.report.words import THREAT_NAMES, THREAT_TITLES
+from tf_crobust.results import Results
 
 BLUE, ORANGE = "#2463a8", "#d1620a"
-_AXIS_NAMES = {"epsilon": ("ε", "ℓ∞ accuracy"), "rotation": ("Largest rotation (°)", "RT accuracy")}
+PALE_BLUE, GREY = "#a9c8ec", "#e3e7ed"
 _THUMBNAIL_SIDE = 224
 
 
 def canvas(panels: int, height: float = 3.2) -> tuple[Figure, Any]:
+    """A figure of so many panels in a row, and their axes."""
     figure = Figure(figsize=(4.4 * panels, height), dpi=130, layout="constrained")
     axes = figure.subplots(1, panels, squeeze=False)[0]
     for panel in axes:
@@ -25,6 +27,7 @@ def canvas(panels: int, height: float = 3.2) -> tuple[Figure, Any]:
 
 
 def png(figure: Figure) -> bytes:
+    """The figure as a file's bytes."""
     content = io.BytesIO()
     figure.savefig(content, format="png")
     return content.getvalue()
@@ -36,32 +39,82 @@ def _percent_scale(panel: Any) -> None:
     panel.grid(axis="y", alpha=0.3)
 
 
-def curves(points: Mapping[str, Mapping[str, Sequence[float]]]) -> bytes:
-    figure, axes = canvas(len(points))
-    for panel, (name, curve) in zip(axes, points.items(), strict=True):
-        panel.plot(curve["budget"], curve["accuracy"], "o-", color=BLUE)
-        panel.set(xlabel=_AXIS_NAMES[name][0], ylabel=_AXIS_NAMES[name][1])
-        _percent_scale(panel)
-    return png(figure)
-
-
-def breaking_transforms(transforms: np.ndarray, threat: ThreatModel) -> bytes:
-    """How the witnesses' rotations and shifts are spread."""
-    figure, (angles, shifts) = canvas(2)
-    turn, reach = threat.max_rotation or 1.0, threat.max_translation or 1.0
-    angles.hist(
-        transforms[:, 0], np.linspace(-turn, turn, 12 + 1) * 12 / 11, color=BLUE, rwidth=0.9
+def overview(found: Results) -> Figure:
+    """A bar for each threat, proved and under attack, and any curves beside it."""
+    figure, [bars, *others] = canvas(1 + len(_curve_panels(found)))
+    figure.set_figwidth(figure.get_figwidth() + 2)
+    standing = {"clean": found.accuracy["clean"], **found.certified, **found.searched}
+    names = [name for name in THREAT_TITLES if name in standing]
+    titles = [THREAT_TITLES[name] for name in names]
+    drawn = bars.barh(
+        titles, [standing[name] for name in names], color=PALE_BLUE, label="Under attack"
     )
-    angles.set(xlabel="Rotation (°, counter-clockwise)", ylabel="Breaks")
-    angles.yaxis.set_major_locator(MaxNLocator(integer=True))
-    edges = np.linspace(-reach, reach, 5 + 1) * 5 / 4
-    mesh = shifts.hist2d(transforms[:, 1], transforms[:, 2], [edges, edges], cmap="Blues", vmin=0)[
-        3
-    ]
-    shifts.set(xlabel="Shift right (px)", ylabel="Shift down (px)", aspect="equal")
-    shifts.invert_yaxis()
-    figure.colorbar(mesh, label="Breaks", ticks=MaxNLocator(integer=True))
-    return png(figure)
+    bars.bar_label(drawn, fmt="{:.1%}", padding=3)
+    if found.certified:
+        bars.barh(
+            titles, [found.certified.get(name, 0) for name in names], color=BLUE, label="Proved"
+        )
+        figure.legend(
+            *bars.get_legend_handles_labels(), loc="outside upper left", ncols=2, frameon=False
+        )
+    bars.set(xlim=(0, 1.18), xticks=np.linspace(0, 1, 5), xlabel="Accuracy")
+    bars.xaxis.set_major_formatter(PercentFormatter(1))
+    bars.invert_yaxis()
+    for panel, budget in zip(others, _curve_panels(found), strict=True):
+        _draw_curves(panel, found, budget)
+    return figure
+
+
+def curves(found: Results) -> list[bytes]:
+    """Accuracy against each budget that was varied."""
+    charts = []
+    for budget in _curve_panels(found):
+        figure, [panel] = canvas(1)
+        _draw_curves(panel, found, budget)
+        charts.append(png(figure))
+    return charts
+
+
+def _curve_panels(found: Results) -> list[str]:
+    return [name for name in ("epsilon", "rotation") if name in found.curves]
+
+
+def _draw_curves(panel: Any, found: Results, budget: str) -> None:
+    names = [name for name in found.curves if name.startswith(budget)]
+    for name, colour in zip(names, (BLUE, ORANGE), strict=False):
+        threat, curve = found.witness_sets[f"{name}_0"]["threat"], found.curves[name]
+        panel.plot(
+            curve["budget"], curve["accuracy"], "o-", color=colour, label=THREAT_NAMES[threat]
+        )
+    panel.set(
+        xlabel="Noise budget ε" if budget == "epsilon" else "Largest rotation (°)",
+        ylabel="Accuracy",
+    )
+    panel.legend()
+    _percent_scale(panel)
+
+
+def weakness(transforms: np.ndarray, margin: np.ndarray) -> list[bytes]:
+    """The true class's lead at each pure rotation, and at each pure shift."""
+    charts, label = [], "Mean lead of the true class"
+    transforms, rows = np.unique(transforms, axis=0, return_index=True)
+    lead, is_turn, is_shift = -margin[rows], ~transforms[:, 1:].any(axis=1), transforms[:, 0] == 0
+    if is_turn.sum() > 1:
+        figure, [panel] = canvas(1)
+        panel.plot(transforms[is_turn, 0], lead[is_turn], "o-", color=BLUE)
+        panel.set(xlabel="Rotation (°, counter-clockwise)", ylabel=label)
+        charts.append(png(figure))
+    if is_shift.sum() > 1:
+        figure, [panel] = canvas(1)
+        shifts = np.unique(transforms[:, 1])
+        mesh = panel.pcolormesh(
+            shifts, shifts, lead[is_shift].reshape(len(shifts), -1).T, cmap="Oranges_r"
+        )
+        panel.set(xlabel="Shift right (px)", ylabel="Shift down (px)", aspect="equal")
+        panel.invert_yaxis()
+        figure.colorbar(mesh, label=label)
+        charts.append(png(figure))
+    return charts
 
 
 def trade_off(
@@ -113,6 +166,7 @@ def by_swaps(swaps: Sequence[int], lines: Mapping[str, Sequence[float]], chance_
 
 
 def picture(image: np.ndarray) -> bytes:
+    """An image of floats, made small enough for the page."""
     pixels = np.round(255 * image).astype(np.uint8)
     shown = Image.fromarray(pixels[..., :3] if image.shape[2] >= 3 else pixels[..., 0])
     shown.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))

@@ -5,26 +5,32 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jinja2
-import numpy as np
 
-from tf_crobust import files
-from tf_crobust.attacks.witnesses import merge
-from tf_crobust.report import figures, tables
+from tf_crobust.attacks.membership import reference_warp
+from tf_crobust.report import figures, tables, words
 from tf_crobust.results import Results
+from tf_crobust.store import files, spool
 from tf_crobust.store.ownership import claim_file
 
 PAGE = "report.html"
+_SHOWN = 4
 
 
 def write_page(models: Mapping[str, Results], path: files.PathLike) -> None:
     """A section for each named result, under a comparison if there are several."""
     sections = [_section(name, found) for name, found in models.items()]
-    comparison = tables.comparison(models) if len(models) > 1 else None
+    comparison = tables.comparison(models, counted=True) if len(models) > 1 else None
     page = render("page.html", sections=sections, comparison=comparison)
     files.write_bytes(claim_file(path), page)
 
 
+def as_html(found: Results) -> str:
+    """The bars and the warnings alone, for a notebook."""
+    return render("notebook.html", section=_opening(found.model_name, found))
+
+
 def render(template: str, **values: Any) -> str:
+    """A template of this package, filled in. All text is escaped."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, ""),
         autoescape=True,
@@ -38,49 +44,81 @@ def _data_url(png: bytes) -> str:
     return f"data:image/png;base64,{base64.b64encode(png).decode()}"
 
 
-def _section(name: str, found: Results) -> dict[str, Any]:
+def _opening(name: str, found: Results) -> dict[str, Any]:
+    attacked = {"clean": found.accuracy["clean"], **found.searched}
     return {
         "name": name,
         "found": found,
-        "threats": tables.by_threat(found),
-        "outcomes": tables.by_outcome(found),
-        "attacks": tables.by_attack(found),
-        "stages": tables.by_stage(found),
-        "classes": tables.by_class(found),
-        "curves": figures.curves(found.curves) if found.curves else None,
-        "transforms": _transforms(found),
-        "galleries": {name: list(_gallery(found, name)) for name in _shown_sets(found)},
+        "data": words.data(found),
+        "warnings": [*words.of_effort(found), *tables.named_only(found), *found.cautions],
+        "bars": [
+            {
+                "title": title,
+                "sentence": words.threat(threat, found.threat),
+                "attacked": attacked.get(threat),
+                "proved": found.certified.get(threat),
+                "is_clean": threat == "clean",
+            }
+            for threat, title in words.THREAT_TITLES.items()
+            if threat in attacked or threat in found.certified
+        ],
     }
 
 
-def _shown_sets(found: Results) -> list[str]:
-    return [name for name in found.witnesses if f"{name}_clean" in found.exhibits]
+def _section(name: str, found: Results) -> dict[str, Any]:
+    exhibits = found.exhibits
+    mapped = [exhibits.get(f"weakness_{part}") for part in ("transforms", "margin")]
+    shown = [name for name in found.witnesses if f"{name}_clean" in exhibits]
+    return _opening(name, found) | {
+        "threats": tables.by_threat(found),
+        "outcomes": tables.by_outcome(found),
+        "attacks": tables.by_attack(found, words.stage_name),
+        "stages": tables.by_stage(found),
+        "classes": tables.by_class(found),
+        "curves": figures.curves(found),
+        "weakness": figures.weakness(*mapped) if "weakness_margin" in exhibits else [],  # type: ignore[arg-type]
+        "mapped_examples": len(exhibits.get("weakness_examples", ())),
+        "galleries": {_gallery_title(found, name): list(_gallery(found, name)) for name in shown},
+    }
 
 
-def _transforms(found: Results) -> bytes | None:
-    """Each example's first witness that has a warp."""
-    parts = [found.witnesses[name] for name in _shown_sets(found)]
-    # Without their pixels, which may run to gigabytes.
-    bare = [part._replace(image=part.transform[:, :0]) for part in parts]
-    warped = merge([part.take(np.any(part.transform, axis=1)) for part in bare], [0]).transform
-    return figures.breaking_transforms(warped, found.threat) if len(warped) else None
+def _gallery_title(found: Results, name: str) -> str:
+    if name.startswith("standard"):
+        threat = found.witness_sets[name]["threat"]
+        return "Any break" if name == "standard" else f"{words.THREAT_TITLES[threat]} alone"
+    return words.stage_name(name)
 
 
 def _gallery(found: Results, name: str) -> Iterator[dict[str, Any]]:
-    shown = found.exhibits[f"{name}_clean"], found.exhibits[f"{name}_predicted"]
-    for clean, predicted, example, transform, image in zip(
-        *shown, *found.witnesses[name], strict=False
-    ):
-        label = found.verdicts["label"][example]
+    witnesses, exhibits = found.witnesses[name], found.exhibits
+    for row, clean in enumerate(exhibits[f"{name}_clean"][:_SHOWN]):
+        example, transform, image = (spool.read(part, row) for part in witnesses)
+        label, predicted = found.verdicts["label"][example], exhibits[f"{name}_predicted"][row]
+        moved = reference_warp(clean, transform, found.threat.fill).clip(0, 1)
+        noise = image - moved
+        largest = abs(noise).max()
+        confidences = (
+            exhibits[f"{name}_confidence"][row] if f"{name}_confidence" in exhibits else ()
+        )
+        sure = [f", {share:.0%} sure" for share in confidences] or ["", ""]
+        answer = "no clear class" if predicted == label else tables.class_name(found, predicted)
+        panels = [
+            ("Clean", clean, tables.class_name(found, label) + sure[0]),
+            (
+                "Moved",
+                moved,
+                "{:+.0f}°, {:+.1f}, {:+.1f} px".format(*transform)
+                if transform.any()
+                else "not moved",
+            ),
+            (
+                "Noise",
+                0.5 + noise / max(2 * largest, 1e-3),
+                f"up to {largest:.2g}" if largest > 1e-4 else "none",
+            ),
+            ("Attacked", image, answer + sure[1]),
+        ]
         yield {
             "example": example,
-            "clean": figures.picture(clean),
-            "attacked": figures.picture(image),
-            "label": tables.class_name(found, label),
-            "predicted": "no clear class"
-            if predicted == label
-            else tables.class_name(found, predicted),
-            "warp": "{:+.0f}°, {:+.1f}, {:+.1f} px".format(*transform)
-            if transform.any()
-            else "no warp",
+            "panels": [(title, figures.picture(pixels), text) for title, pixels, text in panels],
         }

@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 from tf_crobust.config import ATTACK_THREATS, STUDY_ATTACKS
 from tf_crobust.report.entries import Group, Line
-from tf_crobust.report.tables import THREAT_NAMES, Table, duration
+from tf_crobust.report.tables import Table
+from tf_crobust.report.words import THREAT_NAMES
 from tf_crobust.results import interval
+from tf_crobust.runtime.progress import duration
 
 COLUMN_NAMES = {
     "clean": "Clean",
@@ -39,6 +41,8 @@ UNLIKE_ATTACKS = (
 
 
 class Cell(NamedTuple):
+    """An accuracy, its interval, and whether it is the best of its column."""
+
     accuracy: float
     low: float
     high: float
@@ -46,34 +50,43 @@ class Cell(NamedTuple):
 
     @property
     def figure(self) -> str:
+        """The accuracy in %."""
         return f"{100 * self.accuracy:.1f}"
 
     @property
     def span(self) -> str:
+        """The interval in %."""
         return f"{100 * self.low:.1f}–{100 * self.high:.1f}"
 
 
 class Standing(NamedTuple):
+    """A row of the table, with its mean training time."""
+
     line: Line
     cells: list[Cell | None]
     seconds: float | None
 
     @property
     def beta(self) -> str:
+        """Its β as text."""
         return "" if self.line.beta is None else f"{self.line.beta:g}"
 
     @property
     def title(self) -> str:
+        """Its name, with the number of seeds."""
         seeds = len(self.line.entries)
         return self.line.title + f" ({seeds} seeds)" * (seeds > 1)
 
     @property
     def time(self) -> str:
+        """Its training time as text."""
         return "" if self.seconds is None else duration(self.seconds)
 
 
 @dataclasses.dataclass(frozen=True)
 class Standings:
+    """A group's table."""
+
     group: Group
     columns: list[str]
     rows: list[Standing]
@@ -95,10 +108,12 @@ class Standings:
 
     @property
     def header(self) -> list[str]:
+        """The titles of the columns."""
         return ["Model", "β", *(COLUMN_NAMES.get(name, name) for name in self.columns), "Training"]
 
     @property
     def notes(self) -> list[str]:
+        """What a reader must know before comparing the rows."""
         return [] if self.group.attacked_alike else [UNLIKE_ATTACKS]
 
     def as_table(self, best: str, other: str) -> Table:
@@ -113,6 +128,7 @@ class Standings:
 
 
 def by_threat(group: Group) -> Standings:
+    """A column for each threat, under attack and proved."""
     kinds = ("robust", "certified")
     return Standings.of(
         group, ["clean", *(f"{kind}_{name}" for kind in kinds for name in THREAT_NAMES)]
@@ -120,7 +136,9 @@ def by_threat(group: Group) -> Standings:
 
 
 def by_attack(group: Group) -> Standings:
-    return Standings.of(group, ["clean", *dict.fromkeys([*STUDY_ATTACKS, *ATTACK_THREATS])])
+    """A column for each named attack."""
+    own = [name for entry in group.entries for name in entry.results.settings["own_attacks"]]
+    return Standings.of(group, ["clean", *dict.fromkeys([*STUDY_ATTACKS, *ATTACK_THREATS, *own])])
 
 
 def headline(group: Group) -> Standings:

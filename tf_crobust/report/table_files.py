@@ -18,6 +18,7 @@ _LATEX = {
     "[": "{[}",
     "*": "{*}",
     "ℓ∞": r"$\ell_\infty$",
+    "ℓ2": r"$\ell_2$",
     "∪": r"$\cup$",
     "∘": r"$\circ$",
     "β": r"$\beta$",
@@ -30,6 +31,7 @@ _LATEX = {
 
 
 def as_text(tables: Sequence[Standings]) -> str:
+    """For a terminal."""
     parts = [textwrap.fill(note, 100) for note in _opening(tables)]
     for table in tables:
         parts += [table.group.heading, str(table.as_table("{figure}*", "{figure} "))]
@@ -42,6 +44,8 @@ def as_text(tables: Sequence[Standings]) -> str:
 
 
 def as_markdown(tables: Sequence[Standings]) -> str:
+    """With the best of each column in bold."""
+
     def escaped(text: str) -> str:
         return re.sub(r"([\\`*_\[\]<>|&$~])", r"\\\1", text).replace("\n", " ")
 
@@ -58,6 +62,8 @@ def as_markdown(tables: Sequence[Standings]) -> str:
 
 
 def as_latex(tables: Sequence[Standings]) -> str:
+    """As tables for a paper."""
+
     def escaped(text: str) -> str:
         return re.sub("|".join(map(re.escape, _LATEX)), lambda match: _LATEX[match[0]], text)
 

@@ -1,19 +1,22 @@
 """The rows that the terminal and the page both show."""
 
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tf_crobust.report import words
+from tf_crobust.report.words import THREAT_NAMES
 from tf_crobust.results import Results, interval
 
-THREAT_NAMES = {"linf": "ℓ∞", "rt": "RT", "union": "union", "composition": "composition"}
 _NAMED_ONLY = "Only the named attacks ran. The default, standard, may find far lower figures."
 _MOST_CLASSES = 100
 
 
 class Table(NamedTuple):
+    """Cells that a page draws, and that `str` lines up for a terminal."""
+
     header: Sequence[str]
     rows: Sequence[Sequence[Any]]
 
@@ -27,13 +30,8 @@ class Table(NamedTuple):
 
 
 def percent(fraction: float | None) -> str:
+    """A fraction as text."""
     return "not searched" if fraction is None else f"{100 * fraction:.2f}%"
-
-
-def duration(seconds: float) -> str:
-    if seconds < 100:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:,.1f} h"
 
 
 def _with_interval(name: str, fraction: float | None, count: int) -> list[str]:
@@ -44,6 +42,7 @@ def _with_interval(name: str, fraction: float | None, count: int) -> list[str]:
 
 
 def by_threat(found: Results) -> Table:
+    """Each threat's accuracy with its interval, and the proved one if there are proofs."""
     figures = {THREAT_NAMES[name]: value for name, value in found.robust_accuracy.items()}
     figures = {"clean": found.accuracy["clean"], **figures}
     rows = [_with_interval(name, value, found.num_examples) for name, value in figures.items()]
@@ -69,27 +68,32 @@ def by_outcome(found: Results) -> Table:
     )
 
 
-def by_attack(found: Results) -> Table:
+def by_attack(found: Results, title: Callable[[str], str] = str) -> Table:
+    """Each named attack's accuracy with its interval."""
     attacks = {name: value for name, value in found.accuracy.items() if name != "clean"}
-    rows = [_with_interval(name, value, found.num_examples) for name, value in attacks.items()]
+    rows = [
+        _with_interval(title(name), value, found.num_examples) for name, value in attacks.items()
+    ]
     return Table(["Attack", "Accuracy", "95% interval"], rows)
 
 
 def by_stage(found: Results) -> Table:
+    """What each stage attacked, broke and cost."""
     columns = ("attacked", "broken", "forward", "gradient")
     rows = [
         [
-            stage["name"] + (f", for {stage['curve']}" if "curve" in stage else ""),
+            words.stage(stage),
             *(f"{stage[name]:,}" for name in columns),
             f"{stage['seconds']:.1f}",
         ]
         for stage in found.stages
-        if stage["name"] not in ("clean", "probe")
+        if stage["name"] not in ("clean", "probe", "weakness")
     ]
     return Table(["Stage", "Attacked", "Broken", "Forwards", "Gradients", "Seconds"], rows)
 
 
 def class_name(found: Results, label: int) -> str:
+    """The class's name, or else its number."""
     names = found.class_names or ()
     return names[label] if label < len(names) else str(label)
 
@@ -109,12 +113,23 @@ def by_class(found: Results) -> Table:
     return Table([title, "Examples", "clean", *map(THREAT_NAMES.__getitem__, found.searched)], rows)
 
 
-def comparison(models: Mapping[str, Results]) -> Table:
+def comparison(models: Mapping[str, Results], counted: bool = False) -> Table:
+    """A row for each model, and a column for each threat that any was searched under."""
+    threats = [
+        name for name in THREAT_NAMES if any(name in found.searched for found in models.values())
+    ]
     rows = [
-        [name, percent(found.accuracy["clean"]), *map(percent, found.robust_accuracy.values())]
+        [
+            name,
+            *[found.num_examples] * counted,
+            percent(found.accuracy["clean"]),
+            *(percent(found.searched.get(t)) for t in threats),
+        ]
         for name, found in models.items()
     ]
-    return Table(["Model", "clean", *THREAT_NAMES.values()], rows)
+    return Table(
+        ["Model", *["Images"] * counted, "clean", *(THREAT_NAMES[t] for t in threats)], rows
+    )
 
 
 def comparison_as_text(models: Mapping[str, Results]) -> str:
@@ -129,12 +144,18 @@ def comparison_as_text(models: Mapping[str, Results]) -> str:
 
 
 def as_text(found: Results) -> str:
+    """What `crobust evaluate` prints."""
     tables = [by_attack(found), by_outcome(found), by_threat(found)]
     if "standard" in found.witness_sets:
         tables.insert(0, by_stage(found))
-    notes = [] if "standard" in found.witness_sets or not found.searched else [_NAMED_ONLY]
-    notes += map(_warning, found.cautions)
+    notes = named_only(found)
+    notes += map(_warning, [*words.of_effort(found), *found.cautions])
     return "\n\n".join([_heading(found), *(str(table) for table in tables if table.rows), *notes])
+
+
+def named_only(found: Results) -> list[str]:
+    """A caution, if the figures are not those of `standard`."""
+    return [] if "standard" in found.witness_sets or not found.searched else [_NAMED_ONLY]
 
 
 def _heading(found: Results) -> str:

@@ -8,10 +8,9 @@ from typing import Any
 
 import filelock
 
-from tf_crobust import files
 from tf_crobust.errors import UserError
-from tf_crobust.store import records
-from tf_crobust.store.ownership import LEDGER
+from tf_crobust.store import files, records
+from tf_crobust.store.ownership import LEDGER, OwnedFolder
 
 
 @contextlib.contextmanager
@@ -38,7 +37,13 @@ def locked(folder: files.PathLike, wait: bool = False) -> Iterator[None]:
         lock.release()
 
 
+def sweep_drafts(folder: files.PathLike) -> None:
+    """Removes what a killed writer of ours left half done in a job's folder."""
+    OwnedFolder(folder).sweep_drafts()
+
+
 def refuse_taken(folder: files.PathLike, products: Collection[str]) -> None:
+    """Stops a new job if the folder already has something of these names."""
     if taken := sorted(set(files.names_in(folder)) & set(products)):
         raise UserError(f"{folder} already holds {taken[0]}: choose another --output_dir.")
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_crobust import files
 from tf_crobust.errors import UserError
+from tf_crobust.store import files
 
 # An empty file for each of ours, so that processes that share a folder never write the same one.
 LEDGER = ".crobust"
@@ -44,6 +44,7 @@ class OwnedFolder:
         self.root = os.fspath(root) or "."
 
     def path(self, name: str) -> str:
+        """The whole path of a name."""
         return files.join(self.root, name)
 
     def owns(self, name: str) -> bool:
@@ -78,17 +79,21 @@ class OwnedFolder:
                     entry.write(b"")
 
     def write_bytes(self, name: str, content: bytes | str) -> None:
+        """Claims the name, and writes a file."""
         files.write_bytes(self.claim(name), content)
 
     def write_json(self, name: str, value: Any) -> None:
+        """Claims the name, and writes a record."""
         files.write_json(self.claim(name), value)
 
     def write_arrays(self, name: str, arrays: Mapping[str, Any]) -> None:
+        """Claims the name, and writes an `.npz`."""
         files.write_arrays(self.claim(name), arrays)
 
     def write_csv(
         self, name: str, columns: Sequence[str], rows: Iterable[Mapping[str, Any]]
     ) -> None:
+        """Claims the name, and writes a table."""
         files.write_csv(self.claim(name), columns, rows)
 
     def remove(self, name: str) -> None:

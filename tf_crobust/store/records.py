@@ -8,8 +8,9 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from tf_crobust import config, files
+from tf_crobust import config
 from tf_crobust.errors import UserError, first_line
+from tf_crobust.store import files
 from tf_crobust.threat import ThreatModel
 
 Record = dict[str, Any]
@@ -93,7 +94,7 @@ def _training(*but: str) -> Record:
 def _evaluation() -> Record:
     settings = _defaults_of(config.AttackConfig, config.ModelConfig)
     return {
-        "settings": settings | {"threat": _defaults_of(ThreatModel)},
+        "settings": settings | {"threat": _defaults_of(ThreatModel), "own_attacks": {}},
         "fingerprints": dict.fromkeys(("model_graph", "surrogate_graph", "search_fingerprint")),
     }
 

@@ -6,14 +6,14 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from tf_crobust import files, saving
-from tf_crobust.attacks.engine import Engine, Target
-from tf_crobust.attacks.objectives import Objective
+from tf_crobust.attacks.pool import Pool, slots_for
 from tf_crobust.config import StudyConfig, TrainConfig
 from tf_crobust.evaluation.logit_stability import PGD_STEPS
-from tf_crobust.hardware import span_over_workers, wants_xla
-from tf_crobust.progress import progress_bar
-from tf_crobust.report.tables import Table, duration
+from tf_crobust.models.protocol import Model
+from tf_crobust.report.tables import Table
+from tf_crobust.runtime.hardware import span_over_workers
+from tf_crobust.runtime.progress import duration, progress_bar
+from tf_crobust.store import files, saving
 from tf_crobust.study.rows import Row, Study
 from tf_crobust.training import checkpoints
 from tf_crobust.training.plan import Plan
@@ -22,6 +22,7 @@ from tf_crobust.training.trainer import Trainer
 _TIMED_SECONDS = 2.0
 # Roughly what an example that withstands every attack costs, apart from the grid and PGD.
 _GRADIENTS_PER_SURVIVOR = 1500
+_FORWARDS_PER_GRADIENT = 2.5
 
 
 def estimate(
@@ -90,17 +91,12 @@ def _evaluation_seconds(study: Study) -> tuple[float, float]:
     def logits(images: tf.Tensor) -> tf.Tensor:
         return network(images, training=False)
 
-    target = Target(logits, logits, plan.source.num_classes, compiles=wants_xla())
-    engine = Engine(target, strategy=plan.strategy)
-    batch = np.zeros((engine.batch_size, *plan.source.image_shape), np.float32)
-    labels = np.zeros(len(batch), np.int32)
-    forward, gradient = (
-        _seconds_per_call(job, plan.strategy) / len(batch)
-        for job in (
-            lambda: engine.read(batch, labels),
-            lambda: engine.slope(batch, labels, Objective()),
-        )
+    shape = (study.test_size, *plan.source.image_shape)
+    pool = Pool(
+        Model(logits, logits, plan.source.num_classes), slots_for(128, shape), plan.strategy
     )
+    forward = pool.seconds_per_pass(shape[1:])
+    gradient = _FORWARDS_PER_GRADIENT * forward
     points = len(threat.grid())
     gradients = 3 * grid.attack_pgd_steps + grid.effort * _GRADIENTS_PER_SURVIVOR
     plotted = min(grid.stability_examples, study.test.size("test"))

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_crobust import files, report, results, saving, stability
+from tf_crobust import report, results
 from tf_crobust.config import GRID_SETTINGS, ROW_SETTINGS, WITHOUT_BETA, StudyConfig, TrainConfig
-from tf_crobust.data.examples import check_evaluated_size
-from tf_crobust.evaluation.datasets import open_split
-from tf_crobust.store import jobs
+from tf_crobust.data.sources import open_split
+from tf_crobust.results import stability
+from tf_crobust.store import files, jobs, saving
 from tf_crobust.training import recipes, run
 from tf_crobust.training.plan import Plan, make_plan
 
@@ -26,18 +26,22 @@ class Row(NamedTuple):
     plotted: bool
 
     def has(self, name: str) -> bool:
+        """Whether its folder holds that file."""
         return files.gfile.exists(files.join(self.folder, name))
 
     @property
     def needs_results(self) -> bool:
+        """Whether it has yet to be attacked."""
         return not self.has(results.RECORD)
 
     @property
     def needs_stability(self) -> bool:
+        """Whether it has yet to be measured for the figures."""
         return self.plotted and not self.has(stability.FILE)
 
     @property
     def is_done(self) -> bool:
+        """Whether nothing is left to do for it."""
         return not (self.needs_results or self.needs_stability)
 
 
@@ -56,9 +60,8 @@ class Study:
         self.test = open_split(
             self.plan.config.data, "test", self.plan.source.class_names, config.threat.fill
         )
-        # Test images that are missing or too many should be refused before any training.
+        # Test images that are missing should be refused before any training.
         self.test_size = min(self.test.size("test"), grid.num_examples or sys.maxsize)
-        check_evaluated_size(self.test_size, self.test.image_shape)
         trained = self.plan.record()
         self.record = {
             "format": 1,
@@ -77,7 +80,8 @@ class Study:
         self.rows = [self._row(*point) for point in grid.points_of_shard()]
 
     def _row(self, defense: str, beta: float, seed: int) -> Row:
-        name = f"{defense}{'' if defense in WITHOUT_BETA else f'-beta{beta:.12g}'}-seed{seed}"
+        weight = "" if defense in WITHOUT_BETA else f"-beta{beta:.12g}"
+        name = f"{defense.replace(':', '.')}{weight}-seed{seed}"
         highest = max(point[1] for point in self.grid.points() if point[0] == defense)
         plotted = (beta, seed) == (highest, self.grid.seeds[0]) and self.grid.stability_examples > 0
         # The rows share their epochs, but each defence has its own search.

@@ -5,12 +5,13 @@ import logging
 
 import tensorflow as tf
 
-from tf_crobust import files, hardware, report, saving
+from tf_crobust import report
 from tf_crobust.config import StudyConfig, TrainConfig
 from tf_crobust.errors import DivergedError
 from tf_crobust.evaluation import evaluate_dataset, measure_stability
-from tf_crobust.memory import releasing_graphs
-from tf_crobust.store import jobs
+from tf_crobust.runtime import hardware
+from tf_crobust.runtime.memory import releasing_graphs
+from tf_crobust.store import files, jobs, saving
 from tf_crobust.store.ownership import OwnedFolder
 from tf_crobust.study.rows import RECORD, Row, Study
 from tf_crobust.training.run import run_plan

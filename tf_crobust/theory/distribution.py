@@ -16,6 +16,7 @@ class Distribution:
 
     @property
     def epsilon(self) -> float:
+        """The noise budget, which is enough to turn every weak feature around."""
         return 2 * self.eta
 
     @property

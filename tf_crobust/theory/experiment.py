@@ -7,18 +7,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tf_crobust import files
 from tf_crobust.config import TheoryConfig
-from tf_crobust.progress import progress_bar
-from tf_crobust.report import figures
-from tf_crobust.report.tables import THREAT_NAMES, Table
-from tf_crobust.store import jobs
+from tf_crobust.report import figures, words
+from tf_crobust.report.tables import Table
+from tf_crobust.runtime.progress import progress_bar
+from tf_crobust.store import files, jobs
 from tf_crobust.store.ownership import OwnedFolder
 from tf_crobust.theory import linear
 from tf_crobust.theory.distribution import Distribution
+from tf_crobust.threat import THREATS
 
 RECORD, TABLE, FIGURE = "theory.json", "theory.csv", "theory.png"
-_TITLES = {"clean": "natural", **THREAT_NAMES}
+_NAMES = {threat: words.THREAT_NAMES[threat] for threat in THREATS}
+_TITLES = {"clean": "natural", **_NAMES}
 
 
 class Outcome(NamedTuple):
@@ -50,9 +51,10 @@ def run_theory(config: TheoryConfig, output_dir: files.PathLike | None = None) -
 
 
 def as_text(config: TheoryConfig, outcomes: Sequence[Outcome]) -> str:
+    """The tables that `crobust theory` prints."""
     source = _distribution(config)
     widest = Table(
-        ["Trained for", "clean", *THREAT_NAMES.values()],
+        ["Trained for", "clean", *_NAMES.values()],
         [
             [_TITLES[outcome.trained_for], *map("{:.1%}".format, outcome.accuracy.values())]
             for outcome in outcomes
@@ -62,7 +64,7 @@ def as_text(config: TheoryConfig, outcomes: Sequence[Outcome]) -> str:
     by_swaps = Table(
         ["N", *map(str, config.swaps)],
         [
-            [THREAT_NAMES[threat], *map("{:.1%}".format, _best(outcomes, threat))]
+            [_NAMES[threat], *map("{:.1%}".format, _best(outcomes, threat))]
             for threat in ("rt", "union", "composition")
         ],
     )
@@ -110,6 +112,6 @@ def _best(outcomes: Sequence[Outcome], setting: str) -> list[float]:
 
 
 def _figure(config: TheoryConfig, outcomes: Sequence[Outcome]) -> bytes:
-    names = {"clean": "clean", **THREAT_NAMES}
+    names = {"clean": "clean", **_NAMES}
     lines = {title: _best(outcomes, setting) for setting, title in names.items()}
     return figures.by_swaps(config.swaps, lines, _distribution(config).fewest_swaps_for_chance)

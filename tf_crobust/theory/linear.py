@@ -51,6 +51,7 @@ def worst_margin(
 def accuracy(
     weights: np.ndarray, signed: np.ndarray, threat: str, epsilon: float, swaps: int
 ) -> float:
+    """The share of examples that no allowed change makes wrong."""
     return float((worst_margin(weights, signed, threat, epsilon, swaps) > 0).mean())
 
 

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tf_crobust import files
-from tf_crobust.store import records
+from tf_crobust.store import files, records
 from tf_crobust.store.ownership import OwnedFolder
 
 log = logging.getLogger(__name__)
@@ -32,12 +31,15 @@ class Progress:
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
+    """All that a run needs to go on."""
+
     progress: Progress
     weights: list[np.ndarray]
     optimizer: list[np.ndarray]
 
 
 def save(run_dir: files.PathLike, checkpoint: Checkpoint) -> None:
+    """Writes a checkpoint, and removes all but the one before it."""
     name = f"step-{checkpoint.progress.step:09d}.npz"
     owned = OwnedFolder(run_dir)
     owned.write_arrays(

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_crobust import files
+from tf_crobust.store import files
 from tf_crobust.store.ownership import OwnedFolder
 
 CSV_FILE = "history.csv"

@@ -1,16 +1,15 @@
 """Make the network that a run names: one of ours, a `.keras` file, or a user's function."""
 
-import importlib
 import inspect
-import os
-import sys
 
 import keras
 import numpy as np
 
-from tf_crobust import compat, files, networks, saving
+from tf_crobust import networks, user_code
 from tf_crobust.config import FACTORY, WIDE_RESNET
 from tf_crobust.errors import UserError, first_line
+from tf_crobust.runtime import compat
+from tf_crobust.store import files, saving
 
 
 def make_network(
@@ -54,13 +53,7 @@ def keras_file_of(model: str) -> str:
 
 
 def _call_factory(name: str, image_shape: tuple[int, ...], num_classes: int) -> keras.Model:
-    module, function = name.split(":")
-    if os.getcwd() not in sys.path:  # As under `python -m`, which an installed command is not.
-        sys.path.append(os.getcwd())
-    try:
-        factory = getattr(importlib.import_module(module), function)
-    except (ImportError, AttributeError) as error:
-        raise UserError(f"Cannot import --network={name}: {first_line(error)}.") from error
+    factory = user_code.imported(name, "network")
     network = (
         factory(image_shape, num_classes) if inspect.signature(factory).parameters else factory()
     )

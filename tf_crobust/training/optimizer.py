@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_crobust import compat
+from tf_crobust.runtime import compat
 
 # Biases and narrow kernels must travel far before a network can threshold noise away.
 MATRIX_RATE_SHARE = 1 / 6
@@ -35,6 +35,7 @@ class OrthogonalAdam(keras.optimizers.Adam):
     """Adam, but wide kernels follow their orthogonalised momentum: Muon, which Keras 2 lacks."""
 
     def update_step(self, gradient: tf.Tensor, variable: Any, *rate: tf.Tensor) -> None:
+        """Keras's hook for one variable's update."""
         *leading, columns = tuple(variable.shape) or (1,)
         rows = math.prod(leading)
         if min(rows, columns) < _NARROWEST_MATRIX:
@@ -59,6 +60,7 @@ class ProportionalAdam(keras.optimizers.Adam):
     """
 
     def update_step(self, gradient: tf.Tensor, variable: Any, *rate: tf.Tensor) -> None:
+        """Keras's hook for one variable's update."""
         slot = compat.slot_of(self, variable)
         targets = variable, self._momentums[slot], self._velocities[slot]
         tensors = (gradient, *targets, rate[0] if rate else self.learning_rate, self.iterations)

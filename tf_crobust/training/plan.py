@@ -7,10 +7,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_crobust import __version__, compat, defenses, files, hardware, saving
+from tf_crobust import __version__, defenses
 from tf_crobust.config import TrainConfig
 from tf_crobust.data import Examples, Pipeline, Source, open_source
 from tf_crobust.errors import UserError
+from tf_crobust.runtime import compat, hardware
+from tf_crobust.store import files, saving
 from tf_crobust.training import recipes
 from tf_crobust.training.network_source import keras_file_of, make_network
 
@@ -29,11 +31,13 @@ class Plan:
     monitored: tuple[np.ndarray, np.ndarray] | None
 
     def with_settings(self, **changes: Any) -> "Plan":
+        """The plan with other fields in its config, on the same data."""
         return dataclasses.replace(self, config=dataclasses.replace(self.config, **changes))
 
     @property
     def pipeline(self) -> Pipeline:
-        config, kind = self.config, defenses.BY_NAME[self.config.defense]
+        """What feeds the steps."""
+        config, kind = self.config, defenses.named(self.config.defense)
         assert config.batch_size is not None
         return Pipeline(
             self.examples,
@@ -49,11 +53,13 @@ class Plan:
 
     @property
     def total_steps(self) -> int:
+        """The updates of the whole run."""
         assert self.config.epochs is not None
         return self.config.epochs * self.pipeline.steps_per_epoch
 
     @property
     def precision(self) -> str:
+        """What the network computes in on these devices."""
         return hardware.resolve_precision(self.config.precision, self.strategy)
 
     def record(self) -> dict[str, Any]:
@@ -92,18 +98,24 @@ class Plan:
         return model
 
     def new_network(self) -> keras.Model:
+        """An untrained float32 network."""
         config, source = self.config, self.source
         assert config.network is not None
         dropout = recipes.dropout_rate(config)
+        # Noise in another norm has no level that it cannot lift a pixel past.
+        epsilon = config.threat.epsilon if config.threat.norm == "linf" else 0.0
         return make_network(
-            config.network, source.image_shape, source.num_classes, dropout, config.threat.epsilon
+            config.network, source.image_shape, source.num_classes, dropout, epsilon
         )
 
     def wrap(self, network: keras.Model) -> defenses.Defense:
+        """The config's defence around a network."""
         config = self.config
         assert config.pgd_steps is not None and config.weight_decay is not None
-        own = {"cell": config.cell} if config.defense == "certified" and config.cell else {}
-        return defenses.BY_NAME[config.defense](
+        own: dict[str, Any] = (
+            {"cell": config.cell} if config.defense == "certified" and config.cell else {}
+        )
+        return defenses.named(config.defense)(
             network,
             config.threat,
             beta=config.beta,
@@ -120,6 +132,7 @@ def make_plan(config: TrainConfig, strategy: tf.distribute.Strategy | None = Non
     """Loads the data and fills in the recipe."""
     strategy = strategy or tf.distribute.get_strategy()
     config = _with_absolute_paths(config)
+    defenses.named(config.defense)  # A mistake in its name should not wait for the data.
     source = open_source(config.data, "train", background=config.threat.fill)
     if source.num_classes < 2:
         raise UserError(f"{source.name} has one class; training needs two or more.")

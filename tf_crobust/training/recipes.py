@@ -7,11 +7,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_crobust import compat
 from tf_crobust.config import TrainConfig
 from tf_crobust.defenses import Joint
 from tf_crobust.defenses.base import EPSILON_RAMP_SHARE
 from tf_crobust.errors import UserError
+from tf_crobust.runtime import compat
 from tf_crobust.training.optimizer import MATRIX_RATE_SHARE, OrthogonalAdam, ProportionalAdam
 
 # The fast recipe trains for about this many images, within these epochs.
@@ -64,6 +64,7 @@ def fill_in(config: TrainConfig, image_shape: tuple[int, ...], train_size: int) 
 
 
 def dropout_rate(config: TrainConfig) -> float:
+    """That of `small_cnn`, which only the paper's long recipe needs."""
     return 0.5 if config.recipe == "paper" else 0.0
 
 
@@ -74,6 +75,8 @@ def epsilon_ramp_steps(config: TrainConfig, total_steps: int) -> int:
 
 
 class WarmUpCosine(keras.optimizers.schedules.LearningRateSchedule):
+    """A learning rate that rises briefly, and then falls to zero along a cosine."""
+
     def __init__(self, peak: float, total_steps: int) -> None:
         self.peak, self.total_steps = peak, total_steps
 
@@ -83,10 +86,12 @@ class WarmUpCosine(keras.optimizers.schedules.LearningRateSchedule):
         return self.peak * warm_up * (1 + tf.cos(math.pi * done / self.total_steps)) / 2
 
     def get_config(self) -> dict[str, Any]:
+        """What Keras stores of the schedule."""
         return {"peak": self.peak, "total_steps": self.total_steps}
 
 
 def learning_rate_schedule(config: TrainConfig, colour: bool, total_steps: int) -> Any:
+    """The recipe's learning rate at each step."""
     assert config.learning_rate is not None
     if config.defense == "certified":
         return WarmUpCosine(config.learning_rate, total_steps)
@@ -101,6 +106,7 @@ def learning_rate_schedule(config: TrainConfig, colour: bool, total_steps: int) 
 
 
 def make_optimizer(config: TrainConfig, schedule: Any) -> keras.optimizers.Optimizer:
+    """The recipe's optimiser."""
     if config.defense == "certified":
         return ProportionalAdam(schedule, beta_2=0.99, **compat.optimizer_options())
     if config.recipe == "fast":

@@ -7,11 +7,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_crobust import files, hardware, saving
 from tf_crobust.config import WITHOUT_BETA, DataConfig, TrainConfig
 from tf_crobust.defenses import Defense
 from tf_crobust.errors import UserError
-from tf_crobust.store import jobs, records
+from tf_crobust.runtime import hardware
+from tf_crobust.store import files, jobs, records, saving
 from tf_crobust.store.ownership import OwnedFolder
 from tf_crobust.threat import ThreatModel
 from tf_crobust.training import checkpoints, history, recipes
@@ -116,6 +116,7 @@ def export_run(run_dir: files.PathLike, output_dir: files.PathLike) -> int:
 
 
 def config_of(record: dict[str, Any]) -> TrainConfig:
+    """The config that a run's record holds."""
     settings = record["settings"]
     parts = {"data": DataConfig, "threat": ThreatModel}
     built = {name: records.build(kind, settings[name]) for name, kind in parts.items()}

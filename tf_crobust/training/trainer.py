@@ -14,17 +14,20 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_crobust import compat, files, hardware
 from tf_crobust.data.arrays import as_unit
 from tf_crobust.defenses import Defense
 from tf_crobust.defenses.search import Batch
 from tf_crobust.errors import DivergedError, UserError, first_line
-from tf_crobust.interrupts import on_stop_signal
-from tf_crobust.progress import progress_bar
+from tf_crobust.runtime import compat, hardware
+from tf_crobust.runtime.interrupts import on_stop_signal
+from tf_crobust.runtime.progress import progress_bar
+from tf_crobust.store import files
 from tf_crobust.training import checkpoints, history
 from tf_crobust.training.plan import Plan
 
 log = logging.getLogger(__name__)
+
+_LABELS = {"val_robust_accuracy": "val_robust_accuracy (weak training attack)"}
 
 
 class Trainer:
@@ -50,6 +53,7 @@ class Trainer:
         self.progress = checkpoints.Progress()
 
     def restore(self) -> None:
+        """Goes to the latest checkpoint, if there is one."""
         if checkpoint := checkpoints.load_latest(self._run_dir):
             self._model.network.set_weights(checkpoint.weights)
             for variable, value in zip(self._optimizer_state, checkpoint.optimizer, strict=True):
@@ -142,7 +146,9 @@ class Trainer:
         self._save()
         if self._is_chief:
             history.write(self._run_dir, progress.history)
-            shown = ", ".join(f"{name} {value:.3f}" for name, value in figures.items())
+            shown = ", ".join(
+                f"{_LABELS.get(name, name)} {value:.3f}" for name, value in figures.items()
+            )
             log.info("Epoch %d/%s: %s", epoch, self._plan.config.epochs, shown)
 
     def _validate(self) -> dict[str, float]:

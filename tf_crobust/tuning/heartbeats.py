@@ -7,7 +7,7 @@ import urllib.parse
 import uuid
 from collections.abc import Iterator
 
-from tf_crobust import files
+from tf_crobust.store import files
 from tf_crobust.store.ownership import OwnedFolder
 
 FOLDER = "workers"
@@ -20,6 +20,7 @@ def _name(tuner_id: str) -> str:
 
 @contextlib.contextmanager
 def beating(search_dir: files.PathLike, tuner_id: str, timeout: float) -> Iterator[None]:
+    """Shows the chief that this worker is alive, for as long as the block lasts."""
     done = threading.Event()
 
     def beat() -> None:
@@ -45,6 +46,7 @@ class Watch:
         self._last: dict[str, tuple[bytes, float]] = {}
 
     def is_silent(self, tuner_id: str) -> bool:
+        """Whether the worker's file has stayed the same for longer than the timeout."""
         path = files.join(self._search_dir, _name(tuner_id))
         beat = files.read_bytes(path) if files.gfile.exists(path) else b""
         if tuner_id not in self._last or self._last[tuner_id][0] != beat:

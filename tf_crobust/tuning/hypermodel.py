@@ -9,14 +9,14 @@ import keras_tuner
 import numpy as np
 import tensorflow as tf
 
-from tf_crobust import files
 from tf_crobust.config import WITHOUT_BETA, AttackConfig, ModelConfig, TrainConfig, TuneConfig
 from tf_crobust.defenses import Defense
 from tf_crobust.errors import DivergedError, UserError
-from tf_crobust.evaluation.loading import load
-from tf_crobust.evaluation.run import Job, run_job
+from tf_crobust.evaluation.measurement import Job
+from tf_crobust.evaluation.run import run_job
+from tf_crobust.models.loading import load
 from tf_crobust.results import Results
-from tf_crobust.store import jobs
+from tf_crobust.store import files, jobs
 from tf_crobust.training import checkpoints
 from tf_crobust.training.plan import Plan, make_plan
 from tf_crobust.training.run import run_plan
@@ -66,6 +66,7 @@ class BetaHyperModel(keras_tuner.HyperModel):
         self._validation = source.first("validation", self.searched, held_out)
 
     def declare_hyperparameters(self, hp: keras_tuner.HyperParameters) -> None:
+        """Tells keras-tuner the space, without building a model."""
         self.candidate(hp)
 
     def candidate(self, hp: keras_tuner.HyperParameters) -> Candidate:
@@ -88,9 +89,11 @@ class BetaHyperModel(keras_tuner.HyperModel):
         )
 
     def plan_of(self, candidate: Candidate) -> Plan:
+        """The training run of a candidate."""
         return self.plan.with_settings(beta=candidate.beta, learning_rate=candidate.learning_rate)
 
     def build(self, hp: keras_tuner.HyperParameters) -> Defense:
+        """The compiled defence for these values."""
         return self.plan_of(self.candidate(hp)).build_model()
 
     def fit(
@@ -118,6 +121,7 @@ class BetaHyperModel(keras_tuner.HyperModel):
         return None
 
     def try_out(self, candidate: Candidate, model: Defense) -> Trial:
+        """Trains and scores a candidate, and stores its record."""
         with jobs.locked(candidate.folder(self.directory), wait=True):
             try:
                 network = self.train(candidate, model)
@@ -130,6 +134,7 @@ class BetaHyperModel(keras_tuner.HyperModel):
         return trial
 
     def train(self, candidate: Candidate, model: Defense) -> keras.Model:
+        """Takes the candidate's run to its number of epochs, and returns the network."""
         run_dir = files.join(candidate.folder(self.directory), "run")
         plan = self.plan_of(candidate)
         return run_plan(plan, model, run_dir, self._checkpoint_seconds, candidate.epochs)
@@ -154,7 +159,10 @@ class BetaHyperModel(keras_tuner.HyperModel):
         return run_job(job, output_dir, plan.strategy)
 
     def _scored(self, candidate: Candidate, found: Results) -> Trial:
-        clean, robust = found.accuracy["clean"], found.searched[self.search.objective]
+        clean, robust = (
+            found.accuracy["clean"],
+            found.searched[found.threat.key(self.search.objective)],
+        )
         shortfall = self.search.min_clean_accuracy - clean
         status, score = ("below_floor", -shortfall) if shortfall > 0 else ("scored", robust)
         tried = candidate.beta, candidate.learning_rate, candidate.epochs

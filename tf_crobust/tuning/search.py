@@ -8,12 +8,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_crobust import files, hardware, saving
 from tf_crobust.config import TrainConfig, TuneConfig
 from tf_crobust.errors import UserError
 from tf_crobust.report import figures, tables
 from tf_crobust.results import Results
-from tf_crobust.store import jobs
+from tf_crobust.runtime import hardware
+from tf_crobust.store import files, jobs, saving
 from tf_crobust.store.ownership import OwnedFolder
 from tf_crobust.training import run
 from tf_crobust.tuning import heartbeats, trials, tuner

@@ -3,10 +3,9 @@
 import dataclasses
 import re
 
-from tf_crobust import files
 from tf_crobust.config import ATTACK_VERSION
 from tf_crobust.results import older_attacks
-from tf_crobust.store import records
+from tf_crobust.store import files, records
 from tf_crobust.store.ownership import OwnedFolder
 
 FOLDER = "trials"
@@ -15,6 +14,8 @@ DIVERGED_SCORE = -1.0
 
 @dataclasses.dataclass(frozen=True)
 class Candidate:
+    """The values that a trial tries."""
+
     beta: float
     learning_rate: float
     epochs: int
@@ -24,6 +25,7 @@ class Candidate:
         return files.join(search_dir, FOLDER, f"beta-{self.beta:g}-rate-{self.learning_rate:g}")
 
     def record_path(self, search_dir: files.PathLike) -> str:
+        """Where its score is kept."""
         return files.join(self.folder(search_dir), f"epoch-{self.epochs}.json")
 
 
@@ -43,18 +45,22 @@ class Trial(Candidate):
 
     @property
     def is_outdated(self) -> bool:
+        """Whether an earlier version of the attacks scored it."""
         return self.status != "diverged" and self.attack_version != ATTACK_VERSION
 
     @property
     def caution(self) -> str:
+        """The warning that goes with an outdated score."""
         return older_attacks(self.attack_version)
 
     def save(self, search_dir: files.PathLike) -> None:
+        """Writes its record."""
         name = self.record_path("").lstrip("/")
         OwnedFolder(search_dir).write_json(name, {"format": 1, **dataclasses.asdict(self)})
 
 
 def read(path: str) -> Trial | None:
+    """A trial's record; None if it has none yet."""
     if not files.gfile.exists(path):
         return None
     with records.naming_damage(path):
@@ -62,6 +68,7 @@ def read(path: str) -> Trial | None:
 
 
 def read_all(search_dir: files.PathLike) -> list[Trial]:
+    """Every finished trial of a search."""
     root = files.join(search_dir, FOLDER)
     found = [
         read(files.join(root, run, name))

@@ -13,10 +13,9 @@ from typing import Any
 import keras_tuner
 from keras_tuner.engine.base_tuner import BaseTuner
 
-from tf_crobust import files
 from tf_crobust.errors import UserError
-from tf_crobust.memory import releasing_graphs
-from tf_crobust.store import records
+from tf_crobust.runtime.memory import releasing_graphs
+from tf_crobust.store import files, records
 from tf_crobust.store.ownership import claim_file
 from tf_crobust.tuning import heartbeats
 from tf_crobust.tuning.hypermodel import BetaHyperModel
@@ -37,6 +36,8 @@ def role() -> str:
 
 
 class Tuner(BaseTuner):
+    """keras-tuner's loop, alone or as one of several processes."""
+
     def __init__(self, hypermodel: BetaHyperModel, scratch: str) -> None:
         super().__init__(_make_oracle(hypermodel), hypermodel, scratch, "oracle")
 
@@ -44,6 +45,7 @@ class Tuner(BaseTuner):
         """The space has no conditions, so no model need be built to find them."""
 
     def run(self, worker_timeout: float) -> None:
+        """Serves trials as the chief, or works on them, until the search ends."""
         if role() == "chief":
             self._serve(worker_timeout)
         elif role() == "worker":
@@ -53,6 +55,7 @@ class Tuner(BaseTuner):
             self._work()
 
     def run_trial(self, trial: Any) -> dict[str, float]:
+        """Scores one trial, unless its record is there already."""
         hypermodel, hp = self.hypermodel, trial.hyperparameters
         candidate = hypermodel.candidate(hp)
         if known := hypermodel.known(candidate):

@@ -1,0 +1,130 @@
+"""One classifier gets one verdict as Keras, as PyTorch and as ONNX."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import tf_crobust as cr
+from tests import support
+from tests.support import evaluate
+
+torch, onnx = pytest.importorskip("torch"), pytest.importorskip("onnx")
+
+
+class Digits(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        w1, b1, w2, b2 = map(torch.tensor, support.digit_weights())
+        self.first, self.last = torch.nn.Conv2d(1, 24, 14), torch.nn.Linear(24, 10)
+        self.first.weight.data, self.first.bias.data = w1.T.reshape(24, 1, 14, 14).clone(), b1
+        self.last.weight.data, self.last.bias.data = w2.T.clone(), b2
+        self.norm, self.dropout = torch.nn.BatchNorm2d(24, eps=1e-9), torch.nn.Dropout()
+
+    def forward(self, images):
+        return self.last(self.dropout(self.norm(self.first(images)).relu().view(len(images), -1)))
+
+
+def onnx_file(path, before="Identity", batch="N"):
+    make, (w1, b1, w2, b2) = onnx.helper, support.digit_weights()
+    weights = [
+        onnx.numpy_helper.from_array(a, n) for a, n in zip((w1, b1, w2, b2), "abcd", strict=True)
+    ]
+    nodes = [
+        make.make_node(
+            before.split(".")[-1], ["images"], ["seen"], domain=before.rpartition(".")[0]
+        ),
+        make.make_node("Flatten", ["seen"], ["flat"]),
+        make.make_node("Gemm", ["flat", "a", "b"], ["sums"]),
+        make.make_node("Relu", ["sums"], ["hidden"]),
+        make.make_node("Gemm", ["hidden", "c", "d"], ["logits"]),
+    ]
+    ends = [("images", [batch, 1, 14, 14]), ("logits", [batch, 10])]
+    inputs, outputs = ([make.make_tensor_value_info(name, 1, shape)] for name, shape in ends)
+    graph = make.make_graph(nodes, "digits", inputs, outputs, weights)
+    onnx.save(
+        make.make_model(
+            graph,
+            ir_version=9,
+            opset_imports=[make.make_opsetid("", 18), make.make_opsetid("com.microsoft", 1)],
+        ),
+        path,
+    )
+    return path
+
+
+def test_a_module_gets_the_same_verdicts_and_is_left_as_it_was(tmp_path):
+    module, attacks = Digits().train(), ["pgd", "rt", "standard"]
+    module.last.eval()
+    before = {name: value.clone() for name, value in module.state_dict().items()}
+    found = evaluate(module, attacks, output_dir=tmp_path)
+    expected = evaluate(attacks=attacks)
+    for name in ("clean", "pgd", "rt", "robust_linf"):
+        np.testing.assert_array_equal(found.verdicts[name], expected.verdicts[name])
+    assert found.warnings == []
+    assert (module.dropout.training, module.last.training) == (True, False)
+    assert all(torch.equal(value, before[name]) for name, value in module.state_dict().items())
+    assert all(weight.grad is None and weight.requires_grad for weight in module.parameters())
+    assert cr.verify(tmp_path, module, *support.digits())
+    assert evaluate(Digits(), attacks, output_dir=tmp_path).seconds == found.seconds
+
+
+def test_a_function_that_builds_the_model_is_never_imported_from_a_record(tmp_path):
+    evaluate(f"{__name__}:Digits", output_dir=tmp_path)
+    with pytest.raises(cr.UserError, match="name it again with --model"):
+        cr.verify(tmp_path, None, *support.digits())
+    assert cr.verify(tmp_path, f"{__name__}:Digits", *support.digits())
+
+
+def test_colours_keep_their_places_and_a_module_may_use_view():
+    class Red(torch.nn.Module):
+        def forward(self, images):
+            red = images.view(len(images), 3, -1)[:, 0].mean(1)
+            return {"logits": torch.stack([0.5 - red, red - 0.5], 1), "features": images}
+
+    images = np.zeros((2, 3, 5, 3), np.float32)
+    images[..., 0] = np.reshape([0.9, 0.55], (2, 1, 1))
+    found = cr.evaluate(Red(), images, [1, 1], cr.ThreatModel(0.1), ["pgd"], input_range=1)
+    assert (found.verdicts["clean"].tolist(), found.verdicts["pgd"].tolist()) == ([1, 1], [1, 0])
+
+
+@pytest.mark.parametrize("batch", ["N", 1])
+def test_an_onnx_file_gets_true_gradients(batch, tmp_path):
+    found = evaluate(onnx_file(tmp_path / "model.onnx", batch=batch), output_dir=tmp_path / "out")
+    np.testing.assert_array_equal(found.verdicts["pgd"], evaluate().verdicts["pgd"])
+    assert found.warnings == []
+    assert cr.verify(tmp_path / "out", None, *support.digits())
+
+
+@pytest.mark.parametrize("op", ["Round", "com.microsoft.QuickGelu"])
+def test_a_graph_without_gradients_names_its_op_and_meets_square(op, tmp_path):
+    path, threat = onnx_file(tmp_path / "model.onnx", op), cr.ThreatModel(0.3)
+    found = evaluate(path, threat=threat, input_range=1, effort=0.2)
+    assert op.split(".")[-1] in found.warnings[0]
+    assert found.accuracy["pgd"] < found.accuracy["clean"] / 2
+
+
+@pytest.mark.parametrize("imports", ["torch, tensorflow", "tensorflow, torch"])
+def test_either_library_may_be_imported_first(imports, tmp_path):
+    script = f"""
+import {imports}, numpy, tf_crobust as cr
+for model in (torch.nn.Flatten(), {str(onnx_file(tmp_path / "model.onnx"))!r}):
+    images = numpy.eye(2, 196).reshape(2, 14, 14, 1)
+    cr.evaluate(model, images, [0, 1], cr.ThreatModel(0.1), ["pgd"])
+"""
+    assert subprocess.run([sys.executable, "-c", script], cwd=support.ROOT).returncode == 0
+
+
+@pytest.mark.parametrize("size", [(500, 375), (333, 501), (256, 256), (97, 130)])
+def test_resize_and_crop_give_torchvisions_pixels(size, tmp_path):
+    from torchvision import transforms
+
+    (tmp_path / "cat").mkdir()
+    picture = Image.fromarray(
+        np.random.default_rng(0).integers(256, size=(*size, 3), dtype=np.uint8)
+    )
+    picture.save(tmp_path / "cat" / "1.png")
+    [ours], _ = cr.data.open_source(cr.DataConfig(tmp_path, resize=256, crop=224)).first("test", 1)
+    np.testing.assert_array_equal(ours, transforms.CenterCrop(224)(transforms.Resize(256)(picture)))

@@ -1,0 +1,49 @@
+import json
+import zipfile
+
+import numpy as np
+import pytest
+
+import tf_crobust as cr
+from pipelines import program, shared_flags
+from tests.support import ROOT
+from tf_crobust.runtime import compat
+from tf_crobust.store import saving
+
+MODELS = sorted((ROOT / "tf_crobust" / "models" / "shipped").glob("*.keras"))
+LEAST_ACCURACY = {"mnist_composition": 0.96, "mnist_certified_small_noise": 0.93}
+needs_keras_3 = pytest.mark.skipif(not compat.KERAS_3, reason="Keras 2 refuses Keras 3's archives")
+each_model = pytest.mark.parametrize("path", MODELS, ids=lambda path: path.stem)
+
+
+@each_model
+def test_it_is_small_and_of_stock_layers(path):
+    assert path.stat().st_size <= 5_000_000
+    with zipfile.ZipFile(path) as archive:
+        layers = json.loads(archive.read("config.json"))["config"]["layers"]
+    assert {layer["module"] for layer in layers} == {"keras.layers"}
+    assert "Lambda" not in {layer["class_name"] for layer in layers}
+
+
+@needs_keras_3
+@each_model
+def test_its_flag_file_builds_the_same_network_and_it_reads_digits(path):
+    values = shared_flags.Flags()
+    shared_flags.define_training(values)
+    program.parse(values, [f"--flagfile={path.with_suffix('.flags')}", "--output_dir=unused"])
+    built = getattr(cr.networks, shared_flags.train_config(values).network)((28, 28, 1), 10)
+    stored = saving.load_keras(path)
+    built.set_weights(stored.get_weights())
+    images, labels = cr.data.open_source(cr.DataConfig("mnist_5k")).read("test", 0, 500)
+    logits = stored(images / np.float32(255)).numpy()
+    np.testing.assert_allclose(built(images / np.float32(255)), logits, atol=1e-4)
+    assert np.mean(logits.argmax(1) == labels) > LEAST_ACCURACY[path.stem]
+
+
+@needs_keras_3
+def test_the_certified_model_has_proofs_that_verify(tmp_path):
+    examples = cr.data.open_source(cr.DataConfig("mnist_5k")).read("test", 0, 1)
+    proofs = cr.certify("mnist_certified_small_noise", *examples, output_dir=tmp_path)
+    assert cr.Results.load(tmp_path).threat == cr.ThreatModel(0.1)
+    assert proofs.proved["composition"].all()
+    assert cr.verify(tmp_path, None, *examples)

@@ -1,0 +1,126 @@
+"""What a host with an accelerator needs, as far as a CPU can stand in for one."""
+
+import os
+import subprocess
+import sys
+import tomllib
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tf_crobust as cr
+from tests import support, tiny_networks
+from tests.processes import Verb
+from tf_crobust.defenses.search import Batch
+from tf_crobust.runtime import compat, hardware
+
+GPUS = [tf.config.PhysicalDevice(f"/physical_device:GPU:{number}", "GPU") for number in range(2)]
+
+
+def test_the_extras_bring_the_wheels_that_drive_accelerators():
+    project = tomllib.loads((support.ROOT / "pyproject.toml").read_text())["project"]
+    extras = {name: " ".join(wheels) for name, wheels in project["optional-dependencies"].items()}
+    assert "tensorflow[and-cuda]" in extras["gpu"]
+    assert "tensorflow-tpu" in extras["tpu"]
+    assert "cloud-tpu-client" in extras["tpu"]
+
+
+def test_a_verb_names_its_device_and_a_gpu_that_goes_unused(tmp_path):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: NVIDIA T4 (UUID: GPU-0)'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    env = {"PATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": "99"}
+    lines = Verb("verify", f"--results_dir={tmp_path}", env=env).finish()[1].splitlines()
+    assert lines[0] == "Running on the CPU"
+    assert "GPU that TensorFlow cannot use" in lines[1]
+
+
+def test_the_tests_hide_any_gpu_from_themselves_and_their_children():
+    shown = "import os; print(os.environ['CUDA_VISIBLE_DEVICES'])"
+    assert subprocess.check_output([sys.executable, "-c", shown], text=True) == "-1\n"
+
+
+def test_a_search_takes_gpu_memory_only_as_it_needs_it(digits_npz, tmp_path, monkeypatch):
+    growing = {}
+    monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind: GPUS * (kind == "GPU"))
+    monkeypatch.setattr(tf.config.experimental, "set_memory_growth", growing.__setitem__)
+    with pytest.raises(cr.UserError, match="no β"):
+        cr.tune(support.train_config(digits_npz, defense="natural"), cr.TuneConfig(), tmp_path)
+    assert growing == dict.fromkeys(GPUS, True)
+
+
+def test_a_remote_tpu_needs_its_client_and_reads_models_through_this_host(monkeypatch):
+    monkeypatch.setattr(hardware.importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(cr.UserError, match="tpu extra"):
+        hardware.get_strategy("tpu", "my-tpu")
+    assert hardware.io_options() == {}
+    names = ["/job:localhost/task:0/device:CPU:0", "/job:worker/task:0/device:TPU:0"]
+    devices = [tf.config.LogicalDevice(name, name[-5:-2]) for name in names]
+    monkeypatch.setattr(tf.config, "list_logical_devices", lambda: devices)
+    assert (
+        tf.saved_model.LoadOptions(**hardware.io_options()).experimental_io_device
+        == "/job:localhost"
+    )
+
+
+def test_an_overflow_on_one_replica_skips_the_step_on_all():
+    strategy, (images, labels) = hardware.get_strategy("mirrored"), support.digits("test", 4)
+    with strategy.scope():
+        network = compat.with_precision(tiny_networks.smooth(support.SHAPE, 10), "float16")
+        model = cr.Natural(network)
+        model.compile(keras.optimizers.SGD(0.1))
+        compat.optimizer_variables(model.optimizer, network.trainable_weights)
+    before = network.get_weights()
+
+    @tf.function
+    def step(*sizes):
+        weights = strategy.experimental_distribute_values_from_function(
+            lambda context: tf.fill([4], sizes[context.replica_id_in_sync_group])
+        )
+        batch = Batch(tf.constant(images / 255, tf.float32), tf.constant(labels))
+        strategy.run(lambda weights: model.update(batch._replace(weights=weights), 0), [weights])
+
+    for sizes in [(1e-3, 1e9), (1e9, 1e-3)]:
+        step(*map(tf.constant, sizes))
+        for variable, value in zip(network.weights, before, strict=True):
+            for copy in strategy.experimental_local_results(getattr(variable, "_value", variable)):
+                np.testing.assert_array_equal(copy, value)
+    step(tf.constant(1e-3), tf.constant(1e-3))
+    assert not np.array_equal(network.get_weights()[-1], before[-1])
+
+
+class Median(keras.layers.Layer):
+    """Uses an op that XLA lacks, and does not say so."""
+
+    def call(self, images):
+        median = tf.numpy_function(np.median, [images], tf.float32)
+        return images + 0 * tf.reshape(median, [])
+
+
+def with_median():
+    return support.digit_network([Median()])
+
+
+def test_xla_gives_way_to_a_network_that_it_cannot_compile(digits_npz, tmp_path, monkeypatch):
+    monkeypatch.setattr(tf.config, "list_logical_devices", lambda kind=None: GPUS * (kind == "GPU"))
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    examples = support.digits()
+    for network, options in [
+        (support.digit_network([keras.layers.RandomRotation(0.1)]), {}),
+        (with_median(), {"jit_compile": False}),
+    ]:
+        model = cr.Natural(network)
+        model.compile(**options)
+        assert np.isfinite(model.train_on_batch(*examples, return_dict=True)["loss"])
+    config = support.train_config(digits_npz, network=f"{__name__}:with_median", defense="natural")
+    with pytest.raises(cr.UserError, match="--noxla"):
+        cr.train(config, tmp_path)
+    hardware.configure(xla=False)
+    assert not hardware.wants_xla()
+
+
+def test_a_deterministic_run_trains_as_the_usual_one(digits_npz, finished_run, tmp_path):
+    flags = [*support.train_flags(digits_npz, tmp_path, 4), "--deterministic", "--noxla"]
+    assert Verb("train", *flags).finish()[0] == 0
+    support.assert_same_arrays(support.weights_of(tmp_path), support.weights_of(finished_run), 1e-3)

@@ -1,0 +1,113 @@
+"""The code that the manual shows is run as it stands, and every public name is described."""
+
+import ast
+import importlib
+import re
+import shlex
+import sys
+
+import pytest
+
+import tf_crobust as cr
+from tests.processes import Verb
+from tests.support import ROOT
+from tf_crobust import moved
+from tf_crobust.runtime import compat
+
+# A later flag overrides an earlier one, so these cut a command short and change nothing else.
+BRIEFLY = {
+    "train": ["--epochs=1", "--train_examples=64", "--validation_examples=0"],
+    "evaluate": ["--num_examples=2", "--effort=0.05"],
+    "verify": [],
+}
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.S)
+
+
+def run_commands(page):
+    lines = [line for block in blocks(page, "sh") for line in block.splitlines()]
+    commands = [shlex.split(line, comments=True) for line in lines if line.startswith("crobust")]
+    assert commands
+    for _, verb, *flags in commands:
+        code, output = Verb(verb, *flags, *BRIEFLY[verb]).finish()
+        assert code == 0, output
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    yield tmp_path
+    sys.modules.pop("mine", None)
+
+
+def test_the_tutorial_ends_with_a_figure_between_its_bounds(folder):
+    names = {}
+    exec("\n".join(blocks("docs/tutorial.md", "python")), names)
+    results = names["results"]
+    assert results.warnings == []
+    assert 0 < names["proofs"].proved["linf"].mean() <= results.robust_accuracy["linf"]
+    assert 0 < results.robust_accuracy["composition"] < results.accuracy["clean"]
+    assert (folder / "runs/tutorial/robustness.png").stat().st_size > 5000
+
+
+def test_an_attack_and_a_defence_are_added_from_outside_in_under_forty_lines_each(folder):
+    attack, defence, use = blocks("docs/extending.md", "python")
+    assert max(attack.count("\n"), defence.count("\n")) < 40
+    (folder / "mine.py").write_text(attack + defence, encoding="utf-8")
+    names = {}
+    exec(use, names)
+    assert names["results"].accuracy["turn_then_step"] < names["results"].accuracy["clean"]
+    run_commands("docs/extending.md")
+    found = cr.Results.load("runs/mine/results")
+    assert (found.training["defense"], list(found.accuracy)) == (
+        "mine:NoisyWarps",
+        ["clean", "turn_then_step"],
+    )
+
+
+@pytest.mark.skipif(not compat.KERAS_3, reason="Keras 2 cannot open the shipped models")
+def test_the_readme_runs(folder):
+    names = {}
+    exec("\n".join(blocks("README.md", "python")), names)
+    assert names["results"].num_examples
+    run_commands("README.md")
+
+
+def test_every_module_and_public_name_has_a_docstring():
+    trees = {
+        path: ast.parse(path.read_text(encoding="utf-8"))
+        for path in (ROOT / "tf_crobust").rglob("*.py")
+    }
+    kinds = (ast.FunctionDef, ast.ClassDef)
+    tops = [
+        (path, node)
+        for path, tree in trees.items()
+        for node in tree.body
+        if isinstance(node, kinds)
+    ]
+    methods = [
+        (top, node) for _, top in tops for node in top.body if isinstance(node, ast.FunctionDef)
+    ]
+    # An override may leave it to its base class.
+    described = {node.name for _, node in methods if ast.get_docstring(node)}
+    missing = [path.name for path, tree in trees.items() if not ast.get_docstring(tree)]
+    missing += [
+        node.name for _, node in tops if node.name[0] != "_" and not ast.get_docstring(node)
+    ]
+    missing += [
+        f"{top.name}.{node.name}"
+        for top, node in methods
+        if isinstance(top, ast.ClassDef) and "_" not in (top.name[0], node.name[0])
+        if not (ast.get_docstring(node) or (top.bases and node.name in described))
+    ]
+    assert missing == []
+
+
+@pytest.mark.parametrize(("old", "new"), moved.NEW_NAMES.items())
+def test_a_module_of_the_first_release_is_the_one_that_it_became(old, new):
+    assert importlib.import_module(f"tf_crobust.{old}") is importlib.import_module(
+        f"tf_crobust.{new}"
+    )

@@ -1,0 +1,57 @@
+"""Which threats a witness lies within, judged from its pixels with SciPy's warp and not ours."""
+
+import numpy as np
+from scipy import ndimage
+
+from tf_crobust import norms
+from tf_crobust.attacks.witnesses import Witnesses
+from tf_crobust.data.arrays import as_unit
+from tf_crobust.store import spool
+from tf_crobust.threat import ThreatModel
+
+
+def reference_warp(image: np.ndarray, transform: np.ndarray, fill: float) -> np.ndarray:
+    """T(image) in float64."""
+    height, width, _ = image.shape
+    theta, dx, dy = transform.astype(np.float64)
+    cos, sin = np.cos(np.radians(theta)), np.sin(np.radians(theta))
+    centre_x, centre_y = (width - 1) / 2, (height - 1) / 2
+    across, down = np.meshgrid(np.arange(width) - centre_x - dx, np.arange(height) - centre_y - dy)
+    source = [centre_y + sin * across + cos * down, centre_x + cos * across - sin * down]
+    planes = [
+        ndimage.map_coordinates(plane, source, np.float64, 1, "grid-constant", fill)
+        for plane in np.moveaxis(image, 2, 0)
+    ]
+    return np.stack(planes, axis=2)
+
+
+def within(
+    found: Witnesses, images: np.ndarray, threat: ThreatModel, slack: float = 1e-7
+) -> dict[str, np.ndarray]:
+    """For each threat, whether each witness is one of the images that it allows.
+
+    Args:
+        slack: by how much rounding may have moved a pixel.
+    """
+    # A float32 coordinate is off by a share of the side, and so is a pixel read there.
+    warp_slack = max(slack, 1e-6) + 4e-7 * max(images.shape[1:3])
+    inside = {name: np.zeros(len(found.example), bool) for name in threat.threats}
+
+    def size(noise: np.ndarray, slack: float) -> float:
+        return norms.BY_NAME[threat.norm].size(np.maximum(abs(noise) - slack, 0))
+
+    for block in spool.slices(found.image):
+        part = Witnesses(*(spool.read(array, block) for array in found))
+        cleans = as_unit(spool.read(images, part.example)).astype(np.float64)
+        rows = zip(part.transform, part.image, cleans, strict=True)
+        for row, (transform, image, clean) in enumerate(rows, block.start):
+            if not ((image >= 0) & (image <= 1)).all():
+                continue
+            inside[threat.norm][row] = size(image - clean, slack) <= threat.epsilon
+            if (np.abs(transform) <= threat.limits).all():
+                warped = reference_warp(clean, transform, threat.fill) if transform.any() else clean
+                noise = size(image - warped, warp_slack)
+                inside["rt"][row], inside["composition"][row] = noise == 0, noise <= threat.epsilon
+    inside["union"] = inside[threat.norm] | inside["rt"]
+    inside["composition"] |= inside["union"]
+    return inside

@@ -1,0 +1,234 @@
+"""Every pass through the model: at one static shape, counted, and spread over the devices."""
+
+import copy
+import math
+import timeit
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tf_crobust import losses
+from tf_crobust.attacks import slots
+from tf_crobust.attacks.slots import StepRule, Tensors
+from tf_crobust.models.protocol import VERDICT_DRAWS, WRONG_SHARE, Model, Passes, Scores
+from tf_crobust.runtime import hardware, steps
+from tf_crobust.runtime.batching import in_batches, spread, traced
+
+Arrays = dict[str, np.ndarray]
+# A call takes more than half of this many steps, unless the whole search is shorter.
+_MOST_STEPS_PER_CALL = 16
+_FEWEST_SLOTS = 8
+# On a CPU more slots than hold this many pixels cost memory, and gain no speed.
+_CPU_PIXELS = 1 << 21
+
+
+def slots_for(batch_size: int, shape: tuple[int, ...]) -> int:
+    """How many slots suit examples of shape [N, H, W, C]."""
+    return batch_size if hardware.has_accelerator() else min(batch_size, useful_slots(shape))
+
+
+def useful_slots(shape: tuple[int, ...]) -> int:
+    """The power of two beyond which more slots gain nothing on a CPU."""
+    useful = min(2 * shape[0] - 1, _CPU_PIXELS // math.prod(shape[1:]))
+    return max(_FEWEST_SLOTS, 1 << max(1, useful).bit_length() - 1)
+
+
+class Report(NamedTuple):
+    """The busy slots after a call: their `candidates`, and which of those have `finished`."""
+
+    candidates: np.ndarray
+    finished: np.ndarray
+    read: Callable[[str], np.ndarray]
+
+
+class Pool:
+    """Steps any number of candidates through a model, `size` at a time.
+
+    Args:
+        eot_samples: draws of a randomised model to average over.
+        surrogate: a model whose gradients a `guided` variant follows.
+
+    Attributes:
+        quick: whether it searches in bfloat16.
+        guided: whether it follows the surrogate's gradients.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        size: int = 128,
+        strategy: tf.distribute.Strategy | None = None,
+        eot_samples: int = 8,
+        passes: Passes | None = None,
+        surrogate: Model | None = None,
+    ) -> None:
+        self.model, self.surrogate, self.passes = model, surrogate, passes or Passes()
+        self.quick = self.guided = False
+        self.draws = eot_samples if model.randomised else 1
+        replicas = strategy.num_replicas_in_sync if strategy else 1
+        on_tpu = strategy is not None and hardware.is_tpu(strategy)
+        self._strategy = strategy if replicas > 1 or on_tpu else None
+        self.size = replicas * (model.fixed_batch or max(1, size // replicas))
+        # A TPU rounds float32 products, so its verdicts come from the host.
+        self._judges = None if on_tpu else self._strategy
+        self._judged_size = self.size if self._judges else model.fixed_batch or self.size
+        self._pads = bool(self._judges or model.fixed_batch)
+        self._decide = traced(spread(self._decision, self._judges), static=self._pads)
+        self._calls: dict[Any, Callable[..., Tensors]] = {}
+
+    def variant(self, quick: bool | None = None, guided: bool = False) -> "Pool":
+        """The pool with another source of gradients. It shares the counts and the graphs."""
+        other = copy.copy(self)
+        other.guided = guided
+        other.quick = self.quick if quick is None else quick and bool(self.model.quick_logits)
+        return other
+
+    @property
+    def tolerance(self) -> float:
+        """How far below zero the margin of a wrong image may seem to be."""
+        return self.model.quick_error if self.quick else 0.0
+
+    def decide(self, points: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
+        """The scores and the margins of one draw of the model as it was given."""
+        size = self._judged_size
+        return in_batches(
+            self._decide, size, points, labels, pad=self._pads, on_batch=self.passes.add
+        )
+
+    def judge(self, points: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each point's margin and predicted class. It is wrong unless its margin is below zero."""
+        count = VERDICT_DRAWS if self.model.randomised else 1
+        draws = [self.decide(points, labels) for _ in range(count)]
+        scores, margins = map(np.array, zip(*draws, strict=True))
+        self.passes.non_finite += int(np.isposinf(margins).any(axis=0).sum())
+        telling = (
+            np.argsort(-margins, axis=0)[math.ceil(WRONG_SHARE * count) - 1],
+            range(len(labels)),
+        )
+        return margins[telling], scores[telling].argmax(axis=1)
+
+    def seconds_per_pass(self, image_shape: tuple[int, ...]) -> float:
+        """The time of one image's forward pass in a full batch. It is not counted as work."""
+        size = self._judged_size
+        batch = tf.zeros([size, *image_shape]), tf.zeros([size], tf.int32)
+        return timeit.repeat(lambda: self._decide(*batch)[1].numpy(), repeat=3, number=1)[-1] / size
+
+    def run(
+        self,
+        rule: StepRule,
+        norm: str,
+        points: int,
+        waiting: np.ndarray,
+        inputs_of: Callable[[np.ndarray], Arrays],
+        is_open: Callable[[np.ndarray], np.ndarray],
+    ) -> Iterator[Report]:
+        """Tries so many points for each waiting candidate, and reports after every call.
+
+        Args:
+            inputs_of: the inputs of the slots that these candidates fill.
+            is_open: which candidates are still wanted. The others give up their slots.
+        """
+        calls = math.ceil(points / _MOST_STEPS_PER_CALL)
+        steps_per_call = math.ceil(points / calls)
+        counts = {"points": points, "steps_per_call": steps_per_call}
+        fixed = {name: np.full(self.size, count, np.int32) for name, count in counts.items()}
+        held, calls_left = np.resize(waiting, self.size), np.zeros(self.size, int)
+        state: Tensors = {}
+        while True:
+            calls_left[~is_open(held)] = 0
+            waiting = waiting[is_open(waiting)]
+            filled = np.flatnonzero(calls_left == 0)[: len(waiting)]
+            if len(filled):
+                held[filled], waiting = waiting[: len(filled)], waiting[len(filled) :]
+                calls_left[filled] = calls
+                inputs = tf.nest.map_structure(tf.constant, inputs_of(held) | fixed)
+                begun = slots.kernels(rule, norm).begin(inputs)
+                is_new = tf.constant(np.isin(np.arange(self.size), filled))
+                state = slots.refilled(is_new, begun, state) if state else begun
+            if not len(busy := np.flatnonzero(calls_left)):
+                return
+            state = self._call(rule, norm)(inputs, state)
+            calls_left[busy] -= 1
+            self._count(rule, self.size * steps_per_call)
+            yield Report(held[busy], calls_left[busy] == 0, _reader(state, busy))
+
+    def _count(self, rule: StepRule, rows: int) -> None:
+        rows *= self.draws
+        self.passes.add(rows * (self.guided or not rule.uses_gradient), rows * rule.uses_gradient)
+
+    def _decision(self, points: tf.Tensor, labels: tf.Tensor) -> list[tf.Tensor]:
+        scores = self.model.decide(points)
+        return [scores, losses.margin(scores, labels)]
+
+    def _call(self, rule: StepRule, norm: str) -> Callable[..., Tensors]:
+        """The compiled call that takes several steps in every slot."""
+        kernels = slots.kernels(rule, norm)
+
+        def advance(inputs: Tensors, state: Tensors) -> Tensors:
+            def step(state: Tensors) -> list[Tensors]:
+                now = inputs | state
+                seen = self._look(now, kernels.slope if rule.uses_gradient else None)
+                return [state | kernels.step(now, *seen)]
+
+            state = state | {"suspect_margin": tf.fill(inputs["label"].shape, -np.inf)}
+            return _repeated(step, state, inputs["steps_per_call"][0])
+
+        key = rule, norm, self.quick, self.guided
+        if key not in self._calls:
+            models = [self.model, self.surrogate] if self.guided else [self.model]
+            if hardware.wants_xla() and all(model and model.compiles for model in models):
+                advance = traced(advance, xla=True)
+            self._calls[key] = traced(spread(advance, self._strategy))
+        return self._calls[key]
+
+    def _look(self, now: Tensors, slope: Callable[..., tf.Tensor] | None) -> list[tf.Tensor]:
+        """The logits, the margin and the gradient: over draws, their mean, maximum and sum."""
+        logits_of = self.model.quick_logits if self.quick else self.model.logits
+        assert logits_of is not None
+        steering: Scores = logits_of
+        if self.guided and self.surrogate:
+            steering = _at_its_batch_size(self.surrogate)
+
+        def with_gradient(point: tf.Tensor) -> list[tf.Tensor]:
+            assert slope is not None
+            logits, [gradient] = steps.pulled_back(steering, lambda z: slope(now, z), [point])
+            return [logits_of(point) if self.guided else logits, gradient]
+
+        def draw() -> list[tf.Tensor]:
+            point = now["point"]
+            logits, gradient = (
+                steps.in_own_graph(with_gradient, point) if slope else (logits_of(point), 0.0)
+            )
+            logits = tf.ensure_shape(logits, [point.shape[0], self.model.num_classes])
+            gradient = tf.ensure_shape(gradient, point.shape if slope else [])
+            return [logits, losses.margin(logits, now["label"]), tf.convert_to_tensor(gradient)]
+
+        def one_more(so_far: list[tf.Tensor]) -> list[list[tf.Tensor]]:
+            (logits, worst, gradient), new = so_far, draw()
+            return [[logits + new[0], tf.maximum(worst, new[1]), gradient + new[2]]]
+
+        if self.draws == 1:
+            return draw()
+        logits, worst, gradient = _repeated(one_more, draw(), self.draws - 1)
+        return [logits / self.draws, worst, gradient]
+
+
+def _repeated(step: Callable[[Any], list[Any]], state: Any, times: tf.Tensor | int) -> Any:
+    return tf.while_loop(
+        lambda _: True, step, [state], maximum_iterations=times, parallel_iterations=1
+    )[0]
+
+
+def _reader(state: Tensors, busy: np.ndarray) -> Callable[[str], np.ndarray]:
+    return lambda name: state[name].numpy()[busy]
+
+
+def _at_its_batch_size(model: Model) -> Scores:
+    def logits(points: tf.Tensor) -> tf.Tensor:
+        count, size = points.shape[0], model.fixed_batch or points.shape[0]
+        batches = np.resize(np.arange(count), (math.ceil(count / size), size))
+        return tf.concat([model(tf.gather(points, rows)) for rows in batches], 0)[:count]
+
+    return logits if model.fixed_batch else model.logits

@@ -1,0 +1,193 @@
+"""The device's side of an attack: a fixed number of slots, each stepping one candidate.
+
+A slot's inputs are uploaded when it is filled. Its state then stays on the device.
+"""
+
+import enum
+import functools
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tf_crobust import losses, norms, warp
+from tf_crobust.runtime import steps
+from tf_crobust.runtime.batching import traced
+
+Tensors = dict[str, tf.Tensor]
+_PATCH_SHARE, _SPECKS_SHARE = 0.4, 0.4
+
+
+class Start(enum.IntEnum):
+    """Where a candidate's first point lies.
+
+    GREY is as near to mid-grey as ε allows, where a network that thresholds its pixels has its
+    gradients. PATCH and SPECKS are the GIVEN image, put back to that on some of its pixels.
+    """
+
+    GIVEN = 0
+    CENTRE = 1
+    RANDOM = 2
+    CORNER = 3
+    GREY = 4
+    STRIPES = 5
+    PATCH = 6
+    SPECKS = 7
+
+
+class Slots(SimpleNamespace):
+    """Row-aligned tensors, by name.
+
+    Inputs: `clean`, `label`, `epsilon`, `limits`, `fill`, `seed`, `points` (how many to try),
+    `start`, `image` and `first_transform`, and a rule's own settings. State: `done` (points tried),
+    the next `point` with its `transform` and its warped `centre`, and `best_margin`, `best_point`
+    and `best_transform`.
+    """
+
+    norm: norms.Norm
+
+    def warped(self, transforms: tf.Tensor) -> tf.Tensor:
+        """The clean images under these transforms."""
+        return warp.warp_in_range(self.clean, transforms, self.fill[0])
+
+    def project(self, points: tf.Tensor) -> tf.Tensor:
+        """The points, brought within ε of the present centres."""
+        return self.norm.project(points, self.centre, per_pixel(self.epsilon))
+
+    def uniform(self, shape: tuple[int, ...]) -> tf.Tensor:
+        """Draws from −1 to 1 that follow from each slot's own seed and step, and nothing else."""
+        stream = _mixed(_mixed(tf.cast(self.seed, tf.uint32)) + tf.cast(self.done, tf.uint32))
+        bits = _mixed(stream[:, None] + _mixed(tf.constant(np.arange(np.prod(shape)), tf.uint32)))
+        draws = (tf.cast(tf.bitwise.right_shift(bits, 9), tf.float32) + 0.5) / 2**22 - 1
+        return tf.reshape(draws, [-1, *shape])
+
+
+class StepRule:
+    """How an attack goes from one point to the next. It is hashable, and is compiled once.
+
+    Attributes:
+        uses_gradient: whether `step` is given the gradient of `loss`.
+        claims: whether a point that seems to be wrong is put to the model as a break.
+        reports: the entries of its state that come back for each candidate.
+    """
+
+    uses_gradient, claims = False, True
+    reports: tuple[str, ...] = ()
+
+    def begin(self, slots: Slots) -> Tensors:
+        """The rule's own state in a slot that has just been filled."""
+        return {}
+
+    def loss(self, slots: Slots, logits: tf.Tensor) -> tf.Tensor:
+        """What a gradient climbs, for each slot."""
+        raise NotImplementedError
+
+    def step(self, slots: Slots, logits: tf.Tensor, gradient: tf.Tensor) -> Tensors:
+        """The changes of state, the next `point` among them, once `point` has been tried."""
+        raise NotImplementedError
+
+
+class Kernels(NamedTuple):
+    """The parts of a step that do not depend on the model, each compiled by XLA."""
+
+    begin: Callable[..., Tensors]
+    slope: Callable[..., tf.Tensor]
+    step: Callable[..., Tensors]
+
+
+@functools.cache
+def kernels(rule: StepRule, norm: str) -> Kernels:
+    """Each takes the inputs and the state as one dictionary."""
+
+    def compiled(part: Callable[..., Any]) -> Callable[..., Any]:
+        def kernel(tensors: Tensors, *more: Any) -> Any:
+            return part(rule, Slots(norm=norms.BY_NAME[norm], **tensors), *more)
+
+        return traced(kernel, xla=True)
+
+    return Kernels(compiled(_begin), compiled(_slope), compiled(_step))
+
+
+@functools.partial(traced, xla=True)
+def refilled(is_new: tf.Tensor, begun: Tensors, state: Tensors) -> Tensors:
+    """The state, begun afresh in the slots that have a new candidate."""
+    return {name: steps.choose(is_new, begun[name], state[name]) for name in state}
+
+
+def per_pixel(values: tf.Tensor) -> tf.Tensor:
+    """Shapes one value per slot so that it broadcasts over images."""
+    return values[:, None, None, None]
+
+
+def _begin(rule: StepRule, slots: Slots) -> Tensors:
+    transform, shape = slots.first_transform, tuple(slots.clean.shape[1:])
+    slots.centre, slots.done = slots.warped(transform), tf.zeros_like(slots.label) - 1
+    draws, epsilon = slots.uniform(shape), per_pixel(slots.epsilon)
+    noises = {
+        Start.CENTRE: 0.0,
+        Start.RANDOM: epsilon * slots.norm.random(draws),
+        Start.CORNER: epsilon * slots.norm.steepest(draws),
+        Start.GREY: 0.5 - slots.centre,
+        Start.STRIPES: epsilon * slots.norm.steepest(draws[:, :1] + tf.zeros_like(draws)),
+    }
+    grey = slots.project(0 * draws + 0.5)
+    rows, columns = _span(draws[:, 0, 0, 0], shape[0]), _span(draws[:, -1, -1, 0], shape[1])
+    forgotten = tf.where(
+        per_pixel(slots.start == int(Start.PATCH)),
+        rows[:, :, None, None] & columns[:, None, :, None],
+        draws[..., :1] < 2 * _SPECKS_SHARE - 1,
+    )
+    point = tf.where(per_pixel(slots.start != int(Start.GIVEN)) & forgotten, grey, slots.image)
+    for start, noise in noises.items():
+        point = steps.choose(slots.start == int(start), slots.centre + noise, point)
+    point, unseen = slots.project(point), tf.fill(slots.label.shape, -np.inf)
+    state = {"done": slots.done + 1, "centre": slots.centre, "rival": tf.zeros_like(slots.label)}
+    for kind in ("", "best_", "suspect_"):
+        state |= {f"{kind}point": point, f"{kind}transform": transform}
+    state |= {"best_margin": unseen, "suspect_margin": unseen, "first_wrong": slots.points}
+    vars(slots).update(state)
+    return state | rule.begin(slots)
+
+
+def _span(draw: tf.Tensor, length: int) -> tf.Tensor:
+    """A stretch of an axis, placed by a draw from −1 to 1."""
+    return abs(tf.linspace(-1.0, 1.0, length) - 0.75 * draw[:, None]) < _PATCH_SHARE
+
+
+def _slope(rule: StepRule, slots: Slots, logits: tf.Tensor) -> tf.Tensor:
+    return steps.slope_of(lambda logits: rule.loss(slots, logits), logits)
+
+
+def _step(
+    rule: StepRule, slots: Slots, logits: tf.Tensor, worst: tf.Tensor, gradient: tf.Tensor
+) -> Tensors:
+    """`worst` is the highest margin among the draws of a randomised model, else just the margin."""
+    is_busy, margin = slots.done < slots.points, losses.margin(logits, slots.label)
+    changes = {}
+    # Taking ties as well lets a random search cross the plateaus of a saturated model.
+    for kind, value in (("best", margin), ("suspect", worst)):
+        is_better = is_busy & (value >= getattr(slots, f"{kind}_margin"))
+        seen = {"margin": value, "point": slots.point, "transform": slots.transform}
+        if kind == "best":
+            changes["rival"] = tf.where(is_better, losses.rival(logits, slots.label), slots.rival)
+        for name, new in seen.items():
+            changes[f"{kind}_{name}"] = steps.choose(
+                is_better, new, getattr(slots, f"{kind}_{name}")
+            )
+    changes["first_wrong"] = tf.minimum(
+        slots.first_wrong, tf.where(worst >= 0, slots.done, slots.points)
+    )
+    vars(slots).update(changes)
+    return (
+        changes | rule.step(slots, logits, steps.without_nan(gradient)) | {"done": slots.done + 1}
+    )
+
+
+def _mixed(bits: tf.Tensor) -> tf.Tensor:
+    """MurmurHash3's finaliser. TensorFlow's generators take one seed for a whole batch."""
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+        bits = tf.bitwise.bitwise_xor(bits, tf.bitwise.right_shift(bits, shift))
+        bits *= tf.constant(factor, tf.uint32)
+    return bits

@@ -1,0 +1,139 @@
+"""Attack and prove as many examples as fit in memory, and turn their breaks into verdicts."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tf_crobust.attacks import membership
+from tf_crobust.attacks.pool import Arrays
+from tf_crobust.attacks.pooled import PooledAttack
+from tf_crobust.attacks.registry import STANDARD_BY_NAME
+from tf_crobust.attacks.runner import Runner, Stage, survivors
+from tf_crobust.attacks.witnesses import Witnesses, merge
+from tf_crobust.bounds.proofs import Proofs
+from tf_crobust.evaluation import diagnostics
+from tf_crobust.evaluation.scope import CURVES, PERCENTS, Scope, without
+from tf_crobust.evaluation.surveys import Clean, Weakness
+
+Prove = Callable[[Runner, np.ndarray], tuple[Proofs, float]]
+
+
+@dataclasses.dataclass
+class Chunk:
+    """What was found on some consecutive examples, which it numbers from 0.
+
+    Attributes:
+        verdicts: as in the results, with `robust_` for every threat, searched or not.
+        details: as in the results.
+        outside: for each attack from outside the package, how many tries broke its threat's limits.
+        masking: a warning, if the model's gradients are of little use.
+        weakness: the mean margins of a sample over a map of transforms, if they were taken.
+    """
+
+    runner: Runner
+    scope: Scope
+    verdicts: Arrays = dataclasses.field(default_factory=dict)
+    details: Arrays = dataclasses.field(default_factory=dict)
+    witnesses: dict[str, Witnesses] = dataclasses.field(default_factory=dict)
+    outside: dict[str, int] = dataclasses.field(default_factory=dict)
+    weakness: Arrays = dataclasses.field(default_factory=dict)
+    masking: str | None = None
+    proofs: Proofs | None = None
+    proof_seconds: float = 0.0
+    _counted: list[Stage] = dataclasses.field(default_factory=list)
+
+    def measure(self, attacks: dict[str, PooledAttack], prove: Prove | None) -> None:
+        """Runs the clean pass, the proofs, the named attacks, `standard` and the curves."""
+        runner, scope = self.runner, self.scope
+        clean = runner.run(Clean(), np.arange(len(runner.labels))).value
+        self.details |= {f"clean_{name}": values for name, values in clean.items()}
+        self.verdicts["clean"] = correct = clean["margin"] < 0
+        examples = np.flatnonzero(correct)
+        if prove:
+            self.proofs, self.proof_seconds = prove(runner, correct)
+            runner.proved = {} if runner.config.attack_proved else self.proofs.proved
+        if set(scope.searched) - {"rt"}:
+            self.masking = diagnostics.of_gradients(
+                runner, runner.unproved(examples, "composition")
+            )
+            runner.masked = bool(self.masking)
+        # A scan that goes to the end serves every other attack as well.
+        for name in sorted(scope.named, key=lambda name: not name.endswith("_kl")):
+            stages = attacks[name].stages(runner, runner.unproved(examples, scope.named[name]))
+            self.verdicts[name] = without(correct, [self._keep(name, stages).example])
+            if isinstance(stages[-1].value, dict):
+                self.outside[name] = int(stages[-1].value["outside"].sum())
+        if scope.standard_threats:
+            self._run_standard(examples)
+        self._judge()
+        for curve in scope.curves:
+            self._descend(curve)
+        if scope.curves:  # Their breaks count like any other.
+            self._judge()
+        self._note_details()
+
+    def _keep(self, name: str, stages: Sequence[Stage], threat: str | None = None) -> Witnesses:
+        parts = [stage.found for stage in stages]
+        if threat:
+            parts = [part.take(self._within(part)[threat]) for part in parts]
+        self._counted += [stage for stage in stages if stage not in self._counted]
+        self.witnesses[name] = merge(parts, self.runner.images.shape[1:])
+        return self.witnesses[name]
+
+    def _within(self, found: Witnesses) -> dict[str, np.ndarray]:
+        return membership.within(found, self.runner.images, self.runner.threat)
+
+    def _run_standard(self, examples: np.ndarray) -> None:
+        runner, scope = self.runner, self.scope
+        stages = STANDARD_BY_NAME[scope.standard](runner, examples, scope.standard_threats)
+        if not runner.first and scope.standard_threats - {runner.threat.norm}:
+            stages += Weakness().stages(runner.with_pool(quick=True), examples)
+            self.weakness = stages[-1].value or {}
+        for name, threat in scope.standard_sets.items():
+            self._keep(name, stages, None if name == "standard" else threat)
+
+    def _descend(self, curve: str) -> None:
+        """What stood at one budget counts as standing below it, so only the broken are attacked."""
+        threat = self.scope.curves[curve]
+        broken = np.flatnonzero(self.verdicts["clean"] & ~self.verdicts[f"robust_{threat}"])
+        for percent in PERCENTS:
+            name, budgets = f"{curve}_{percent}", self.scope.budgets_at(curve, percent)
+            runner = dataclasses.replace(self.runner, threat=budgets, curve=name)
+            stages = []
+            if budgets.epsilon or CURVES[curve][0] != "linf":
+                stages = STANDARD_BY_NAME[self.scope.standard](runner, broken, [threat])
+            broken = np.setdiff1d(broken, survivors(broken, stages))
+            self._keep(name, stages)
+
+    def _judge(self) -> None:
+        """A witness counts against its set's threat, and any other that its pixels lie within."""
+        norm, terms = self.runner.threat.norm, self.scope.witness_sets
+        broken: dict[str, list[np.ndarray]] = {threat: [] for threat in self.runner.threat.threats}
+        for name, found in self.witnesses.items():
+            for threat, inside in self._within(found).items():
+                broken[threat].append(found.example[inside | (threat == terms[name]["threat"])])
+        broken["union"] += broken[norm] + broken["rt"]
+        broken["composition"] += broken["union"]
+        for threat, examples in broken.items():
+            self.verdicts[f"robust_{threat}"] = without(self.verdicts["clean"], examples)
+
+    def _note_details(self) -> None:
+        """For each threat: the first break's stage, margin and class, or the highest margin."""
+        budgets, correct = self.runner.threat, self.verdicts["clean"]
+        inside = [self._within(stage.found) for stage in self._counted]
+        parts = {"union": (budgets.norm, "rt"), "composition": budgets.threats}
+        for threat in self.scope.searched:
+            margin, predicted = (
+                self.details[f"clean_{name}"].copy() for name in ("margin", "predicted")
+            )
+            names = np.where(correct, "", "clean").astype(object)
+            for stage, within in zip(self._counted, inside, strict=True):
+                if budgets.key(stage.threat) in (threat, *parts.get(threat, ())):
+                    standing = self.verdicts[f"robust_{threat}"]
+                    margin[standing] = np.fmax(margin, np.minimum(stage.margin, -1e-9))[standing]
+                first = [row for row in stage.found.example[within[threat]] if not names[row]]
+                margin[first], predicted[first] = stage.margin[first], stage.predicted[first]
+                names[first] = stage.record["name"]
+            columns = {"margin": margin, "predicted": predicted, "stage": names.astype(str)}
+            self.details |= {f"{threat}_{name}": values for name, values in columns.items()}

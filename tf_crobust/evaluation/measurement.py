@@ -1,0 +1,191 @@
+"""One evaluation, from a model and examples to results. It knows nothing of files."""
+
+import dataclasses
+import datetime
+import functools
+import logging
+import math
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_crobust import __version__
+from tf_crobust.attacks import registry
+from tf_crobust.attacks.context import Journal
+from tf_crobust.attacks.given import Given
+from tf_crobust.attacks.pool import Pool, slots_for
+from tf_crobust.attacks.runner import Runner
+from tf_crobust.attacks.standard import STANDARD, served_by
+from tf_crobust.config import ATTACK_VERSION, AttackConfig, ModelConfig
+from tf_crobust.errors import UserError
+from tf_crobust.evaluation import certification, diagnostics
+from tf_crobust.evaluation.chunk import Chunk
+from tf_crobust.evaluation.findings import Findings, chunks
+from tf_crobust.evaluation.scope import Scope
+from tf_crobust.models import identity, surrogates
+from tf_crobust.models.attacked import model_for_attacks
+from tf_crobust.models.classifier import Classifier
+from tf_crobust.models.protocol import Loaded, Passes
+from tf_crobust.results import Results
+from tf_crobust.runtime import hardware
+from tf_crobust.runtime.progress import announce, duration
+from tf_crobust.store import files, spool
+from tf_crobust.threat import ThreatModel
+
+log = logging.getLogger(__name__)
+
+# A job is timed if so many pixels may pass through the model, and announced if it is this long.
+_TIMED_PIXELS, _LONG_SECONDS = 1 << 28, 120
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """An evaluation with its data in hand.
+
+    Args:
+        data: where the examples came from, for `verify` to find them again.
+        warnings: about the data.
+        class_orders: for the flag of each other likely order, the new number of each class.
+        command: the command line that asked for it.
+    """
+
+    model: Loaded
+    images: np.ndarray
+    labels: np.ndarray
+    threat: ThreatModel
+    config: AttackConfig
+    model_config: ModelConfig
+    surrogate: Loaded | None = None
+    class_names: list[str] | None = None
+    data: dict[str, Any] | None = None
+    warnings: Sequence[str] = ()
+    class_orders: Mapping[str, np.ndarray] | None = None
+    command: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Measurement:
+    """A job whose model has been examined, and found fit for it.
+
+    Args:
+        identity: the `settings` and `fingerprints` by which the job is known again.
+    """
+
+    job: Job
+    strategy: tf.distribute.Strategy
+    classifier: Classifier
+    surrogate: Classifier | None
+    attacks: dict[str, Any]
+    prove: Any
+    identity: dict[str, Any]
+    began: float
+
+    def run(self, journal: Journal | None = None) -> Results:
+        """Measures the examples, chunk by chunk."""
+        job, config, scope = self.job, self.job.config, Scope.of(self.identity["settings"])
+        pool, is_chief = self._pool(scope), hardware.is_chief(self.strategy)
+        self._announce(pool, scope)
+        findings, parts = Findings(scope, pool, job.images, job.labels), chunks(job.images.shape)
+        for part in parts:
+            if len(parts) > 1:
+                log.info("Examples %d onwards, of %d", part.start + 1, len(job.labels))
+            examples = spool.read(job.images, part), job.labels[part]
+            runner = Runner(pool, *examples, job.threat, config, part.start, journal, is_chief)
+            chunk = Chunk(runner, scope)
+            chunk.measure(self.attacks, self.prove)
+            findings.add(chunk)
+        fields = findings.fields()
+        of_setting = [*job.warnings, *diagnostics.of_levels(config.pixel_levels)]
+        of_models = [*self.classifier.warnings, *surrogates.warnings_of(self.surrogate)]
+        fields["warnings"] = [*of_setting, *of_models, *fields["warnings"]]
+        return Results(
+            **fields,
+            **self.identity,
+            num_examples=len(job.labels),
+            passes={"forward": pool.passes.forward, "gradient": pool.passes.gradient},
+            class_names=job.class_names,
+            training=job.model.training,
+            versions={
+                "tf_crobust": __version__,
+                "tensorflow": tf.__version__,
+                "keras": keras.__version__,
+            },
+            seconds=round(time.monotonic() - self.began, 1),
+            date=datetime.date.today().isoformat(),
+            command=job.command,
+            search_precision="bfloat16" if pool.model.quick_logits else "float32",
+        )
+
+    def _pool(self, scope: Scope) -> Pool:
+        job, config = self.job, self.job.config
+        is_native = hardware.resolve_precision(config.precision, self.strategy) == "bfloat16"
+        quick = is_native and scope.standard == "standard" and bool(scope.standard_threats)
+        model = model_for_attacks(self.classifier, job.threat, quick)
+        surrogate = model_for_attacks(self.surrogate, job.threat) if self.surrogate else None
+        size, passes = slots_for(config.batch_size, job.images.shape), self.classifier.passes
+        return Pool(model, size, self.strategy, config.eot_samples, passes, surrogate)
+
+    def _announce(self, pool: Pool, scope: Scope) -> None:
+        """Says how long a long job may take, from the time of one batch."""
+        job, norm = self.job, self.job.threat.norm
+        attacks = [a for a in STANDARD if served_by(a.threat, scope.standard_threats, norm)]
+        each = sum(attack.cost(job.config.effort) for attack in (*attacks, *self.attacks.values()))
+        passes = each * len(job.labels) * pool.draws
+        if passes * math.prod(job.images.shape[1:]) < _TIMED_PIXELS:
+            return
+        seconds = passes * pool.seconds_per_pass(job.images.shape[1:])
+        if seconds >= _LONG_SECONDS and hardware.is_chief(self.strategy):
+            announce(
+                f"The attacks may take about {duration(seconds)} if most examples stand, and "
+                "far less if most break."
+            )
+
+
+def examine(job: Job, strategy: tf.distribute.Strategy) -> Measurement:
+    """Checks the model against the examples and the settings, before any long work."""
+    began, (attacks, own) = time.monotonic(), registry.resolve(job.config)
+    _refuse_misfits(job, attacks)
+    data = job.images, job.labels, job.config.batch_size, Passes()
+    classifier, prove = Classifier(job.model, job.model_config, *data), None
+    if job.config.certify:
+        prover = certification.prover_for(classifier)
+        prove = functools.partial(certification.prove_examples, classifier, prover)
+    classifier.refuse_other_conventions(job.class_orders)
+    surrogate = (
+        surrogates.classifier_of(job.surrogate, classifier, *data) if job.surrogate else None
+    )
+    named = [name for name in job.config.attacks if isinstance(name, str) and ":" not in name]
+    settings = {
+        "threat": dataclasses.asdict(job.threat),
+        **vars(job.config) | {"attacks": (*named, *own), "own_attacks": own},
+        **dataclasses.asdict(classifier.config),
+        "num_examples": len(job.labels),
+        "model": job.model.path,
+        "surrogate": job.surrogate and job.surrogate.path,
+        "data": job.data,
+    }
+    fingerprints = {
+        **classifier.fingerprints("model"),
+        **dict.fromkeys(("surrogate_fingerprint", "surrogate_graph")),
+        **(surrogate.fingerprints("surrogate") if surrogate else {}),
+        "examples_fingerprint": files.fingerprint(job.images, job.labels),
+        "search_fingerprint": identity.search_fingerprint(settings, ATTACK_VERSION),
+    }
+    known_by = {"settings": settings, "fingerprints": fingerprints}
+    return Measurement(job, strategy, classifier, surrogate, attacks, prove, known_by, began)
+
+
+def _refuse_misfits(job: Job, attacks: dict[str, Any]) -> None:
+    if "l2" in job.config.threats and job.threat.norm != "l2":
+        raise UserError("The threat l2 needs a budget in that norm: give --norm=l2 and --epsilon.")
+    for given in (attack for attack in attacks.values() if isinstance(attack, Given)):
+        transforms = getattr(given.transforms, "shape", ())
+        if given.images.shape != job.images.shape or transforms not in ((), (len(job.labels), 3)):
+            raise UserError(
+                f"There must be one adversarial image for each example, {job.images.shape}, and "
+                f"any transforms must be ({len(job.labels)}, 3); got {given.images.shape}."
+            )

@@ -1,0 +1,180 @@
+"""Examine a model on a few images, to learn what it takes and what it returns."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from scipy import special
+
+from tf_crobust.config import ModelConfig
+from tf_crobust.data.arrays import as_unit
+from tf_crobust.errors import UserError
+from tf_crobust.models import conventions, graphs, identity
+from tf_crobust.models.adapter import Adapter, agree
+from tf_crobust.models.protocol import Loaded, Model, Passes
+from tf_crobust.runtime.batching import in_batches
+from tf_crobust.store import files, spool
+
+_PROBED, _PROBED_PIXELS = 16, 1 << 20
+_FIT_PROBED, _FEWEST_FIT_PROBED = 256, 32
+TINY, _FAR_BELOW = 1e-37, -1e30
+
+
+class Classifier:
+    """A model as it was given. `attacked.model_for_attacks` builds the copy that attacks work on.
+
+    Attributes:
+        head: what it returns: `logits`, `probabilities` or `log_probabilities`.
+        graph: the traced model, and `flat` the same with its weights as constants, if it can be.
+        warnings: what a reader of the figures should know about the model.
+    """
+
+    def __init__(
+        self,
+        model: Loaded,
+        config: ModelConfig,
+        images: np.ndarray,
+        labels: np.ndarray,
+        batch_size: int = 128,
+        passes: Passes | None = None,
+    ) -> None:
+        self.warnings = list(model.warnings)
+        pixels = math.prod(images.shape[1:])
+        self.passes, self._batch_size = (
+            passes or Passes(),
+            min(batch_size, max(2, _PROBED_PIXELS // pixels)),
+        )
+        count = min(len(labels), _FIT_PROBED, max(_FEWEST_FIT_PROBED, _PROBED_PIXELS // pixels))
+        spaced = np.linspace(0, len(labels) - 1, count).astype(int)
+        self._images, self._labels = as_unit(spool.read(images, spaced)), labels[spaced]
+        self.sample = self._images[: min(_PROBED, max(2, _PROBED_PIXELS // pixels))]
+        self.sample_labels = self._labels[: len(self.sample)]
+        self._trace(Adapter(model, config, images.shape[1:]))
+        if not config.states_scale and self._takes_255():
+            self.warnings.append("The model takes pixels from 0 to 255, so they were scaled up.")
+            self._trace(
+                Adapter(model, dataclasses.replace(config, input_range=255), images.shape[1:])
+            )
+        scores = self.run(self.graph, self.sample)
+        self.randomised = not agree(scores, self.run(self.graph, self.sample), 1e-5)
+        self.num_classes = max(2, scores.shape[1])
+        self.head = _kind_of_head(scores)
+        if labels.max() + config.background_class >= self.num_classes:
+            raise UserError(
+                f"The labels go up to {labels.max()}, but the model has {self.num_classes} "
+                f"classes, numbered from 0 to {self.num_classes - 1}."
+            )
+        self._refuse_training_mode(scores)
+        if self.randomised and (layers := graphs.augmentations(self.graph)):
+            self.warnings.append(
+                f"The model's {', '.join(layers)} is still switched on, as Keras 3's export "
+                "leaves it. Export a function that calls the model with training=False."
+            )
+        self._outputs = (
+            "random" if self.randomised else files.fingerprint(scores.argmax(1), scores.round(2))
+        )
+        self.fingerprint = model.fingerprint or f"outputs:{self._outputs}"
+
+    @property
+    def config(self) -> ModelConfig:
+        """How the model is called, with the input range filled in."""
+        return self.adapter.config
+
+    def fingerprints(self, role: str) -> dict[str, str | None]:
+        """What a record keeps of the model in that role."""
+        on_file = self.fingerprint.startswith("files:")
+        graph = None if on_file else identity.graph_fingerprint(self.flat)
+        if structure := self.adapter.model.structure:
+            graph = f"code:{files.fingerprint(structure, self._outputs)}"
+        return {f"{role}_fingerprint": self.fingerprint, f"{role}_graph": graph}
+
+    def sample_logits(self) -> tuple[np.ndarray, np.ndarray]:
+        """A few of the images, and the model's logits or log-probabilities on them."""
+        return self.sample, self._sample_logits(self.sample)
+
+    def sample_fit(self) -> conventions.Fit:
+        """How well the model does on a sample of the examples."""
+        return conventions.Fit.of(self._sample_logits(self._images), self._labels)
+
+    def refuse_other_conventions(
+        self, class_orders: Mapping[str, np.ndarray] | None = None
+    ) -> None:
+        """Stops if a stranger's model does clearly better with a flag that was not given."""
+        if self.adapter.model.record is None:
+            conventions.refuse_better_convention(
+                self._sample_logits, self._images, self._labels, self.config, class_orders or {}
+            )
+
+    def decide(self, images: tf.Tensor) -> tf.Tensor:
+        """The model's own scores, with a second class added to a single output."""
+        return self.in_data_order(self._scores(images))
+
+    def in_data_order(self, scores: tf.Tensor) -> tf.Tensor:
+        """A background class goes last, where it shifts no label and is still a wrong answer."""
+        if not self.config.background_class:
+            return scores
+        return tf.concat([scores[:, 1:], scores[:, :1]], axis=1)
+
+    def _sample_logits(self, images: np.ndarray) -> np.ndarray:
+        scores = self.run(self.decide, images)
+        return np.log(np.maximum(scores, TINY)) if self.head == "probabilities" else scores
+
+    def _scores(self, images: tf.Tensor) -> tf.Tensor:
+        scores = self.graph(images)
+        if self.head == "log_probabilities":  # There −inf is a probability of 0, and no fault.
+            return tf.where(scores == -np.inf, _FAR_BELOW, scores)
+        if scores.shape[1] > 1:
+            return scores
+        other = 1 - scores if self.head == "probabilities" else tf.zeros_like(scores)
+        return tf.concat([other, scores], axis=1)
+
+    def judge(self) -> Model:
+        """The model for verdicts alone."""
+        fixed = self.adapter.fixed_batch
+        return Model(self.decide, self.decide, self.num_classes, fixed, self.randomised)
+
+    def run(self, kernel: Any, *arrays: np.ndarray, kind: str = "forward") -> np.ndarray:
+        """A kernel's output on these rows, counted as passes of that kind."""
+        size = self.adapter.fixed_batch or min(self._batch_size, len(arrays[0]))
+        return in_batches(
+            lambda *batch: [kernel(*batch)],
+            size,
+            *arrays,
+            on_batch=lambda n: self.passes.add(**{kind: n}),
+        )[0]
+
+    def _trace(self, adapter: Adapter) -> None:
+        self.adapter, self.graph = adapter, adapter.trace(self.sample)
+        self.flat = graphs.frozen(self.graph)
+
+    def _takes_255(self) -> bool:
+        if self.adapter.input_dtype.is_integer:
+            return True
+        foreign = self.adapter.model.record is None
+        return foreign and self.flat is not None and graphs.divides_by_255(self.flat)
+
+    def _refuse_training_mode(self, scores: np.ndarray) -> None:
+        if self.randomised or len(scores) < 2:
+            return
+        others_inverted = np.concatenate([self.sample[:1], 1 - self.sample[1:]])
+        if not agree(scores[:1], self.run(self.graph, others_inverted)[:1], 1e-3):
+            raise UserError(
+                "The model's answer for an image depends on the rest of its batch, as with batch "
+                "norm in training mode: export it with training=False."
+            )
+
+
+def _kind_of_head(scores: np.ndarray) -> str:
+    scores = scores[~np.isnan(scores).any(axis=1)]
+    if not len(scores):
+        return "logits"
+    single = scores.shape[1] == 1
+    in_unit_range = scores.min() >= 0 and scores.max() <= 1
+    if in_unit_range and (single or np.allclose(scores.sum(axis=1), 1, atol=0.02)):
+        return "probabilities"
+    if not single and np.allclose(special.logsumexp(scores, axis=1), 0, atol=1e-3):
+        return "log_probabilities"
+    return "logits"

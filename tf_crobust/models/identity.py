@@ -1,0 +1,74 @@
+"""Fingerprints that tell whether stored work is that of the very model and search at hand."""
+
+import json
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_crobust import __version__
+from tf_crobust.store import files
+
+_LIBRARIES = f"{__version__}-{tf.__version__}-{keras.__version__}"
+_BUDGETS = ("epsilon", "max_rotation", "max_translation", "fill")
+ROLES = ("model", "surrogate")
+
+
+def graph_fingerprint(flat: Any | None) -> str | None:
+    """A digest of all that a frozen graph computes, whatever its layers are called."""
+    if flat is None:
+        return None
+    definition = flat.graph.as_graph_def()
+    nodes = {node.name: node for node in definition.node}
+    digests: dict[str, str] = {}
+    waiting = [flat.outputs[0].op.name]
+    while waiting:
+        node = nodes[waiting[-1]]
+        inputs = [name.partition(":")[::2] for name in node.input if not name.startswith("^")]
+        if missing := [name for name, _ in inputs if name not in digests]:
+            waiting += missing
+            continue
+        attributes = [
+            key.encode() + node.attr[key].SerializeToString(deterministic=True)
+            for key in sorted(node.attr)
+            if not key.startswith("_")
+        ]
+        sources = [f"{digests[name]}:{output or 0}" for name, output in inputs]
+        digests[waiting.pop()] = files.fingerprint(node.op, *attributes, *sources)
+    # Loops and branches are named functions, whose bodies the nodes do not hold.
+    uses_functions = any(
+        attribute.HasField("func") or attribute.list.func
+        for name in digests
+        for attribute in nodes[name].attr.values()
+    )
+    bodies = definition.library.SerializeToString(deterministic=True) if uses_functions else b""
+    kind = "with-loops" if uses_functions else "graph"
+    return f"{kind}-{_LIBRARIES}:{files.fingerprint(digests[flat.outputs[0].op.name], bodies)}"
+
+
+def same_model(stored: dict[str, Any], wanted: dict[str, Any], role: str) -> bool | None:
+    """Whether two sets of fingerprints are of one model; None if they cannot tell.
+
+    A SavedModel's files say everything. Weights or a sample of outputs do not, and need the graph.
+    """
+    fingerprint = wanted[f"{role}_fingerprint"]
+    if stored[f"{role}_fingerprint"] != fingerprint:
+        return False
+    if fingerprint is None or fingerprint.startswith("files:"):
+        return True
+    graphs = stored[f"{role}_graph"], wanted[f"{role}_graph"]
+    if None in graphs:
+        return None
+    if graphs[0] == graphs[1]:
+        return True
+    # Other libraries trace another graph from the same model, and a loop's name is arbitrary.
+    return False if {graph.split(":")[0] for graph in graphs} == {f"graph-{_LIBRARIES}"} else None
+
+
+def search_fingerprint(settings: dict[str, Any], attack_version: int) -> str:
+    """A digest of how hard the search was, of which no witness can speak."""
+    threat = [settings["threat"][name] for name in _BUDGETS]
+    threat += [norm for norm in [settings["threat"]["norm"]] if norm != "linf"]
+    effort = [settings[name] for name in ("attacks", "threats", "effort", "pgd_steps")]
+    effort += [settings[name] for name in ("own_attacks", "pixel_levels") if settings[name]]
+    return files.fingerprint(json.dumps([threat, effort, attack_version]))

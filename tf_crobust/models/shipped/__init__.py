@@ -1,0 +1,42 @@
+"""The trained models that come with the package, each with a card that describes it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from tf_crobust.errors import check_choice
+from tf_crobust.store import saving
+
+_FOLDER = Path(__file__).parent
+
+
+def names() -> list[str]:
+    """The names that `load`, `card` and `--model` take."""
+    return sorted(path.stem for path in _FOLDER.glob("*.keras"))
+
+
+def load(name: str) -> keras.Model:
+    """A shipped Keras 3 network, from pixels in [0, 1] to logits.
+
+    cr.models.load("mnist_certified").predict(images / 255)
+    """
+    check_choice("The model's name", name, names())
+    return saving.load_keras(_FOLDER / f"{name}.keras")
+
+
+def card(name: str) -> dict[str, Any]:
+    """A model's `description`, its `threat`, its `figures`, and the `command` that trained it."""
+    check_choice("The model's name", name, names())
+    lines = (_FOLDER / f"{name}.flags").read_text(encoding="utf-8").splitlines()
+    command = " ".join(["crobust train", *(line for line in lines if line.startswith("--"))])
+    described = json.loads((_FOLDER / f"{name}.json").read_text(encoding="utf-8"))
+    return {"name": name, **described, "command": f"{command} --output_dir=runs/{name}"}
+
+
+def record(name: str) -> dict[str, Any]:
+    """What an evaluation takes its defaults from."""
+    return {
+        "settings": {"threat": card(name)["threat"], "data": {"dataset": card(name)["dataset"]}}
+    }

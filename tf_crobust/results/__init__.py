@@ -1,0 +1,29 @@
+"""What an evaluation found, and the files that hold it."""
+
+from tf_crobust.results.record import (
+    ARRAYS,
+    DETAILS,
+    EXHIBITS,
+    FORMAT,
+    PROOFS,
+    RECORD,
+    VERDICTS,
+    WITNESSES,
+    Results,
+    interval,
+    older_attacks,
+)
+
+__all__ = [
+    "ARRAYS",
+    "DETAILS",
+    "EXHIBITS",
+    "FORMAT",
+    "PROOFS",
+    "RECORD",
+    "VERDICTS",
+    "WITNESSES",
+    "Results",
+    "interval",
+    "older_attacks",
+]

@@ -1,0 +1,213 @@
+"""The results of one evaluation."""
+
+import dataclasses
+import importlib
+import re
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+from tf_crobust.attacks.witnesses import Witnesses
+from tf_crobust.bounds.proofs import Proofs
+from tf_crobust.config import ATTACK_VERSION
+from tf_crobust.errors import UserError
+from tf_crobust.store import files, records
+from tf_crobust.store.ownership import OwnedFolder
+from tf_crobust.threat import THREATS, ThreatModel
+
+FORMAT = 1
+RECORD, VERDICTS, EXHIBITS, WITNESSES = "results.json", "verdicts.npz", "exhibits.npz", "witnesses"
+PROOFS, DETAILS = "proofs.npz", "details.npz"
+ARRAYS = (VERDICTS, EXHIBITS, DETAILS)
+_UNTELLING_NAMES = ("", "saved_model", "model.keras")
+_ARRAY_FIELDS = ("verdicts", "exhibits", "witnesses", "details")
+
+
+def interval(accuracy: float, count: int) -> tuple[float, float]:
+    """Wilson's 95% interval. It covers the choice of examples, not the strength of the attack."""
+    low, high = stats.binomtest(round(accuracy * count), count).proportion_ci(method="wilson")
+    return float(low), float(high)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Results:
+    """What an evaluation found: the fields of `results.json`, and the arrays beside it.
+
+        print(results.summary())
+        results.robust_accuracy["composition"]
+
+    Args:
+        accuracy: a fraction for `clean` and for each attack that was asked for by name.
+        robust_accuracy: for each threat the worst case over all breaks; None if not searched.
+        witness_sets: for each set of witnesses, the threat and the budgets that it stays within.
+        training: the settings and seconds of the run that made the model, if it is ours.
+        verdicts: per example: `label`, `clean`, each attack, and `robust_` and `certified_` with
+            each threat.
+        exhibits: the clean images and the wrong classes of the witnesses that the page shows.
+        attack_version: of `standard` and its attacks. Only figures of one version compare.
+        certified_accuracy: for each threat the share that is proved robust; None if not tried.
+        proving: the cells and seconds that proofs took, and what stopped the others.
+        proofs: each example's proofs, if any were asked for.
+        details: per example, for `clean` and each searched threat: `_margin`, the best wrong score
+            less the true one; `_predicted`, the class; and for a threat `_stage`, what broke it.
+        date: the day on which it finished, and `command` the command line, if it had one.
+        search_precision: `bfloat16` if `standard` searched in that. Breaks are checked in float32.
+    """
+
+    num_examples: int
+    accuracy: dict[str, float]
+    robust_accuracy: dict[str, float | None]
+    passes: dict[str, int]
+    warnings: list[str]
+    stages: list[dict[str, Any]]
+    curves: dict[str, dict[str, list[float]]]
+    witness_sets: dict[str, dict[str, Any]]
+    class_names: list[str] | None
+    training: dict[str, Any] | None
+    settings: dict[str, Any]
+    fingerprints: dict[str, str | None]
+    versions: dict[str, str]
+    seconds: float
+    verdicts: dict[str, np.ndarray] = dataclasses.field(repr=False)
+    exhibits: dict[str, np.ndarray] = dataclasses.field(repr=False)
+    witnesses: dict[str, Witnesses] = dataclasses.field(repr=False)
+    attack_version: int = ATTACK_VERSION
+    certified_accuracy: dict[str, float | None] = dataclasses.field(
+        default_factory=lambda: dict.fromkeys(THREATS)
+    )
+    proving: dict[str, Any] | None = None
+    proofs: Proofs | None = dataclasses.field(default=None, repr=False)
+    details: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    date: str | None = None
+    command: str | None = None
+    search_precision: str = "float32"
+
+    def __repr__(self) -> str:
+        figures = {"clean": self.accuracy["clean"], **self.searched}
+        figures |= {f"proved {threat}": figure for threat, figure in self.certified.items()}
+        shown = ", ".join(f"{name} {figure:.1%}" for name, figure in figures.items())
+        return f"<Results of {self.num_examples:,} examples: {shown}>"
+
+    def _repr_html_(self) -> str:
+        return _report().as_html(self)
+
+    def summary(self) -> str:
+        """The tables and warnings that `crobust evaluate` prints."""
+        return _report().as_text(self)
+
+    def plot(self) -> Any:
+        """A Matplotlib figure with a bar for each threat, and any curves."""
+        return _report().overview(self)
+
+    def to_dataframe(self) -> Any:
+        """A pandas table with a row for each example: its `verdicts`, then its `details`."""
+        import pandas
+
+        table = pandas.DataFrame(self.verdicts | self.details)
+        if (indices := (self.settings["data"] or {}).get("indices")) is not None:
+            table.insert(0, "index_in_split", indices)
+        return table.rename_axis("example")
+
+    @property
+    def model_name(self) -> str:
+        """The model's file or name without its folders, for a reader on another machine."""
+        parts = re.split(r"[/\\]", self.settings["model"] or "a model in memory")
+        return next((part for part in parts[::-1] if part not in _UNTELLING_NAMES), parts[-1])
+
+    @property
+    def threat(self) -> ThreatModel:
+        """The budgets."""
+        return records.build(ThreatModel, self.settings["threat"])
+
+    @property
+    def searched(self) -> dict[str, float]:
+        """The robust accuracies that are not None."""
+        return {name: value for name, value in self.robust_accuracy.items() if value is not None}
+
+    @property
+    def certified(self) -> dict[str, float]:
+        """The certified accuracies that are not None."""
+        return {name: value for name, value in self.certified_accuracy.items() if value is not None}
+
+    @property
+    def cautions(self) -> list[str]:
+        """The warnings, and one more if the attacks have since grown stronger."""
+        if self.attack_version >= ATTACK_VERSION:
+            return self.warnings
+        return [*self.warnings, older_attacks(self.attack_version)]
+
+    def save(self, folder: files.PathLike, page: bool = True) -> None:
+        """Writes the arrays, then the record, which marks them as whole, and then the page."""
+        owned = OwnedFolder(folder)
+        arrays = {f"{WITNESSES}/{name}.npz": w.as_arrays() for name, w in self.witnesses.items()}
+        arrays |= {VERDICTS: self.verdicts, EXHIBITS: self.exhibits, DETAILS: self.details}
+        arrays |= {PROOFS: self.proofs.as_arrays()} if self.proofs else {}
+        owned.refuse_foreign(RECORD, *arrays, *[_report().PAGE] * page)
+        for name, content in arrays.items():
+            owned.write_arrays(name, content)
+        record = {name: value for name, value in vars(self).items() if name not in _ARRAY_FIELDS}
+        del record["proofs"]
+        owned.write_json(RECORD, {"format": FORMAT, **record})
+        if page:
+            _report().write_page({self.model_name: self}, owned.path(_report().PAGE))
+
+    @classmethod
+    def load(cls, folder: files.PathLike, arrays: bool = True) -> "Results":
+        """Without `arrays` it reads the record alone, which is all that a table needs."""
+        path = files.join(folder, RECORD)
+        if not files.gfile.exists(path):
+            raise UserError(f"{folder} holds no finished evaluation: it has no {RECORD}.")
+        with records.naming_damage(path):
+            found = records.pick(cls, records.read(path) | {name: {} for name in _ARRAY_FIELDS})
+            found._check_figures()
+            names = list(found.witness_sets)
+        if not arrays:
+            return found
+        details = files.join(folder, DETAILS)
+        return dataclasses.replace(
+            found,
+            details=files.read_arrays(details)
+            if found.date and files.gfile.exists(details)
+            else {},
+            proofs=_read_proofs(files.join(folder, PROOFS)) if found.proving else None,
+            verdicts=files.read_arrays(files.join(folder, VERDICTS)),
+            exhibits=files.read_arrays(files.join(folder, EXHIBITS)),
+            witnesses={
+                name: _read_witnesses(files.join(folder, WITNESSES, f"{name}.npz"))
+                for name in names
+            },
+        )
+
+    def _check_figures(self) -> None:
+        for name, figure in [
+            *self.accuracy.items(),
+            *self.searched.items(),
+            *self.certified.items(),
+        ]:
+            if not (isinstance(figure, int | float) and 0 <= figure <= 1):
+                raise ValueError(f"the figure for {name} is {figure!r}, and no fraction")
+
+
+def older_attacks(version: int | None) -> str:
+    """The warning that goes with figures from an earlier version of the attacks."""
+    which = "an earlier version" if version is None else f"version {version}"
+    return (
+        f"These figures are from {which} of the attacks. Version {ATTACK_VERSION} may find lower "
+        "ones: measure again in a new folder before you compare."
+    )
+
+
+def _report() -> Any:
+    """The package that draws results. It is built on this one, so it is loaded late."""
+    return importlib.import_module("tf_crobust.report")
+
+
+def _read_proofs(path: str) -> Proofs:
+    with records.naming_damage(path):
+        return Proofs.from_arrays(files.read_arrays(path))
+
+
+def _read_witnesses(path: str) -> Witnesses:
+    with records.naming_damage(path):
+        return Witnesses.from_arrays(files.read_arrays(path))

@@ -1,0 +1,158 @@
+"""Everything that differs between Keras 3 and Keras 2.15."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+KERAS_3 = not keras.__version__.startswith("2.")
+register = keras.saving.register_keras_serializable(package="tf_crobust")
+
+
+def all_layers(network: keras.Model) -> list[keras.layers.Layer]:
+    """The network and every layer in it, however deeply nested."""
+    return list(network._flatten_layers())
+
+
+def _set_policy(layer: keras.layers.Layer, name: str) -> None:
+    if KERAS_3:
+        layer.dtype_policy = name
+    else:
+        layer._set_dtype_policy(name)
+
+
+@contextlib.contextmanager
+def in_float32(network: keras.Model) -> Iterator[None]:
+    """Makes a mixed-precision network compute in float32 for a while."""
+    policies = [(layer, layer.dtype_policy.name) for layer in all_layers(network)]
+    mixed = [(layer, name) for layer, name in policies if name.startswith("mixed_")]
+    for layer, _ in mixed:
+        _set_policy(layer, "float32")
+    try:
+        yield
+    finally:
+        for layer, name in mixed:
+            _set_policy(layer, name)
+
+
+def with_precision(network: keras.Model, precision: str) -> keras.Model:
+    """The network set to compute in `precision`, but for its last layer with weights."""
+    body = "float32" if precision == "float32" else f"mixed_{precision}"
+    layers = [layer for layer in network.layers if not isinstance(layer, keras.layers.InputLayer)]
+    head = max((place for place, layer in enumerate(layers) if layer.weights), default=0)
+    policies = {
+        layer.name: body if place < head else "float32" for place, layer in enumerate(layers)
+    }
+    if KERAS_3 or precision == "float32":
+        _set_policy(network, "float32")
+        for layer in layers:
+            for inner in all_layers(layer):
+                _set_policy(inner, policies[layer.name])
+        return network
+
+    # Keras 2 decides whether a variable can be cast when it makes it.
+    def recast(layer: keras.layers.Layer) -> keras.layers.Layer:
+        config = layer.get_config()
+        if "dtype" in config and not isinstance(layer, keras.Model):
+            config["dtype"] = policies[layer.name]
+        return type(layer).from_config(config)
+
+    clone = keras.models.clone_model(network, clone_function=recast)
+    clone.set_weights(network.get_weights())
+    return clone
+
+
+def computes_in_float16(network: keras.Model) -> bool:
+    """Whether its losses need scaling."""
+    return any(layer.compute_dtype == "float16" for layer in all_layers(network))
+
+
+@contextlib.contextmanager
+def seeded_layers(network: keras.Model, seed: tf.Tensor) -> Iterator[None]:
+    """Makes dropout and its kin draw from `seed`, not from a state that checkpoints lack."""
+    draws = itertools.count()
+
+    def next_seed() -> tf.Tensor:
+        return tf.random.experimental.stateless_fold_in(seed, next(draws))
+
+    patched = []
+    for layer in all_layers(network):
+        for generator in getattr(layer, "_seed_generators", ()):
+            generator.state.assign(tf.cast(next_seed(), generator.state.dtype))
+        if generator := getattr(layer, "_random_generator", None):
+            generator._maybe_init()
+            patched.append((generator, dict(vars(generator))))
+            vars(generator).update(_rng_type="stateless", make_seed_for_stateless_op=next_seed)
+    try:
+        yield
+    finally:
+        for generator, attributes in patched:
+            vars(generator).clear()
+            vars(generator).update(attributes)
+
+
+def without_autotuning(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """tf.data's autotuner often sleeps through an epoch's end, which stalls for up to a minute."""
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return dataset.with_options(options)
+
+
+def scale_loss(optimizer: Any, loss: tf.Tensor) -> tf.Tensor:
+    """The loss times the optimiser's scale, if it has one."""
+    if KERAS_3:
+        return optimizer.scale_loss(loss)
+    return optimizer.get_scaled_loss(loss) if hasattr(optimizer, "get_scaled_loss") else loss
+
+
+def apply_scaled_gradients(optimizer: Any, gradients: list[tf.Tensor], weights: list[Any]) -> None:
+    """An update by gradients of what `scale_loss` gave."""
+    if hasattr(optimizer, "get_unscaled_gradients"):
+        gradients = optimizer.get_unscaled_gradients(gradients)
+    optimizer.apply_gradients(zip(gradients, weights, strict=True))
+
+
+def optimizer_variables(optimizer: Any, weights: list[Any]) -> list[Any]:
+    """All of the optimiser's state, its loss scale included; builds it if need be."""
+    if KERAS_3:
+        if not optimizer.built:
+            optimizer.build(weights)
+        return list(optimizer.variables)
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    inner.build(weights)
+    if inner is optimizer:
+        return list(inner.variables)
+    return [*inner.variables, optimizer._loss_scale.current_loss_scale, optimizer.dynamic_counter]
+
+
+def slot_of(optimizer: Any, variable: Any) -> int:
+    """Where the optimiser keeps its state for a variable."""
+    if KERAS_3:
+        return optimizer._get_variable_index(variable)
+    return optimizer._index_dict[optimizer._var_key(variable)]
+
+
+def optimizer_options() -> dict[str, Any]:
+    """Keras 2 would compile each variable's update on its own, which only costs time."""
+    return {} if KERAS_3 else {"jit_compile": False}
+
+
+def layer_calls(model: keras.Model) -> list[tuple[Any, list[Any], Any, dict[str, Any]]] | None:
+    """A functional model's calls in order, as (layer, inputs, output, keyword arguments).
+
+    None for a model that is not plainly functional, as its own code may do anything.
+    """
+    if type(model).__name__ != "Functional" or not type(model).__module__.startswith("keras."):
+        return None
+    by_depth = model._nodes_by_depth
+    nodes = [node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth]]
+    return [
+        (node.operation, node.input_tensors, node.outputs[0], node.arguments.kwargs)
+        if KERAS_3
+        else (node.layer, node.keras_inputs, tf.nest.flatten(node.outputs)[0], node.call_kwargs)
+        for node in nodes
+        if not node.is_input
+    ]

@@ -1,0 +1,201 @@
+"""Choose the execution path for the devices at hand."""
+
+import contextlib
+import functools
+import importlib.util
+import json
+import os
+import subprocess
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import tensorflow as tf
+
+from tf_crobust.config import STRATEGIES
+from tf_crobust.errors import UserError, check_choice, first_line
+
+# Set to 0, it keeps XLA off on a GPU, as --noxla does.
+XLA_VARIABLE = "CROBUST_XLA"
+# Keras 2 does not mark these as Keras 3 does.
+_LAYERS_WITHOUT_XLA = ("RandomRotation", "RandomTranslation", "RandomZoom")
+
+
+def configure(xla: bool = True, deterministic: bool = False) -> None:
+    """Sets this process up. Call it before TensorFlow runs any op.
+
+    Args:
+        xla: whether steps are compiled with XLA on a GPU.
+        deterministic: use only ops that give the same bits on every run.
+    """
+    share_gpu_memory()
+    if not xla:
+        os.environ[XLA_VARIABLE] = "0"
+    if deterministic:
+        tf.config.experimental.enable_op_determinism()
+
+
+def share_gpu_memory() -> None:
+    """Takes a GPU's memory as it is needed, where TensorFlow would take all of it at once."""
+    for gpu in tf.config.list_physical_devices("GPU"):
+        # A caller who has already used or divided the GPU has made that choice.
+        with contextlib.suppress(RuntimeError, ValueError):
+            tf.config.experimental.set_memory_growth(gpu, True)
+
+
+def describe(tpu: str | None = None) -> str:
+    """The devices that work will run on. It starts none of them."""
+    if tpu:
+        return f"the TPU {tpu}"
+    if tpus := tf.config.list_physical_devices("TPU"):
+        return f"{len(tpus)} TPU core(s)"
+    details = map(tf.config.experimental.get_device_details, tf.config.list_physical_devices("GPU"))
+    names = [detail.get("device_name", "unnamed") for detail in details]
+    return f"{len(names)} GPU(s): {', '.join(names)}" if names else "the CPU"
+
+
+def unused_gpu_warning() -> str | None:
+    """A sentence if the driver lists a GPU that TensorFlow does not, and nobody hid it."""
+    if tf.config.list_physical_devices("GPU") or os.getenv("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    try:
+        listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=10).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    if not listed.startswith(b"GPU"):
+        return None
+    return (
+        "This host has an NVIDIA GPU that TensorFlow cannot use. Install the gpu extra "
+        '(pip install ".[gpu]" in the checkout); TF_CPP_MIN_LOG_LEVEL=0 shows what is missing.'
+    )
+
+
+def io_options() -> dict[str, str]:
+    """For saving and loading a model: a remote TPU's host cannot see this machine's files."""
+    jobs = {
+        tf.DeviceSpec.from_string(device.name).job for device in tf.config.list_logical_devices()
+    }
+    return {"experimental_io_device": "/job:localhost"} if jobs > {"localhost"} else {}
+
+
+@functools.cache  # A process may join a cluster only once.
+def get_strategy(name: str = "auto", tpu: str | None = None) -> tf.distribute.Strategy:
+    """The strategy of that name. Call this before TensorFlow runs any op."""
+    check_choice("strategy", name, STRATEGIES)
+    if name == "auto":
+        if len(_cluster_workers()) > 1:
+            name = "multi_worker"
+        elif tpu or tf.config.list_physical_devices("TPU"):
+            name = "tpu"
+        elif len(tf.config.list_physical_devices("GPU")) > 1:
+            name = "mirrored"
+        else:
+            return tf.distribute.get_strategy()
+    if name == "mirrored":
+        devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
+        return tf.distribute.MirroredStrategy([device.name for device in devices])
+    if name == "multi_worker":
+        if not _cluster_workers():
+            raise UserError("--strategy=multi_worker needs the cluster described in TF_CONFIG.")
+        return tf.distribute.MultiWorkerMirroredStrategy()
+    return _tpu_strategy(tpu)
+
+
+def _cluster_workers() -> list[str]:
+    try:
+        cluster = json.loads(os.environ.get("TF_CONFIG") or "{}").get("cluster", {})
+        return [*cluster.get("chief", ()), *cluster.get("worker", ())]
+    except (ValueError, AttributeError) as error:
+        raise UserError(f"TF_CONFIG is not a JSON object: {first_line(error)}.") from error
+
+
+def _tpu_strategy(tpu: str | None) -> tf.distribute.Strategy:
+    address = tpu or os.environ.get("TPU_NAME")
+    if not address and not tf.config.list_physical_devices("TPU"):
+        raise UserError(
+            "TensorFlow sees no TPU. On a TPU VM it needs the tpu extra, as the plain wheel cannot "
+            "drive one; a remote TPU is named with --tpu."
+        )
+    is_named = address and address != "local" and not address.startswith("grpc://")
+    if is_named and not importlib.util.find_spec("googleapiclient"):
+        raise UserError(
+            f"To look up the TPU {address}, install the tpu extra, or give its grpc:// address."
+        )
+    resolver = tf.distribute.cluster_resolver.TPUClusterResolver(address or "local")
+    tf.config.experimental_connect_to_cluster(resolver)
+    tf.tpu.experimental.initialize_tpu_system(resolver)
+    return tf.distribute.TPUStrategy(resolver)
+
+
+def is_chief(strategy: tf.distribute.Strategy) -> bool:
+    """Whether this process is the one that writes files."""
+    return bool(strategy.extended.should_checkpoint) if is_multi_worker(strategy) else True
+
+
+def is_multi_worker(strategy: tf.distribute.Strategy) -> bool:
+    """Whether the strategy spans several processes."""
+    return isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
+
+
+def is_tpu(strategy: tf.distribute.Strategy) -> bool:
+    """Whether the strategy runs on a TPU."""
+    return isinstance(strategy, tf.distribute.TPUStrategy)
+
+
+def span_over_workers(strategy: tf.distribute.Strategy, value: int) -> tuple[int, int]:
+    """The least and the greatest `value` among the workers. Each waits here for the others."""
+    if not is_multi_worker(strategy):
+        return value, value
+    local = strategy.experimental_distribute_values_from_function(
+        lambda _: tf.constant([value], tf.int64)
+    )
+    values = strategy.gather(local, axis=0).numpy()
+    return int(values.min()), int(values.max())
+
+
+def has_accelerator() -> bool:
+    """Whether TensorFlow sees a GPU or a TPU."""
+    return any(device.device_type != "CPU" for device in tf.config.list_logical_devices())
+
+
+def wants_xla() -> bool:
+    """XLA pays on a GPU. On a CPU its convolution gradients are far slower than oneDNN's.
+
+    A TPU needs no request: its strategy compiles all that it runs.
+    """
+    return os.getenv(XLA_VARIABLE) != "0" and bool(tf.config.list_logical_devices("GPU"))
+
+
+def suits_xla(layers: Iterable[object]) -> bool:
+    """Whether none of the layers is known to use an op that XLA lacks."""
+    return all(
+        getattr(layer, "supports_jit", True) and type(layer).__name__ not in _LAYERS_WITHOUT_XLA
+        for layer in layers
+    )
+
+
+@contextlib.contextmanager
+def full_precision() -> Iterator[None]:
+    """Stops GPUs from rounding float32 products to TF32."""
+    before = tf.config.experimental.tensor_float_32_execution_enabled()
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        tf.config.experimental.enable_tensor_float_32_execution(before)
+
+
+def resolve_precision(precision: str, strategy: tf.distribute.Strategy) -> str:
+    """Turns `auto` into bfloat16 where the hardware has it, else into float32."""
+    if precision != "auto":
+        return precision
+    if is_tpu(strategy):
+        return "bfloat16"
+    if gpus := tf.config.list_physical_devices("GPU"):
+        details = [tf.config.experimental.get_device_details(gpu) for gpu in gpus]
+        native = all(detail.get("compute_capability", (0, 0)) >= (8, 0) for detail in details)
+    else:
+        cpuinfo = Path("/proc/cpuinfo")
+        features = set(cpuinfo.read_text().split()) if cpuinfo.exists() else set()
+        native = bool(features & {"avx512_bf16", "amx_bf16"})
+        native &= os.environ.get("TF_ENABLE_ONEDNN_OPTS") != "0"
+    return "bfloat16" if native else "float32"

@@ -1,0 +1,97 @@
+"""The parts of a gradient step, shared by training and evaluation."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_crobust import norms
+from tf_crobust.runtime import hardware
+from tf_crobust.runtime.thin_convolution import tiled_gradients
+
+# Far above float16's underflow, with room to grow 256-fold before it overflows.
+_LOSS_SCALE = 256.0
+project = norms.BY_NAME["linf"].project
+
+
+def per_row(values: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+    """Shapes one value per example so that it broadcasts over `like`."""
+    return tf.reshape(values, [-1] + [1] * (like.shape.rank - 1))
+
+
+def choose(condition: tf.Tensor, chosen: tf.Tensor, otherwise: tf.Tensor) -> tf.Tensor:
+    """For each example, its row of one tensor or of the other."""
+    return tf.where(per_row(condition, chosen), chosen, otherwise)
+
+
+def slope_of(loss_of: Callable[[tf.Tensor], tf.Tensor], logits: tf.Tensor) -> tf.Tensor:
+    """A loss's slope in the logits, scaled so that each example's largest entry is the same.
+
+    A step is blind to that, and no gradient underflows, in float16 or at a loss near zero.
+    """
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(logits)
+        loss = loss_of(logits)
+    slope = tape.gradient(loss, logits)
+    return tf.math.divide_no_nan(slope, tf.reduce_max(abs(slope), -1, True)) * _LOSS_SCALE
+
+
+def pulled_back(
+    logits_of: Callable[..., tf.Tensor],
+    slope_at: Callable[[tf.Tensor], tf.Tensor],
+    inputs: Sequence[tf.Tensor],
+) -> tuple[tf.Tensor, list[tf.Tensor]]:
+    """The logits, and a slope in them carried back to each input. A missing gradient is zero."""
+    if tf.executing_eagerly():
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(inputs)
+            logits = logits_of(*inputs)
+        gradients = tape.gradient(logits, list(inputs), slope_at(logits))
+    else:  # A tape would pass over the quicker gradient.
+        with tiled_gradients():
+            logits = logits_of(*inputs)
+        gradients = tf.gradients(logits, list(inputs), slope_at(logits))
+    # A Python callback with no gradient gives a scalar zero.
+    return logits, [
+        tf.broadcast_to(0.0 if gradient is None else gradient, tf.shape(source))
+        for source, gradient in zip(inputs, gradients, strict=True)
+    ]
+
+
+def without_nan(gradient: tf.Tensor) -> tf.Tensor:
+    """The gradient with zero for NaN."""
+    return tf.where(tf.math.is_nan(gradient), tf.zeros_like(gradient), gradient)
+
+
+def scaled_gradients(
+    logits_of: Callable[..., tf.Tensor],
+    loss_of: Callable[[tf.Tensor], tf.Tensor],
+    inputs: Sequence[tf.Tensor],
+) -> tuple[tf.Tensor, list[tf.Tensor]]:
+    """The logits, and the loss's gradients up to a positive factor per example, with no NaN."""
+    logits, gradients = pulled_back(logits_of, lambda logits: slope_of(loss_of, logits), inputs)
+    return logits, list(map(without_nan, gradients))
+
+
+def ascent_signs(
+    logits_of: Callable[..., tf.Tensor],
+    loss_of: Callable[[tf.Tensor], tf.Tensor],
+    inputs: Sequence[tf.Tensor],
+) -> tuple[tf.Tensor, list[tf.Tensor]]:
+    """The logits at `inputs`, and the sign of the loss's gradient for each input."""
+    logits, gradients = scaled_gradients(logits_of, loss_of, inputs)
+    return logits, [tf.sign(gradient) for gradient in gradients]
+
+
+def in_own_graph(function: Callable[[tf.Tensor], Any], points: tf.Tensor) -> Any:
+    """Keeps a pass with max pooling out of the graph of the loop that calls it.
+
+    Within a loop, TensorFlow often gives its gradient a CPU kernel five times slower than oneDNN's.
+    """
+    if tf.executing_eagerly() or hardware.has_accelerator():
+        return function(points)
+    traced = tf.function(function, autograph=False).get_concrete_function(points)
+    if all(op.type != "MaxPoolGrad" for op in traced.graph.get_operations()):
+        return traced(points)  # Inlined, which saves a millisecond a step.
+    apart = tf.function(traced, autograph=False, experimental_attributes={"_noinline": True})
+    return apart.get_concrete_function(points)(points)

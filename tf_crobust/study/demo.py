@@ -1,0 +1,90 @@
+"""The product's point in a few minutes: a weak attack flatters a model, and a proof does not."""
+
+import dataclasses
+import logging
+
+from tf_crobust import report
+from tf_crobust.config import AttackConfig, DataConfig, TrainConfig
+from tf_crobust.evaluation import evaluate_dataset
+from tf_crobust.report.tables import Table
+from tf_crobust.results import RECORD, Results
+from tf_crobust.runtime import compat
+from tf_crobust.store import files
+from tf_crobust.store.ownership import OwnedFolder
+from tf_crobust.threat import ThreatModel
+from tf_crobust.training import train
+
+log = logging.getLogger(__name__)
+
+_DATASET = "mnist_5k"
+# At MNIST's usual ε of 0.3, a minute of training leaves almost nothing under composition.
+_THREAT = ThreatModel(epsilon=0.1)
+_TRAINED = {"Natural": "natural", "TRADES All": "all"}
+_CERTIFIED, _PROVED_EXAMPLES, _CELLS = "mnist_certified_small_noise", 10, 40_000
+_PAPERS_ATTACK = "pgd_comp_rt"
+
+
+def run_demo(
+    output_dir: files.PathLike, epochs: int, train_examples: int | None, num_examples: int
+) -> dict[str, Results]:
+    """Trains and attacks two small models, proves a shipped one, and writes one page of all."""
+    owned = OwnedFolder(output_dir)
+    if _holds_page_of_these_models(output_dir):
+        owned.adopt(report.PAGE)
+    owned.refuse_foreign(report.PAGE)
+    attacks = AttackConfig((_PAPERS_ATTACK, "standard"), ("composition",))
+    found = {}
+    for title, defense in _TRAINED.items():
+        log.info("Training the %s model, and attacking it", title)
+        run_dir = files.join(output_dir, f"{defense}-{epochs}-epochs")
+        config = TrainConfig(DataConfig(_DATASET), _THREAT, defense, 3.0, network="strided_cnn")
+        train(dataclasses.replace(config, epochs=epochs, train_examples=train_examples), run_dir)
+        found[title] = evaluate_dataset(
+            run_dir,
+            config=attacks,
+            num_examples=num_examples,
+            output_dir=files.join(run_dir, "results"),
+        )
+    if compat.KERAS_3:  # Keras 2 cannot open the shipped models.
+        log.info("Proving the shipped model %s, and attacking it", _CERTIFIED)
+        found["Certified"] = evaluate_dataset(
+            _CERTIFIED,
+            {"dataset": _DATASET},
+            config=dataclasses.replace(attacks, certify=True, cells=_CELLS),
+            num_examples=min(num_examples, _PROVED_EXAMPLES),
+            output_dir=files.join(output_dir, _CERTIFIED),
+        )
+    report.write_page(found, files.join(output_dir, report.PAGE))
+    return found
+
+
+def as_text(found: dict[str, Results]) -> str:
+    """The demo's one table, and how to read it."""
+
+    def row(title: str, each: Results) -> list[str]:
+        figures = [
+            each.accuracy["clean"],
+            each.accuracy[_PAPERS_ATTACK],
+            each.searched["composition"],
+        ]
+        proved = f"{each.certified['composition']:.0%}" if each.certified else "-"
+        return [title, str(each.num_examples), *map("{:.0%}".format, figures), proved]
+
+    header = ["Model", "Digits", "Clean", "The paper's attack", "Our attack", "Proved"]
+    return (
+        f"Accuracy when a digit may be turned by {_THREAT.max_rotation:g}°, shifted by "
+        f"{_THREAT.max_translation:g} pixels, and given noise of {_THREAT.epsilon:g}:\n\n"
+        f"{Table(header, [row(*pair) for pair in found.items()])}\n\n"
+        "The paper's attack picks a transform and then the noise. Ours searches both together.\n"
+        "No attack can go below a proved figure. The certified model has seen these digits in\n"
+        "training; docs/benchmarks.md has its figures on new ones."
+    )
+
+
+def _holds_page_of_these_models(folder: files.PathLike) -> bool:
+    """A demo from before the ledger is known by the fingerprint that its page shows."""
+    page, results_dir = files.join(folder, report.PAGE), files.join(folder, "natural", "results")
+    if not (files.gfile.exists(page) and files.gfile.exists(files.join(results_dir, RECORD))):
+        return False
+    fingerprint = Results.load(results_dir, arrays=False).fingerprints["model_fingerprint"]
+    return f"Model {fingerprint};".encode() in files.read_bytes(page)
