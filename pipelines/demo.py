@@ -1,4 +1,4 @@
-"""Train and attack two small models, prove a shipped one, and compare them on a page."""
+"""Train two small models, attack them and two shipped ones, prove one, and write a page of all."""
 
 import logging
 from collections.abc import Callable
@@ -8,9 +8,9 @@ from .program import run_program
 
 FLAGS = shared_flags.Flags()
 FLAGS.text("output_dir", "runs/demo", "The folder to write to. The same command resumes there.")
-FLAGS.integer("epochs", 10, "Passes over the training images.", least=1)
+FLAGS.integer("epochs", 8, "Passes over the training images.", least=1)
 FLAGS.integer("train_examples", None, "Train on only this many images.", least=1)
-FLAGS.integer("num_examples", 50, "Test images to attack.", least=1)
+FLAGS.integer("num_examples", 20, "Test images to attack.", least=1)
 
 
 def prepare() -> Callable[[], None]:

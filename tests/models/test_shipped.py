@@ -11,7 +11,11 @@ from tf_crobust.runtime import compat
 from tf_crobust.store import saving
 
 MODELS = sorted((ROOT / "tf_crobust" / "models" / "shipped").glob("*.keras"))
-LEAST_ACCURACY = {"mnist_composition": 0.96, "mnist_certified_small_noise": 0.93}
+LEAST_ACCURACY = {
+    "mnist_composition": 0.96,
+    "mnist_certified_small_noise": 0.93,
+    "mnist_certified": 0.88,
+}
 needs_keras_3 = pytest.mark.skipif(not compat.KERAS_3, reason="Keras 2 refuses Keras 3's archives")
 each_model = pytest.mark.parametrize("path", MODELS, ids=lambda path: path.stem)
 

@@ -130,6 +130,8 @@ class Pool:
             inputs_of: the inputs of the slots that these candidates fill.
             is_open: which candidates are still wanted. The others give up their slots.
         """
+        if not len(waiting):
+            return
         calls = math.ceil(points / _MOST_STEPS_PER_CALL)
         steps_per_call = math.ceil(points / calls)
         counts = {"points": points, "steps_per_call": steps_per_call}

@@ -17,6 +17,17 @@ from tf_crobust.runtime import steps
 from tf_crobust.runtime.batching import traced
 
 Tensors = dict[str, tf.Tensor]
+_STARTING_INPUTS = (
+    "clean",
+    "label",
+    "epsilon",
+    "fill",
+    "seed",
+    "points",
+    "start",
+    "image",
+    "first_transform",
+)
 _PATCH_SHARE, _SPECKS_SHARE = 0.4, 0.4
 
 
@@ -90,7 +101,7 @@ class StepRule:
 
 
 class Kernels(NamedTuple):
-    """The parts of a step that do not depend on the model, each compiled by XLA."""
+    """The parts of a step that do not depend on the model. Each takes a dictionary of tensors."""
 
     begin: Callable[..., Tensors]
     slope: Callable[..., tf.Tensor]
@@ -99,18 +110,32 @@ class Kernels(NamedTuple):
 
 @functools.cache
 def kernels(rule: StepRule, norm: str) -> Kernels:
-    """Each takes the inputs and the state as one dictionary."""
+    """A rule's kernels, traced once for each shape."""
+    own = _compiled(rule.begin, norm, xla=False)
 
-    def compiled(part: Callable[..., Any]) -> Callable[..., Any]:
-        def kernel(tensors: Tensors, *more: Any) -> Any:
-            return part(rule, Slots(norm=norms.BY_NAME[norm], **tensors), *more)
+    def begin(inputs: Tensors) -> Tensors:
+        state = _shared_begin(norm)({name: inputs[name] for name in _STARTING_INPUTS})
+        return state | own(inputs | state)
 
-        return traced(kernel, xla=True)
+    return Kernels(
+        begin, *(_compiled(functools.partial(part, rule), norm) for part in (_slope, _step))
+    )
 
-    return Kernels(compiled(_begin), compiled(_slope), compiled(_step))
+
+@functools.cache
+def _shared_begin(norm: str) -> Callable[..., Tensors]:
+    """It takes seconds to compile, so all rules use one."""
+    return _compiled(_begin, norm)
 
 
-@functools.partial(traced, xla=True)
+def _compiled(part: Callable[..., Any], norm: str, xla: bool = True) -> Callable[..., Any]:
+    def kernel(tensors: Tensors, *more: Any) -> Any:
+        return part(Slots(norm=norms.BY_NAME[norm], **tensors), *more)
+
+    return traced(kernel, xla)
+
+
+@traced
 def refilled(is_new: tf.Tensor, begun: Tensors, state: Tensors) -> Tensors:
     """The state, begun afresh in the slots that have a new candidate."""
     return {name: steps.choose(is_new, begun[name], state[name]) for name in state}
@@ -121,7 +146,7 @@ def per_pixel(values: tf.Tensor) -> tf.Tensor:
     return values[:, None, None, None]
 
 
-def _begin(rule: StepRule, slots: Slots) -> Tensors:
+def _begin(slots: Slots) -> Tensors:
     transform, shape = slots.first_transform, tuple(slots.clean.shape[1:])
     slots.centre, slots.done = slots.warped(transform), tf.zeros_like(slots.label) - 1
     draws, epsilon = slots.uniform(shape), per_pixel(slots.epsilon)
@@ -146,9 +171,7 @@ def _begin(rule: StepRule, slots: Slots) -> Tensors:
     state = {"done": slots.done + 1, "centre": slots.centre, "rival": tf.zeros_like(slots.label)}
     for kind in ("", "best_", "suspect_"):
         state |= {f"{kind}point": point, f"{kind}transform": transform}
-    state |= {"best_margin": unseen, "suspect_margin": unseen, "first_wrong": slots.points}
-    vars(slots).update(state)
-    return state | rule.begin(slots)
+    return state | {"best_margin": unseen, "suspect_margin": unseen, "first_wrong": slots.points}
 
 
 def _span(draw: tf.Tensor, length: int) -> tf.Tensor:

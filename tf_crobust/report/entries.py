@@ -12,6 +12,7 @@ from tf_crobust.errors import UserError
 from tf_crobust.results import Results
 from tf_crobust.results.stability import Stability
 from tf_crobust.store import files
+from tf_crobust.threat import NORMS
 
 MOST_RESULTS = 1000
 DEFENSE_NAMES = {
@@ -200,7 +201,9 @@ def _lines(entries: list[Entry]) -> list[Line]:
         seeds = {entry.training.get("seed") for entry in alike}
         for pooled in [alike] if len(seeds) == len(alike) else [[entry] for entry in alike]:
             defense = pooled[0].training.get("defense", "")
-            lines.append(Line(DEFENSE_NAMES.get(defense, pooled[0].name), pooled))
+            norm = NORMS[pooled[0].training.get("threat", {}).get("norm", "linf")]
+            title = DEFENSE_NAMES.get(defense, "").replace(NORMS["linf"], norm)
+            lines.append(Line(title or pooled[0].name, pooled))
     told_apart = [
         line if len(twins) == 1 else Line(f"{line.title} ({line.entries[0].name})", line.entries)
         for twins in _split(lines, lambda line: line.label)

@@ -90,7 +90,7 @@ def _draw_curves(panel: Any, found: Results, budget: str) -> None:
         xlabel="Noise budget ε" if budget == "epsilon" else "Largest rotation (°)",
         ylabel="Accuracy",
     )
-    panel.legend()
+    panel.legend(loc="lower left")
     _percent_scale(panel)
 
 

@@ -114,7 +114,7 @@ def _gallery(found: Results, name: str) -> Iterator[dict[str, Any]]:
             (
                 "Noise",
                 0.5 + noise / max(2 * largest, 1e-3),
-                f"up to {largest:.2g}" if largest > 1e-4 else "none",
+                f"up to {largest:.2g}" if largest > 1e-4 else "no noise",
             ),
             ("Attacked", image, answer + sure[1]),
         ]

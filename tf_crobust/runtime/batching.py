@@ -61,9 +61,10 @@ def traced(
 
     def call(*arguments: Any) -> Any:
         tensors = tf.nest.flatten(arguments)
-        key = tuple((*tensor.shape[0 if static else 1 :], tensor.dtype) for tensor in tensors)
+        kinds = [(*tensor.shape[0 if static else 1 :], tensor.dtype) for tensor in tensors]
+        key = (*kinds, *(tuple(part) for part in arguments if isinstance(part, dict)))
         if key not in graphs:
-            specs = [tf.TensorSpec([None] * (not static) + [*k[:-1]], k[-1]) for k in key]
+            specs = [tf.TensorSpec([None] * (not static) + [*k[:-1]], k[-1]) for k in kinds]
             graphs[key] = function.get_concrete_function(
                 *tf.nest.pack_sequence_as(arguments, specs)
             )

@@ -20,14 +20,18 @@ _DATASET = "mnist_5k"
 # At MNIST's usual ε of 0.3, a minute of training leaves almost nothing under composition.
 _THREAT = ThreatModel(epsilon=0.1)
 _TRAINED = {"Natural": "natural", "TRADES All": "all"}
-_CERTIFIED, _PROVED_EXAMPLES, _CELLS = "mnist_certified_small_noise", 10, 40_000
+_SHIPPED = {
+    "Joint, shipped": "mnist_composition",
+    "Certified, shipped": "mnist_certified_small_noise",
+}
+_CELLS = 40_000
 _PAPERS_ATTACK = "pgd_comp_rt"
 
 
 def run_demo(
     output_dir: files.PathLike, epochs: int, train_examples: int | None, num_examples: int
 ) -> dict[str, Results]:
-    """Trains and attacks two small models, proves a shipped one, and writes one page of all."""
+    """Trains and attacks two small models, then two shipped ones, and writes one page of all."""
     owned = OwnedFolder(output_dir)
     if _holds_page_of_these_models(output_dir):
         owned.adopt(report.PAGE)
@@ -45,14 +49,17 @@ def run_demo(
             num_examples=num_examples,
             output_dir=files.join(run_dir, "results"),
         )
-    if compat.KERAS_3:  # Keras 2 cannot open the shipped models.
-        log.info("Proving the shipped model %s, and attacking it", _CERTIFIED)
-        found["Certified"] = evaluate_dataset(
-            _CERTIFIED,
+    for title, name in _SHIPPED.items() if compat.KERAS_3 else ():  # Keras 2 cannot open them.
+        certify = "certified" in name
+        log.info(
+            "%s the shipped model %s", "Proving and attacking" if certify else "Attacking", name
+        )
+        found[title] = evaluate_dataset(
+            name,
             {"dataset": _DATASET},
-            config=dataclasses.replace(attacks, certify=True, cells=_CELLS),
-            num_examples=min(num_examples, _PROVED_EXAMPLES),
-            output_dir=files.join(output_dir, _CERTIFIED),
+            config=dataclasses.replace(attacks, certify=certify, cells=_CELLS),
+            num_examples=num_examples,
+            output_dir=files.join(output_dir, name),
         )
     report.write_page(found, files.join(output_dir, report.PAGE))
     return found
@@ -68,16 +75,16 @@ def as_text(found: dict[str, Results]) -> str:
             each.searched["composition"],
         ]
         proved = f"{each.certified['composition']:.0%}" if each.certified else "-"
-        return [title, str(each.num_examples), *map("{:.0%}".format, figures), proved]
+        return [title, f"{each.threat.epsilon:g}", *map("{:.0%}".format, figures), proved]
 
-    header = ["Model", "Digits", "Clean", "The paper's attack", "Our attack", "Proved"]
+    header = ["Model", "Noise", "Clean", "The paper's attack", "Our attack", "Proved"]
     return (
-        f"Accuracy when a digit may be turned by {_THREAT.max_rotation:g}°, shifted by "
-        f"{_THREAT.max_translation:g} pixels, and given noise of {_THREAT.epsilon:g}:\n\n"
+        f"Accuracy on {found['Natural'].num_examples} digits that may be turned by "
+        f"{_THREAT.max_rotation:g}°, shifted by {_THREAT.max_translation:g} pixels, and given noise:\n\n"
         f"{Table(header, [row(*pair) for pair in found.items()])}\n\n"
         "The paper's attack picks a transform and then the noise. Ours searches both together.\n"
-        "No attack can go below a proved figure. The certified model has seen these digits in\n"
-        "training; docs/benchmarks.md has its figures on new ones."
+        "No attack can go below a proved figure. The shipped models have seen these digits in\n"
+        "training; docs/benchmarks.md has their figures on new ones."
     )
 
 
