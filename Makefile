@@ -33,9 +33,11 @@ docs: .venv/installed
 
 .venv/installed: requirements.txt
 .venv-addons/installed: requirements-addons.txt
+# Most of what PyTorch installs is never imported.
+.venv-extras/installed: PIP_FLAGS = --no-compile
 .venv-extras/installed: requirements-extras.txt requirements.txt
 .venv/installed .venv-addons/installed .venv-extras/installed:
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q --disable-pip-version-check -r $<
+	$(@D)/bin/pip install -q --disable-pip-version-check $(PIP_FLAGS) -r $<
 	$(@D)/bin/pip install -q --disable-pip-version-check --no-deps -e .
 	touch $@

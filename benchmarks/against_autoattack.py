@@ -81,9 +81,8 @@ def main() -> None:
     theirs = record.measure("autoattack", lambda: autoattack(module, *inputs))
     for name, found in ours.items():
         missed = set(theirs["broken"].split()) - set(found["broken"].split())
-        print(
-            f"{name}: {theirs['seconds'] / found['seconds']:.1f} times as fast; misses {missed or 'none'}"
-        )
+        ratio = theirs["seconds"] / found["seconds"]
+        print(f"{name}: {ratio:.1f} times as fast, and misses {missed or 'no break'}")
 
 
 if __name__ == "__main__":

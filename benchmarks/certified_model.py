@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.ticker import PercentFormatter
 
 import tf_crobust as cr
-from benchmarks.record import RESULTS, Record
+from benchmarks.record import FIGURES, RESULTS, Record
 from tf_crobust.report import figures, tables
 
 SHARES_OF_EPSILON = (0.5, 1.0, 1.5)
@@ -89,7 +89,7 @@ def main() -> None:
         record.measure(f"epsilon_{e}", functools.partial(at_epsilon, found, e, args))
         for e in epsilons
     ]
-    args.output.with_suffix(".png").write_bytes(draw(cells, points))
+    (FIGURES / f"{args.output.stem}.png").write_bytes(draw(cells, points))
 
 
 if __name__ == "__main__":

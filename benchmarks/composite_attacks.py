@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 import tf_crobust as cr
 from benchmarks.plain_halving import plain_halving
-from benchmarks.record import RESULTS, Record
+from benchmarks.record import FIGURES, RESULTS, Record
 from tf_crobust.attacks import PGD, grid
 from tf_crobust.attacks.context import Context
 from tf_crobust.attacks.pool import Pool
@@ -111,7 +111,7 @@ def main() -> None:
         for value in values:
             run = functools.partial(by_name, inputs, attack, {option: value})
             record.measure(f"{attack} {option}={value}", run)
-    draw(record, record.path.with_suffix(".png"))
+    draw(record, FIGURES / f"{record.path.stem}.png")
 
 
 if __name__ == "__main__":

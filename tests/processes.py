@@ -13,8 +13,7 @@ _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["tensorflow", "keras"])
 
 
-def _run(verb, flags, env, log, folder):
-    os.chdir(folder)
+def _run(verb, flags, env, log):
     gc.freeze()
     os.environ.update(env)
     for stream in (sys.stdout, sys.stderr):
@@ -26,7 +25,7 @@ def _run(verb, flags, env, log, folder):
 class Verb:
     def __init__(self, verb, *flags, env=None):
         self._log = tempfile.NamedTemporaryFile("r", encoding="utf-8")  # noqa: SIM115
-        arguments = (verb, list(map(str, flags)), env or {}, self._log.name, os.getcwd())
+        arguments = (verb, list(map(str, flags)), env or {}, self._log.name)
         self._process = _FORKS.Process(target=_run, args=arguments, daemon=True)
         self._process.start()
 

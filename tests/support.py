@@ -1,5 +1,6 @@
 """Small real data, small models, and independent arithmetic to check the product against."""
 
+import contextlib
 import functools
 from pathlib import Path
 
@@ -56,8 +57,21 @@ def digit_network(before=(), after=(), shape=SHAPE):
     return network
 
 
+@contextlib.contextmanager
+def unoptimised():
+    """These graphs run for less time than TensorFlow would spend on optimising them."""
+    import tensorflow as tf
+
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
+    try:
+        yield
+    finally:
+        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": False})
+
+
 def evaluate(model=digit_logits, attacks=("pgd",), threat=THREAT, **options):
-    return cr.evaluate(model, *digits(), threat, attacks, **{"effort": 0.05, **options})
+    with unoptimised():
+        return cr.evaluate(model, *digits(), threat, attacks, **{"effort": 0.05, **options})
 
 
 def scipy_warp(image, transform, fill=0.0):

@@ -2,14 +2,16 @@
 
 import ast
 import importlib
+import logging
 import re
+import runpy
 import shlex
 import sys
 
 import pytest
 
 import tf_crobust as cr
-from tests.processes import Verb
+from tests import support
 from tests.support import ROOT
 from tf_crobust import moved
 from tf_crobust.runtime import compat
@@ -17,7 +19,7 @@ from tf_crobust.runtime import compat
 # A later flag overrides an earlier one, so these cut a command short and change nothing else.
 BRIEFLY = {
     "train": ["--epochs=1", "--train_examples=64", "--validation_examples=0"],
-    "evaluate": ["--num_examples=2", "--effort=0.05"],
+    "evaluate": ["--num_examples=8", "--effort=0.05"],
     "verify": [],
 }
 
@@ -31,15 +33,21 @@ def run_commands(page):
     commands = [shlex.split(line, comments=True) for line in lines if line.startswith("crobust")]
     assert commands
     for _, verb, *flags in commands:
-        code, output = Verb(verb, *flags, *BRIEFLY[verb]).finish()
-        assert code == 0, output
+        sys.argv[1:] = [*flags, *BRIEFLY[verb]]
+        runpy.run_module(f"pipelines.{verb}", run_name="__main__")  # It exits on a failure.
 
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    yield tmp_path
+    monkeypatch.setattr(sys, "argv", ["crobust"])
+    log = logging.getLogger("tf_crobust")
+    for name in ("handlers", "propagate"):
+        monkeypatch.setattr(log, name, getattr(log, name))
+    with support.unoptimised():
+        yield tmp_path
+    log.setLevel(logging.NOTSET)
     sys.modules.pop("mine", None)
 
 

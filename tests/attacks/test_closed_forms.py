@@ -51,7 +51,8 @@ def attacked(classes, threat, attacks, **options):
     def model(batch):
         return tf.reshape(batch, [-1, len(weights)]) @ weights + bias
 
-    return cr.evaluate(model, images, labels, threat, attacks, **options).verdicts
+    with support.unoptimised():
+        return cr.evaluate(model, images, labels, threat, attacks, **options).verdicts
 
 
 @pytest.mark.parametrize("classes", [2, 3, 10])

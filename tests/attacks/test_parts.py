@@ -130,7 +130,7 @@ def test_published_schedules():
 @pytest.mark.parametrize("schedule", ["first", "second"])
 def test_aaa_runs_the_schedule_asked_for_within_its_budget(schedule):
     stage = support.evaluate(
-        attacks=["aaa"], aaa_schedule=schedule, batch_size=16, effort=0.2
+        attacks=["aaa"], aaa_schedule=schedule, batch_size=2, effort=0.2
     ).stages[-1]
     assert stage["schedule"] == schedule
     assert 0 < stage["gradient"] <= 0.2 * 1000 * 40 * 4 / 3

@@ -94,7 +94,14 @@ def test_a_random_sample_and_given_indices_are_recorded_and_verify(digits_npz, t
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("1\n1", "twice"), ("40", "0 to 39"), ("-1", "0 to 39"), ("1.5", "1.5"), ("", "no example")],
+    [
+        ("1\n1", "twice"),
+        ("1,7\n2,3", "several columns"),
+        ("40", "0 to 39"),
+        ("-1", "0 to 39"),
+        ("1.5", "1.5"),
+        ("", "no example"),
+    ],
 )
 def test_a_faulty_file_of_indices_is_refused(text, message, tmp_path):
     (tmp_path / "indices").write_text(text)

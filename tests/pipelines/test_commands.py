@@ -93,6 +93,7 @@ def test_the_demo_leaves_two_models_and_a_page(tmp_path):
     )
     assert code == 0, output
     assert output.endswith(f"{tmp_path}/report.html\n")
+    assert len(output.splitlines()) <= 24
     assert "TRADES All" in (tmp_path / "report.html").read_text(encoding="utf-8")
     assert (
         len(list(tmp_path.glob("*/saved_model")))

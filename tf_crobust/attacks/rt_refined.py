@@ -13,7 +13,7 @@ from tf_crobust.attacks.runner import Runner, Stage, survivors
 from tf_crobust.attacks.slots import Slots, Start, StepRule, Tensors
 
 # Transforms kept per example, tries around each, and their reach as a share of the limits.
-_HEATS = ((12, 4, 0.3), (5, 8, 0.2), (2, 15, 0.12), (1, 15, 0.06), (1, 15, 0.025))
+_HEATS = ((12, 4, 0.3), (5, 8, 0.2), (2, 15, 0.12), (2, 15, 0.06), (1, 15, 0.025), (1, 15, 0.01))
 # The grid is finer in θ than in the shifts.
 _REACH = (0.6, 1.0, 1.0)
 

@@ -9,6 +9,8 @@ from tf_crobust.data.label_table import read_text
 from tf_crobust.errors import UserError
 from tf_crobust.store import files
 
+_HEADERS = ("index", "indices", "index_in_split")
+
 
 def random_places(size: int, count: int, seed: int) -> np.ndarray:
     """Rising places, drawn without repeats. A larger `count` keeps those of a smaller one."""
@@ -18,9 +20,7 @@ def random_places(size: int, count: int, seed: int) -> np.ndarray:
 def given_places(given: Sequence[int] | files.PathLike, size: int) -> np.ndarray:
     """Rising places, from a list or from a file of numbers that count from 0."""
     if isinstance(given, str) or hasattr(given, "__fspath__"):
-        source, text = str(given), re.sub(r"#.*", "", read_text(str(given)))
-        words = re.findall(r"[^\s,;\[\]\"]+", text)
-        words = words[1:] if words and words[0].lower() in ("index", "indices") else words
+        source, words = str(given), _words_in(str(given))
     else:
         source, words = "indices", [str(place) for place in given]  # type: ignore[union-attr]
     if not words:
@@ -39,3 +39,15 @@ def given_places(given: Sequence[int] | files.PathLike, size: int) -> np.ndarray
             raise UserError(f"{source} names example {int(place)} twice.")
         places.add(int(place))
     return np.array(sorted(places))
+
+
+def _words_in(path: str) -> list[str]:
+    text = re.sub(r"#.*", "", read_text(path))
+    rows = [line for line in text.splitlines() if line.strip(" \t,;")]
+    cells = [[cell.strip(' "').lower() for cell in re.split(r"[,;\t]", row)] for row in rows]
+    if cells and (columns := [n for n, title in enumerate(cells[0]) if title in _HEADERS]):
+        return ["".join(row[columns[0] :][:1]) for row in cells[1:]]
+    words = [re.findall(r'[^\s,;\[\]"]+', row) for row in rows]
+    if len(rows) > 1 and "[" not in text and min(map(len, words)) == max(map(len, words)) > 1:
+        raise UserError(f"{path} has several columns: head the examples' places with `index`.")
+    return [word for row in words for word in row]

@@ -80,7 +80,8 @@ def as_text(found: dict[str, Results]) -> str:
     header = ["Model", "Noise", "Clean", "The paper's attack", "Our attack", "Proved"]
     return (
         f"Accuracy on {found['Natural'].num_examples} digits that may be turned by "
-        f"{_THREAT.max_rotation:g}°, shifted by {_THREAT.max_translation:g} pixels, and given noise:\n\n"
+        f"{_THREAT.max_rotation:g}°, shifted by {_THREAT.max_translation:g} pixels, "
+        "and given noise:\n\n"
         f"{Table(header, [row(*pair) for pair in found.items()])}\n\n"
         "The paper's attack picks a transform and then the noise. Ours searches both together.\n"
         "No attack can go below a proved figure. The shipped models have seen these digits in\n"
