@@ -51,3 +51,12 @@ def test_the_certified_model_has_proofs_that_verify(tmp_path):
     assert cr.Results.load(tmp_path).threat == cr.ThreatModel(0.1)
     assert proofs.proved["composition"].all()
     assert cr.verify(tmp_path, None, *examples)
+
+
+@each_model
+def test_its_card_has_its_threat_its_figures_and_its_command(path):
+    card = cr.models.card(path.stem)
+    assert f"--epsilon={cr.ThreatModel(**card['threat']).epsilon} " in card["command"]
+    figures = card["figures"]
+    for threat, proved in figures.get("certified_accuracy", {}).items():
+        assert proved <= figures["robust_accuracy"][threat] <= figures["clean"]
