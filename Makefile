@@ -1,7 +1,7 @@
 PYTHON ?= python3
 PYTEST_FLAGS ?= -q -n 2 --dist loadfile
 
-.PHONY: install demo test test-addons test-extras test-install lint docs
+.PHONY: install demo test test-slow test-addons test-extras test-install lint docs
 
 install: .venv/installed
 
@@ -9,10 +9,13 @@ demo: .venv/installed
 	.venv/bin/python -m pipelines.demo
 
 test: .venv/installed
-	.venv/bin/python -m pytest $(PYTEST_FLAGS)
+	.venv/bin/python -m pytest $(PYTEST_FLAGS) -m "not slow"
+
+test-slow: .venv/installed
+	.venv/bin/python -m pytest -q -m slow
 
 test-addons: .venv-addons/installed
-	.venv-addons/bin/python -m pytest $(PYTEST_FLAGS)
+	.venv-addons/bin/python -m pytest $(PYTEST_FLAGS) -m "not slow"
 
 test-extras: .venv-extras/installed
 	.venv-extras/bin/python -m pytest -q tests/models/test_backends.py

@@ -51,6 +51,7 @@ def folder(tmp_path, monkeypatch):
     sys.modules.pop("mine", None)
 
 
+@pytest.mark.slow
 def test_the_tutorial_ends_with_a_figure_between_its_bounds(folder):
     names = {}
     exec("\n".join(blocks("docs/tutorial.md", "python")), names)
@@ -61,6 +62,7 @@ def test_the_tutorial_ends_with_a_figure_between_its_bounds(folder):
     assert (folder / "runs/tutorial/robustness.png").stat().st_size > 5000
 
 
+@pytest.mark.slow
 def test_an_attack_and_a_defence_are_added_from_outside_in_under_forty_lines_each(folder):
     attack, defence, use = blocks("docs/extending.md", "python")
     assert max(attack.count("\n"), defence.count("\n")) < 40
@@ -77,6 +79,7 @@ def test_an_attack_and_a_defence_are_added_from_outside_in_under_forty_lines_eac
 
 
 @pytest.mark.skipif(not compat.KERAS_3, reason="Keras 2 cannot open the shipped models")
+@pytest.mark.slow
 def test_the_readme_runs(folder):
     names = {}
     exec("\n".join(blocks("README.md", "python")), names)

@@ -164,6 +164,7 @@ def test_standard_returns_to_the_host_at_most_once_in_eight_steps(monkeypatch):
     assert sum(found.passes.values()) / 64 >= 8 * len(calls) > 0
 
 
+@pytest.mark.slow
 def test_every_attack_runs_under_xla_at_static_shapes(monkeypatch):
     attacks = ["pgd", "aaa", "apgd", "square", "joint", "standard"]
     plain = support.evaluate(attacks=attacks, batch_size=8)

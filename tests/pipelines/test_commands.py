@@ -87,6 +87,7 @@ def test_export_evaluate_verify_and_report(finished_run, tmp_path):
     assert run("verify", f"--results_dir={results}")[0] == 1
 
 
+@pytest.mark.slow
 def test_the_demo_leaves_two_models_and_a_page(tmp_path):
     code, output = run(
         "demo", f"--output_dir={tmp_path}", "--epochs=1", "--train_examples=96", "--num_examples=2"

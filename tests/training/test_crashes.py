@@ -18,6 +18,7 @@ def history(folder):
     return [line.rsplit(",", 1)[0] for line in (folder / "history.csv").read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(digits_npz, tmp_path):
     folder, moments = tmp_path / "broken", random.Random(0)
     flags = [*support.train_flags(digits_npz, folder, EPOCHS), "--checkpoint_seconds=0"]

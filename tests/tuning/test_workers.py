@@ -1,9 +1,12 @@
 import csv
 
+import pytest
+
 from tests import support
 from tests.processes import Verb, free_port
 
 
+@pytest.mark.slow
 def test_the_chief_finishes_the_trial_of_a_worker_that_died(digits_npz, tmp_path):
     port = str(free_port())
     flags = [
