@@ -41,7 +41,8 @@ class Chunk:
     masking: str | None = None
     proofs: Proofs | None = None
     proof_seconds: float = 0.0
-    _counted: list[Stage] = dataclasses.field(default_factory=list)
+    # For each stage that counts, in order: which of its witnesses lie within each threat.
+    _inside: dict[Stage, Arrays] = dataclasses.field(default_factory=dict)
 
     def measure(self, attacks: dict[str, PooledAttack], prove: Prove | None) -> None:
         """Runs the clean pass, the proofs, the named attacks, `standard` and the curves."""
@@ -74,10 +75,10 @@ class Chunk:
         self._note_details()
 
     def _keep(self, name: str, stages: Sequence[Stage], threat: str | None = None) -> Witnesses:
-        parts = [stage.found for stage in stages]
-        if threat:
-            parts = [part.take(self._within(part)[threat]) for part in parts]
-        self._counted += [stage for stage in stages if stage not in self._counted]
+        for stage in stages:
+            if stage not in self._inside:
+                self._inside[stage] = self._within(stage.found)
+        parts = [s.found.take(self._inside[s][threat]) if threat else s.found for s in stages]
         self.witnesses[name] = merge(parts, self.runner.images.shape[1:])
         return self.witnesses[name]
 
@@ -121,14 +122,13 @@ class Chunk:
     def _note_details(self) -> None:
         """For each threat: the first break's stage, margin and class, or the highest margin."""
         budgets, correct = self.runner.threat, self.verdicts["clean"]
-        inside = [self._within(stage.found) for stage in self._counted]
         parts = {"union": (budgets.norm, "rt"), "composition": budgets.threats}
         for threat in self.scope.searched:
             margin, predicted = (
                 self.details[f"clean_{name}"].copy() for name in ("margin", "predicted")
             )
             names = np.where(correct, "", "clean").astype(object)
-            for stage, within in zip(self._counted, inside, strict=True):
+            for stage, within in self._inside.items():
                 if budgets.key(stage.threat) in (threat, *parts.get(threat, ())):
                     standing = self.verdicts[f"robust_{threat}"]
                     margin[standing] = np.fmax(margin, np.minimum(stage.margin, -1e-9))[standing]

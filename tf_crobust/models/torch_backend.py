@@ -1,7 +1,6 @@
 """A PyTorch module, called from TensorFlow's graph. Its gradients are PyTorch's own."""
 
 import contextlib
-import marshal
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -23,7 +22,7 @@ def of_module(module: Any, output_key: str | None) -> Loaded:
     ]
     digest = files.fingerprint(*(tensor.double().numpy() for tensor in weights))
     forwards = {type(part).__qualname__: type(part).forward for part in module.modules()}
-    code = [marshal.dumps(f.__code__.co_code) for f in forwards.values() if hasattr(f, "__code__")]
+    code = [f.__code__.co_code for f in forwards.values() if hasattr(f, "__code__")]
     return Loaded(
         TorchFunction(module, output_key).in_graph(),
         fingerprint=f"torch:{digest}",
