@@ -21,7 +21,8 @@ FLAGS.integers("seeds", "Train each row with each of these; by default --seed al
 FLAGS.text("shard", _DEFAULT.shard, "I/N works on the I-th of every N rows, counting from 1.")
 FLAGS.switch("dry_run", False, "List the rows with a measured estimate of their time.")
 FLAGS.integer("num_examples", None, "Attack only the first so many test images.")
-FLAGS.number("effort", _DEFAULT.effort, "Scales the work of aaa and joint.")
+FLAGS.listing("attacks", None, "As for evaluate; by default paper,pgd_comp_rt_kl,joint.")
+FLAGS.number("effort", _DEFAULT.effort, "Scales the work of every attack but pgd and rt.")
 FLAGS.integer("attack_pgd_steps", _DEFAULT.attack_pgd_steps, "The steps of the pgd attacks.")
 FLAGS.number("attack_pgd_step_size", None, "Their size; ε/30 by default.")
 FLAGS.integer(

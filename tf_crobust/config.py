@@ -14,7 +14,14 @@ from tf_crobust.threat import NORMS, THREATS, ThreatModel
 DEFENSES = ("natural", "linf", "rt", "union", "composition", "all", "joint", "certified")
 PAPER_DEFENSES = DEFENSES[:6]
 WITHOUT_BETA = ("natural", "joint")
-NETWORKS = ("small_cnn", "strided_cnn", "centring_cnn", "interval_cnn", "compact_resnet")
+NETWORKS = (
+    "small_cnn",
+    "half_width_cnn",
+    "strided_cnn",
+    "centring_cnn",
+    "interval_cnn",
+    "compact_resnet",
+)
 WIDE_RESNET = re.compile(r"wrn[-_](\d+)[-_](\d+)", re.IGNORECASE)
 FACTORY = user_code.NAME
 RECIPES = ("fast", "paper")
@@ -297,6 +304,7 @@ class StudyConfig:
     Args:
         defenses: a name stands for a row at each of `betas`, and `NAME:BETA` for one row.
         shard: `I/N` takes the I-th of every N rows, counting from 1.
+        attacks: their names. By default the paper's seven, `pgd_comp_rt_kl` and `joint`.
     """
 
     defenses: tuple[str, ...] = PAPER_DEFENSES
@@ -308,6 +316,7 @@ class StudyConfig:
     attack_pgd_steps: int = 40
     attack_pgd_step_size: float | None = None
     stability_examples: int = 128
+    attacks: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
         for name in ("defenses", "betas", "seeds"):
@@ -324,7 +333,7 @@ class StudyConfig:
     def attack_config(self) -> AttackConfig:
         """The attacks that every row meets."""
         return AttackConfig(
-            STUDY_ATTACKS,
+            STUDY_ATTACKS if self.attacks is None else self.attacks,
             effort=self.effort,
             pgd_steps=self.attack_pgd_steps,
             pgd_step_size=self.attack_pgd_step_size,

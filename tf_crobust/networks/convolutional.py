@@ -13,10 +13,21 @@ def small_cnn(input_shape: Sequence[int], num_classes: int, dropout: float = 0.5
 
     small_cnn((28, 28, 1), 10)
     """
+    return _four_convolutions("small_cnn", input_shape, num_classes, 32, dropout)
+
+
+def half_width_cnn(input_shape: Sequence[int], num_classes: int) -> keras.Model:
+    """SmallCNN with half its filters and no dropout, for a quarter of the arithmetic."""
+    return _four_convolutions("half_width_cnn", input_shape, num_classes, 16, 0.0)
+
+
+def _four_convolutions(
+    name: str, input_shape: Sequence[int], num_classes: int, width: int, dropout: float
+) -> keras.Model:
     if min(input_shape[:2]) < 16:
-        raise UserError(f"small_cnn needs images of 16×16 or more; got {tuple(input_shape)}.")
+        raise UserError(f"{name} needs images of 16×16 or more; got {tuple(input_shape)}.")
     hidden = images = keras.Input(tuple(input_shape))
-    for filters in (32, 64):
+    for filters in (width, 2 * width):
         hidden = layers.Conv2D(filters, 3, activation="relu", kernel_initializer="he_normal")(
             hidden
         )
@@ -28,7 +39,7 @@ def small_cnn(input_shape: Sequence[int], num_classes: int, dropout: float = 0.5
         hidden = layers.Dropout(dropout)(hidden)
     hidden = layers.Dense(200, activation="relu")(hidden)
     logits = layers.Dense(num_classes, kernel_initializer="zeros", dtype="float32")(hidden)
-    return keras.Model(images, logits, name="small_cnn")
+    return keras.Model(images, logits, name=name)
 
 
 def strided_cnn(input_shape: Sequence[int], num_classes: int) -> keras.Model:
