@@ -46,13 +46,15 @@ def test_seeds_are_pooled_and_the_best_is_marked_in_every_format(save, tmp_path)
     assert (pooled["pgd"], pooled["seeds"], pooled["training_seconds"]) == ("0.5", "2", "120.0")
     assert float(pooled["pgd_low"]) == pytest.approx(interval(0.25, 40)[0], abs=1e-6)
     assert float(pooled["pgd_high"]) == pytest.approx(interval(0.75, 40)[1], abs=1e-6)
+    assert float(pooled["pgd_spread"]) == pytest.approx(0.5 / 2**0.5, abs=1e-6)
+    assert linf["pgd_spread"] == ""
     assert "pgd" in pooled["best_in"].split()
     assert "pgd" not in linf["best_in"].split()
-    assert re.search(r"TRADES All \(2 seeds\) +6 .* 50\.0\* .* 2\.0 min", text)
-    assert "| **50.0** <sub>14.2–85.8</sub> |" in written["table.md"]
-    assert r"\scored{\textbf{50.0}}{14.2--85.8}" in written["table.tex"]
+    assert re.search(r"TRADES All \(2 seeds\) +6 .* 50\.0±35\.4\* .* 2\.0 min", text)
+    assert "| **50.0±35.4** <sub>14.2–85.8</sub> |" in written["table.md"]
+    assert r"\scored{\textbf{50.0$\pm$35.4}}{14.2--85.8}" in written["table.tex"]
     assert written["table.tex"].isascii()
-    assert '<td class="best">50.0<small>14.2–85.8' in written["report.html"]
+    assert '<td class="best">50.0±35.4<small>14.2–85.8' in written["report.html"]
 
 
 def test_other_threats_and_examples_are_ranked_apart(save, found, tmp_path):

@@ -27,8 +27,8 @@ COLUMN_NAMES = {
 }
 LEGEND = (
     "Accuracy in %, with its 95% interval over the choice of examples. A line of several seeds has "
-    "their mean, and an interval that spans those of all. Worst is the worst case, example by "
-    "example, over all breaks within a threat."
+    "their mean ± the standard deviation between them, and an interval that spans those of all. "
+    "Worst is the worst case, example by example, over all breaks within a threat."
 )
 UNLIKE_GROUPS = (
     "These results come from different threat models or different examples, so they are ranked "
@@ -41,17 +41,19 @@ UNLIKE_ATTACKS = (
 
 
 class Cell(NamedTuple):
-    """An accuracy, its interval, and whether it is the best of its column."""
+    """An accuracy, its interval, whether it is its column's best, and its spread over seeds."""
 
     accuracy: float
     low: float
     high: float
     best: bool = False
+    spread: float | None = None
 
     @property
     def figure(self) -> str:
-        """The accuracy in %."""
-        return f"{100 * self.accuracy:.1f}"
+        """The accuracy in %, with the standard deviation between seeds if there are several."""
+        mean = f"{100 * self.accuracy:.1f}"
+        return mean if self.spread is None else f"{mean}±{100 * self.spread:.1f}"
 
     @property
     def span(self) -> str:
@@ -155,7 +157,8 @@ def _cell(accuracies: list[float] | None, count: int) -> Cell | None:
     if not accuracies:
         return None
     low, high = interval(min(accuracies), count)[0], interval(max(accuracies), count)[1]
-    return Cell(round(statistics.fmean(accuracies), 12), low, high)
+    spread = statistics.stdev(accuracies) if len(accuracies) > 1 else None
+    return Cell(round(statistics.fmean(accuracies), 12), low, high, spread=spread)
 
 
 def _marked(cells: list[Cell | None], ranked: bool) -> list[Cell | None]:

@@ -37,7 +37,9 @@ def as_text(tables: Sequence[Standings]) -> str:
         parts += [table.group.heading, str(table.as_table("{figure}*", "{figure} "))]
         parts += [textwrap.fill(note, 100) for note in table.notes]
     warned = sum(bool(entry.warnings) for table in tables for entry in table.group.entries)
-    closing = "Accuracy in %; * marks the best of a column."
+    pooled = any(len(row.line.entries) > 1 for table in tables for row in table.rows)
+    spread = " ± the standard deviation between seeds" * pooled
+    closing = f"Accuracy in %{spread}; * marks the best of a column."
     return "\n\n".join(
         [*parts, closing + f" The page has warnings on {warned} result(s)." * (warned > 0)]
     )
@@ -77,7 +79,8 @@ def as_latex(tables: Sequence[Standings]) -> str:
         )
         lines = [list(map(escaped, header))]
         lines += [
-            [escaped(title), *(cell.replace("–", "--") for cell in rest)] for title, *rest in rows
+            [escaped(title), *(re.sub("[–±]", lambda sign: _LATEX[sign[0]], cell) for cell in rest)]
+            for title, *rest in rows
         ]
         heading, *body = (" & ".join(line) + r" \\" for line in lines)
         caption = " ".join([f"{table.group.heading}.", LEGEND, *_opening(tables), *table.notes])
@@ -118,6 +121,8 @@ def as_records(tables: Sequence[Standings]) -> tuple[list[str], list[dict[str, A
             for name, cell in cells.items():
                 record[name] = round(cell.accuracy, 6)
                 record |= {f"{name}_low": round(cell.low, 6), f"{name}_high": round(cell.high, 6)}
+                if cell.spread is not None:
+                    record[f"{name}_spread"] = round(cell.spread, 6)
             records.append(record)
     return list(dict.fromkeys(name for record in records for name in record)), records
 
