@@ -1,6 +1,7 @@
-"""Put the paper's claims to a study's rows, by sign tests on the same images. Prints Markdown."""
+"""Put the paper's claims to a study, by tests over images and over seeds. Prints Markdown."""
 
 import argparse
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -78,33 +79,45 @@ def claims() -> Iterator[Claim]:
     )
 
 
-def read_measures(study: Path, seed: int) -> dict[Measure, np.ndarray]:
-    measures: dict[Measure, np.ndarray] = {}
-    for row in study.glob(f"*-seed{seed}"):
+def read_measures(study: Path) -> dict[Measure, np.ndarray]:
+    """Each measure has a row for each seed that measured it, and a column for each image."""
+    by_seed: dict[Measure, list[np.ndarray]] = {}
+    for row in sorted(study.glob("*-seed*")):
         paths = [row / name for name in ARRAYS if (row / name).exists()]
         arrays = {name: array for path in paths for name, array in np.load(path).items()}
         if "by_image" in arrays:
             arrays["distance"], arrays["relative_distance"] = arrays["by_image"][0]
-        name = row.name.removesuffix(f"-seed{seed}")
-        measures |= {f"{name} {measure}": array for measure, array in arrays.items()}
-    return measures
+        for measure, array in arrays.items():
+            by_seed.setdefault(f"{row.name.rpartition('-seed')[0]} {measure}", []).append(array)
+    return {measure: np.stack(arrays) for measure, arrays in by_seed.items()}
 
 
-def sign_test(first: np.ndarray, second: np.ndarray) -> int:
-    """1 if the first is surely the higher, −1 if the second is, else 0. On verdicts, McNemar's."""
-    above, below = int((first > second).sum()), int((first < second).sum())
-    if above == below or stats.binomtest(above, above + below).pvalue >= LEVEL:
+def over_images(first: np.ndarray, second: np.ndarray) -> float:
+    """The p-value of a sign test on the images' means over seeds. On one seed, McNemar's."""
+    gaps = first.mean(0) - second.mean(0)
+    above, below = int((gaps > 0).sum()), int((gaps < 0).sum())
+    return stats.binomtest(above, above + below).pvalue if above + below else 1.0
+
+
+def over_seeds(first: np.ndarray, second: np.ndarray, same_models: bool) -> float:
+    """The p-value of Student's t-test on the seeds' means. One seed a side shows nothing."""
+    with warnings.catch_warnings(action="ignore"):  # Seeds may agree exactly, as at 0%.
+        test = stats.ttest_rel if same_models else stats.ttest_ind
+        return float(np.nan_to_num(test(first.mean(1), second.mean(1)).pvalue, nan=1.0))
+
+
+def sign(pair: tuple[Measure, Measure], measures: dict[Measure, np.ndarray]) -> int:
+    """1 if the first is the higher beyond the luck of images and seeds, −1 if the lower, else 0."""
+    first, second = (measures[measure] for measure in pair)
+    same_models = len({measure.split()[0] for measure in pair}) == 1
+    if max(over_images(first, second), over_seeds(first, second, same_models)) >= LEVEL:
         return 0
-    return 1 if above > below else -1
+    return 1 if first.mean() > second.mean() else -1
 
 
 def judge(claim: Claim, measures: dict[Measure, np.ndarray]) -> list[str]:
     """The verdict, and how many pairs are for the claim, against it, too close, and missing."""
-    signs = [
-        sign_test(measures[first], measures[second])
-        for first, second in claim.pairs
-        if first in measures and second in measures
-    ]
+    signs = [sign(pair, measures) for pair in claim.pairs if measures.keys() >= set(pair)]
     if claim.level:  # No test can show two measures equal.
         signs = [-abs(sign) for sign in signs]
     counts = [*map(signs.count, (1, -1, 0)), len(claim.pairs) - len(signs)]
@@ -117,9 +130,7 @@ def judge(claim: Claim, measures: dict[Measure, np.ndarray]) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("study", type=Path, help="such as benchmarks/results/mnist")
-    parser.add_argument("--seed", type=int, default=0)
-    args = parser.parse_args()
-    measures = read_measures(args.study, args.seed)
+    measures = read_measures(parser.parse_args().study)
     print(
         "| Claim | Verdict | For | Against | Too close | Rows missing |\n|---|---|--:|--:|--:|--:|"
     )
