@@ -2,12 +2,10 @@
 
 import argparse
 import functools
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import keras
 import tensorflow as tf
 
 import tf_crobust as cr
@@ -46,21 +44,8 @@ VARIANTS = {
 }
 
 
-def half_width_cnn(input_shape: Sequence[int], num_classes: int) -> keras.Model:
-    """SmallCNN with half the filters, for a quarter of the arithmetic."""
-
-    def narrowed(layer: keras.layers.Layer) -> keras.layers.Layer:
-        config = layer.get_config()
-        if "filters" in config:
-            config["filters"] //= 2
-        return type(layer).from_config(config)
-
-    whole = cr.networks.small_cnn(input_shape, num_classes, dropout=0)
-    return keras.Sequential([keras.Input(input_shape), *map(narrowed, whole.layers[1:])])
-
-
 def measure(kind: type[defenses.Joint], mnist: str, folder: Path) -> dict[str, Any]:
-    network = "benchmarks.joint_ablation:half_width_cnn"
+    network = "half_width_cnn"
     threat = cr.ThreatModel(0.3)
     config = cr.TrainConfig(cr.DataConfig(mnist), threat, "joint", network=network, epochs=2)
     with mock.patch.dict(defenses.BY_NAME, joint=kind):
