@@ -12,10 +12,10 @@ test: .venv/installed
 	.venv/bin/python -m pytest $(PYTEST_FLAGS) -m "not slow"
 
 test-slow: .venv/installed
-	.venv/bin/python -m pytest -q -m slow
+	.venv/bin/python -m pytest $(PYTEST_FLAGS) -m slow
 
 test-addons: .venv-addons/installed
-	.venv-addons/bin/python -m pytest $(PYTEST_FLAGS) -m "not slow"
+	.venv-addons/bin/python -m pytest $(PYTEST_FLAGS) -m "not slow" $(ADDONS_TESTS)
 
 test-extras: .venv-extras/installed
 	.venv-extras/bin/python -m pytest -q tests/models/test_backends.py

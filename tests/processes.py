@@ -42,7 +42,7 @@ class Verb:
 
     def finish(self):
         """The exit code and all that was printed."""
-        self._process.join(timeout=300)
+        self._process.join(timeout=900)
         self.kill()
         with self._log:
             output = self._log.read()

@@ -23,6 +23,7 @@ def most_gain(image, slope, epsilon):
     return slope @ noise(optimize.brentq(lambda s: np.linalg.norm(noise(s)) - epsilon, 0, 1e6))
 
 
+@pytest.mark.slow
 def test_a_linear_model_matches_its_closed_form():
     weights, bias, images, labels = linear(10)
     expected = []

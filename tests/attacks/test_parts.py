@@ -127,6 +127,7 @@ def test_published_schedules():
     assert square.side(tf.constant([1.0, 11, 51, 4999]), 28, 28).numpy().tolist() == [25, 18, 13, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", ["first", "second"])
 def test_aaa_runs_the_schedule_asked_for_within_its_budget(schedule):
     stage = support.evaluate(

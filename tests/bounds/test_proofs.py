@@ -113,6 +113,7 @@ def test_warps_are_proved_on_their_own_where_the_composition_is_not(tmp_path):
     assert "do not cover" in cr.verify(tmp_path, network, *EXAMPLES).problems[0]
 
 
+@pytest.mark.slow
 def test_attacks_pass_over_proved_examples_unless_asked_and_break_none(folder):
     spared = cr.Results.load(folder)
     options = {"certify": True, "cells": 3000, "effort": 0.2, "attack_proved": True}
@@ -175,6 +176,7 @@ def test_the_leaves_of_a_proof_hold_each_transform_once(folder):
     assert (counts == 1).all()
 
 
+@pytest.mark.slow
 def test_a_stopped_search_resumes_and_a_small_budget_proves_less(folder, tmp_path, monkeypatch):
     calls, real = [], certification._prove_example
 

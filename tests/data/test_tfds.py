@@ -53,6 +53,7 @@ def test_a_local_set_is_built_and_read_by_name_or_by_folder(config):
     assert open_source(converted).first("test", 2)[0].shape == (2, 7, 9, 3)
 
 
+@pytest.mark.slow
 def test_a_streamed_set_trains_and_evaluates(config, tmp_path, monkeypatch):
     monkeypatch.setattr(examples, "STREAM_ABOVE_BYTES", 0)
     cr.train(support.train_config(config, defense="natural", epochs=8, batch_size=10), tmp_path)

@@ -47,6 +47,7 @@ def test_beta_sets_the_share_of_clean_images_and_more_draws_find_worse_cells():
     assert losses[1] > losses[0]
 
 
+@pytest.mark.slow
 def test_it_trains_a_network_that_can_be_proved_where_natural_training_does_not(
     digits_npz, tmp_path
 ):
@@ -82,6 +83,7 @@ def test_a_network_without_rules_and_the_papers_recipe_are_refused(digits_npz, t
         cr.train(support.train_config(digits_npz, defense="certified", recipe="paper"), tmp_path)
 
 
+@pytest.mark.slow
 def test_beta_is_tuned_as_for_the_other_defences(digits_npz, tmp_path):
     config = support.train_config(digits_npz, defense="certified", network=None, epochs=1)
     search = cr.TuneConfig("grid", 1, "rt", 4, 4, num_examples=4, effort=0.01)

@@ -51,6 +51,7 @@ def test_data_sets_one_hot_labels_and_callbacks(tmp_path):
     np.testing.assert_allclose(restored(images), model(images), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_fit_compiles_under_xla():
     history = compiled(jit_compile=True).fit(
         *support.digits("train", 80), batch_size=40, epochs=3, verbose=0
@@ -104,6 +105,7 @@ assert "tf_crobust" not in sys.modules
 """
 
 
+@pytest.mark.slow
 def test_a_bfloat16_run_exports_float32_models_that_need_no_package(digits_npz, tmp_path):
     cr.train(support.train_config(digits_npz, precision="bfloat16", epochs=1), tmp_path)
     done = subprocess.run(

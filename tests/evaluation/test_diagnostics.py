@@ -53,6 +53,7 @@ def lying(images):
     return tf.identity(images), lambda slope: -slope
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "step",
     [
@@ -69,6 +70,7 @@ def test_a_step_without_a_gradient_is_bypassed_in_joint_too(step):
         assert found.accuracy[name] <= honest().accuracy[name] + 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "threshold",
     [

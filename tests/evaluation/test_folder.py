@@ -44,6 +44,7 @@ def test_the_files_are_as_documented(results_dir):
     assert cr.verify(results_dir).problems == []
 
 
+@pytest.mark.slow
 def test_an_interrupted_evaluation_resumes_to_the_same_results(
     finished_run, results_dir, tmp_path, monkeypatch
 ):

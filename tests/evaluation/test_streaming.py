@@ -22,6 +22,7 @@ def little_memory(monkeypatch):
     monkeypatch.setattr(findings, "_SMALL_CHUNK_PIXELS", 14 * 196)
 
 
+@pytest.mark.slow
 def test_chunks_and_spooled_arrays_give_the_results_of_one_piece(digits_npz, tmp_path, request):
     def measured(**options):
         config = cr.AttackConfig(["pgd", "pgd_comp_rt"], ["linf"], certify=True)

@@ -147,6 +147,7 @@ def test_results_show_themselves_in_python_and_save_their_page(everything, tmp_p
     np.testing.assert_equal(cr.Results.load(tmp_path).details, everything.details)
 
 
+@pytest.mark.slow
 def test_the_earlier_standard_is_there_by_name_and_is_no_stronger():
     old, new = (
         support.evaluate(attacks=[name], effort=0.2) for name in ("standard_v3", "standard")

@@ -29,6 +29,7 @@ def trained_cnn(mean, std):
     return network
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mean", "std", "flags", "options"),
     [

@@ -1,5 +1,6 @@
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 
 import tf_crobust as cr
@@ -27,6 +28,7 @@ def test_the_copy_rounds_its_convolutions_and_not_its_logits():
     assert 0 < abs(quick(tf.constant(images)) - network(images)).numpy().max() < 0.2
 
 
+@pytest.mark.slow
 def test_a_search_in_bfloat16_gives_the_verdicts_of_float32(monkeypatch):
     monkeypatch.setattr(
         hardware, "resolve_precision", lambda asked, _: asked.replace("auto", "bfloat16")

@@ -34,6 +34,7 @@ def assert_same_verdicts(found):
     np.testing.assert_array_equal(found.verdicts["pgd"], expected())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "export", "options"),
     [

@@ -44,6 +44,7 @@ def test_its_flag_file_builds_the_same_network_and_it_reads_digits(path):
     assert np.mean(logits.argmax(1) == labels) > LEAST_ACCURACY[path.stem]
 
 
+@pytest.mark.slow
 @needs_keras_3
 def test_the_certified_model_has_proofs_that_verify(tmp_path):
     examples = cr.data.open_source(cr.DataConfig("mnist_5k")).read("test", 0, 1)

@@ -56,6 +56,7 @@ def test_flag_errors_are_one_line_and_need_no_tensorflow(arguments, message):
     assert message in line
 
 
+@pytest.mark.slow
 def test_a_missing_file_is_all_that_a_new_interpreter_prints(tmp_path):
     flags = support.train_flags(tmp_path / "gone.npz", tmp_path / "run")
     command = [sys.executable, "-m", "pipelines.train", *flags]

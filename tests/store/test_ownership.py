@@ -63,6 +63,7 @@ def planted(folder, names):
     assert [path.read_text() for path in paths] == [f"mine: {path.name}" for path in paths]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "verb", ["train", "export", "evaluate", "report", "theory", "tune", "study"]
 )

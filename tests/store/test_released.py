@@ -91,6 +91,7 @@ def test_a_finished_run_is_kept_and_a_stopped_one_ends_as_it_did():
     np.testing.assert_allclose(ours, resumed(images), atol=0.05)
 
 
+@pytest.mark.slow
 @needs_keras_3
 def test_a_finished_search_keeps_its_winner_and_a_stopped_one_scores_its_trials_again(caplog):
     stored = json.loads(Path("search/winner.json").read_text())["trial"]
@@ -101,6 +102,7 @@ def test_a_finished_search_keeps_its_winner_and_a_stopped_one_scores_its_trials_
     assert [trial.attack_version for trial in resumed.trials] == [config.ATTACK_VERSION] * 2
 
 
+@pytest.mark.slow
 def test_a_study_grows_by_a_row():
     before = Path("study/linf-beta1-seed0/results.json").read_bytes()
     grid = dataclasses.replace(released.STUDY, defenses=("linf", "natural"))

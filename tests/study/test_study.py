@@ -44,6 +44,7 @@ def merged(config, tmp_path_factory):
     return here
 
 
+@pytest.mark.slow
 def test_done_rows_are_skipped_and_all_reach_the_table_and_figures(config, merged, monkeypatch):
     monkeypatch.setattr(study.run, "_finish", None)
     text = cr.run_study(config, GRID, merged)
@@ -59,6 +60,7 @@ def test_done_rows_are_skipped_and_all_reach_the_table_and_figures(config, merge
     assert cr.verify(merged / "natural-seed0")
 
 
+@pytest.mark.slow
 def test_other_settings_are_refused_by_name(config, merged):
     with pytest.raises(cr.UserError, match="its epochs is 2, not 3"):
         cr.run_study(dataclasses.replace(config, epochs=3), GRID, merged)
@@ -66,6 +68,7 @@ def test_other_settings_are_refused_by_name(config, merged):
         cr.run_study(config, dataclasses.replace(GRID, num_examples=11), merged)
 
 
+@pytest.mark.slow
 def test_a_dry_run_times_what_is_left_and_writes_nothing(config, merged, monkeypatch):
     before = sorted(merged.rglob("*"))
     monkeypatch.setattr(study.forecast, "_seconds_per_call", lambda job, _: (job(), 3.0)[1])
@@ -75,6 +78,7 @@ def test_a_dry_run_times_what_is_left_and_writes_nothing(config, merged, monkeyp
     assert sorted(merged.rglob("*")) == before
 
 
+@pytest.mark.slow
 def test_a_diverged_row_does_not_stop_the_others(config, tmp_path):
     grid = dataclasses.replace(
         GRID, defenses=("rt", "natural"), betas=(1e39,), stability_examples=0

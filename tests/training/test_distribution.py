@@ -32,6 +32,7 @@ def on_two_workers(verb, flags_of):
             worker.kill()
 
 
+@pytest.mark.slow
 def test_two_workers_train_as_two_devices_do_and_only_the_chief_writes(digits_npz, tmp_path):
     on_two_workers("train", lambda index: support.train_flags(digits_npz, tmp_path / str(index), 1))
     assert not (tmp_path / "1").exists()
@@ -40,6 +41,7 @@ def test_two_workers_train_as_two_devices_do_and_only_the_chief_writes(digits_np
     support.assert_same_arrays(support.weights_of(tmp_path / "0"), mirrored.get_weights(), 1e-3)
 
 
+@pytest.mark.slow
 def test_two_workers_and_two_devices_evaluate_as_one_does(finished_run, tmp_path):
     flags = [f"--model={finished_run}", "--attacks=pgd_comp_rt"]
     on_two_workers("evaluate", lambda index: [*flags, f"--output_dir={tmp_path / str(index)}"])
@@ -53,6 +55,7 @@ def test_two_workers_and_two_devices_evaluate_as_one_does(finished_run, tmp_path
     np.testing.assert_equal(mirrored.verdicts, alone.verdicts)
 
 
+@pytest.mark.slow
 def test_replicas_train_in_float16_with_the_gpus_compiled_step(digits_npz, tmp_path, monkeypatch):
     monkeypatch.setattr(hardware, "wants_xla", lambda: True)
     config = support.train_config(digits_npz, precision="float16", epochs=4)

@@ -38,6 +38,7 @@ def test_a_grid_is_scored_on_validation_and_the_winner_on_test(digits_npz, tmp_p
         cr.tune(config(digits_npz), search(objective="linf"), tmp_path)
 
 
+@pytest.mark.slow
 def test_hyperband_continues_its_best_run(digits_npz, tmp_path):
     winner = cr.tune(
         config(digits_npz, epochs=2), search(tuner="hyperband", max_trials=3), tmp_path
@@ -49,6 +50,7 @@ def test_hyperband_continues_its_best_run(digits_npz, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_stopped_bayesian_search_resumes_and_frees_each_trials_graphs(
     digits_npz, tmp_path, monkeypatch
 ):
@@ -71,6 +73,7 @@ def test_a_stopped_bayesian_search_resumes_and_frees_each_trials_graphs(
     assert graphs[-1] <= graphs[-2]
 
 
+@pytest.mark.slow
 def test_a_diverged_trial_is_survived_without_a_test_split(tmp_path):
     images, labels = support.digits("train", 200)
     np.savez(tmp_path / "data.npz", x_train=images, y_train=labels)
