@@ -100,7 +100,9 @@ def over_images(first: np.ndarray, second: np.ndarray) -> float:
 
 
 def over_seeds(first: np.ndarray, second: np.ndarray, same_models: bool) -> float:
-    """The p-value of Student's t-test on the seeds' means. One seed a side shows nothing."""
+    """The p-value of a t-test on the seeds' means, or 0 if there is no spread to test."""
+    if len(first) == len(second) == 1:
+        return 0.0
     with warnings.catch_warnings(action="ignore"):  # Seeds may agree exactly, as at 0%.
         test = stats.ttest_rel if same_models else stats.ttest_ind
         return float(np.nan_to_num(test(first.mean(1), second.mean(1)).pvalue, nan=1.0))
@@ -117,13 +119,16 @@ def sign(pair: tuple[Measure, Measure], measures: dict[Measure, np.ndarray]) -> 
 
 def judge(claim: Claim, measures: dict[Measure, np.ndarray]) -> list[str]:
     """The verdict, and how many pairs are for the claim, against it, too close, and missing."""
-    signs = [sign(pair, measures) for pair in claim.pairs if measures.keys() >= set(pair)]
+    pairs = [pair for pair in claim.pairs if measures.keys() >= set(pair)]
+    signs = [sign(pair, measures) for pair in pairs]
     if claim.level:  # No test can show two measures equal.
         signs = [-abs(sign) for sign in signs]
     counts = [*map(signs.count, (1, -1, 0)), len(claim.pairs) - len(signs)]
     _, against, close, missing = counts
     objections = {"does not hold": against, "not fully tested": missing, "too close to call": close}
     verdict = next((words for words, count in objections.items() if count), "holds")
+    if any(len(measures[first]) == len(measures[second]) == 1 for first, second in pairs):
+        verdict += ", on one seed"
     return [verdict, *map(str, counts)]
 
 

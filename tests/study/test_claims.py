@@ -24,7 +24,7 @@ def verdict(folder, **correct_by_seed):
         ((205, 305, 405), (105, 205, 305), "too close to call"),
         # Every seed agrees, but on two images.
         ((302, 302, 302), (300, 300, 300), "too close to call"),
-        ((400,), (100,), "too close to call"),
+        ((400,), (100,), "holds, on one seed"),
         ((0, 0, 0), (0, 0, 0), "too close to call"),
         ((400, 400), (), "not fully tested"),
     ],

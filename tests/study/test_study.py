@@ -96,6 +96,17 @@ def test_joint_joins_a_study_with_its_own_search_and_no_beta(config, tmp_path):
     assert len({row.plan.total_steps for row in rows}) == 1
 
 
+def test_the_attacks_are_the_papers_unless_others_are_named():
+    flags = study_program.FLAGS
+    flags.unparse_flags()
+    program.parse(flags, ["--dataset=mnist", "--output_dir=unused", "--attacks=pgd,standard"])
+    named = cr.StudyConfig(**flags.given_for(cr.StudyConfig))
+    assert named.attack_config().attacks == ("pgd", "standard")
+    assert cr.StudyConfig().attack_config().attacks == STUDY_ATTACKS
+    with pytest.raises(cr.UserError, match="pdg"):
+        cr.StudyConfig(attacks=["pdg"])
+
+
 @given(st.integers(1, 12), st.lists(st.integers(0, 5), min_size=1, max_size=3))
 def test_shards_share_out_every_row_once(count, seeds):
     grid = cr.StudyConfig(("natural", "linf", "rt", "union:6", "composition:6", "all"), seeds=seeds)
