@@ -36,7 +36,7 @@ def main() -> None:
                 mean.assign_add((tf.convert_to_tensor(weight) - mean) / tf.minimum(done, steps))
         return figures
 
-    model.update = update_and_average
+    model.update = update_and_average  # type: ignore[method-assign, assignment]
     network = run_plan(plan, model, folder)
     for steps, average in averages.items() if updates > 0 else ():
         network.set_weights([mean.numpy() for mean in average])
