@@ -1,26 +1,33 @@
-"""Train as `crobust train` does, and keep moving averages of the weights beside the run.
+"""Train as `crobust train` does, and compare moving averages of the weights with the last ones.
 
 It takes the flags of that verb, and saves `average-STEPS.keras` for each span of steps. The run
 itself is unchanged. Checkpoints lack the averages, so a resumed run begins them again.
 """
 
+import functools
 import sys
+from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
+import tf_crobust as cr
+from benchmarks.record import RESULTS, Record
 from pipelines import program, shared_flags, train
-from tf_crobust.store import files, saving
+from tf_crobust.store import saving
 from tf_crobust.training.plan import make_plan
 from tf_crobust.training.run import run_plan
 
 # The share of the run over which each average forgets.
 SPANS = (0.03, 0.15)
+VALIDATION_IMAGES = 500
+
+FLAGS = train.FLAGS
+FLAGS.text("output", str(RESULTS / "weight_averaging.json"), "The file of figures.")
 
 
-def main() -> None:
-    program.parse(train.FLAGS, sys.argv[1:])
-    plan, folder = make_plan(shared_flags.train_config(train.FLAGS)), train.FLAGS.output_dir
+def train_with_averages(config: cr.TrainConfig, folder: Path) -> None:
+    plan = make_plan(config)
     model = plan.build_model()
     averages = {
         round(span * plan.total_steps): list(map(tf.Variable, model.network.get_weights()))
@@ -40,7 +47,30 @@ def main() -> None:
     network = run_plan(plan, model, folder)
     for steps, average in averages.items() if updates > 0 else ():
         network.set_weights([mean.numpy() for mean in average])
-        saving.save_keras(network, files.join(folder, f"average-{steps}.keras"))
+        saving.save_keras(network, folder / f"average-{steps}.keras")
+
+
+def validation_figures(model: Path, config: cr.TrainConfig) -> dict[str, float]:
+    found = cr.evaluate_dataset(
+        model,
+        vars(config.data),
+        vars(config.threat),
+        cr.AttackConfig(attacks=("joint",)),
+        split="validation",
+        num_examples=VALIDATION_IMAGES,
+    )
+    return {name: found.accuracy[name] for name in ("clean", "joint")}
+
+
+def main() -> None:
+    program.parse(FLAGS, sys.argv[1:])
+    config, folder = shared_flags.train_config(FLAGS), Path(FLAGS.output_dir)
+    train_with_averages(config, folder)
+    record = Record(FLAGS.output)
+    models = {"last": folder} | {path.stem: path for path in sorted(folder.glob("average-*.keras"))}
+    for name, model in models.items():
+        measurement = functools.partial(validation_figures, model, config)
+        record.measure(f"{config.defense}/{name}", measurement)
 
 
 if __name__ == "__main__":
