@@ -6,7 +6,6 @@ itself is unchanged. Checkpoints lack the averages, so a resumed run begins them
 
 import functools
 import sys
-from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
@@ -14,7 +13,7 @@ import tensorflow as tf
 import tf_crobust as cr
 from benchmarks.record import RESULTS, Record
 from pipelines import program, shared_flags, train
-from tf_crobust.store import saving
+from tf_crobust.store import files, saving
 from tf_crobust.training.plan import make_plan
 from tf_crobust.training.run import run_plan
 
@@ -26,7 +25,7 @@ FLAGS = train.FLAGS
 FLAGS.text("output", str(RESULTS / "weight_averaging.json"), "The file of figures.")
 
 
-def train_with_averages(config: cr.TrainConfig, folder: Path) -> None:
+def train_with_averages(config: cr.TrainConfig, folder: str) -> None:
     plan = make_plan(config)
     model = plan.build_model()
     averages = {
@@ -47,10 +46,10 @@ def train_with_averages(config: cr.TrainConfig, folder: Path) -> None:
     network = run_plan(plan, model, folder)
     for steps, average in averages.items() if updates > 0 else ():
         network.set_weights([mean.numpy() for mean in average])
-        saving.save_keras(network, folder / f"average-{steps}.keras")
+        saving.save_keras(network, files.join(folder, f"average-{steps}.keras"))
 
 
-def validation_figures(model: Path, config: cr.TrainConfig) -> dict[str, float]:
+def validation_figures(model: str, config: cr.TrainConfig) -> dict[str, float]:
     found = cr.evaluate_dataset(
         model,
         vars(config.data),
@@ -64,10 +63,14 @@ def validation_figures(model: Path, config: cr.TrainConfig) -> dict[str, float]:
 
 def main() -> None:
     program.parse(FLAGS, sys.argv[1:])
-    config, folder = shared_flags.train_config(FLAGS), Path(FLAGS.output_dir)
+    config, folder = shared_flags.train_config(FLAGS), FLAGS.output_dir
     train_with_averages(config, folder)
     record = Record(FLAGS.output)
-    models = {"last": folder} | {path.stem: path for path in sorted(folder.glob("average-*.keras"))}
+    models = {"last": folder} | {
+        name.removesuffix(".keras"): files.join(folder, name)
+        for name in files.names_in(folder)
+        if name.startswith("average-")
+    }
     for name, model in models.items():
         measurement = functools.partial(validation_figures, model, config)
         record.measure(f"{config.defense}/{name}", measurement)
