@@ -19,6 +19,11 @@ def test_losses_agree_with_scipy(seed, classes, scale):
     for ours, expected in [
         (losses.kl_divergence(first, second), stats.entropy(p, q, axis=1)),
         (losses.cross_entropy(first, labels), -np.log(p[rows, labels])),
+        (losses.generalised_cross_entropy(first, labels, 0), -np.log(p[rows, labels])),
+        (
+            losses.generalised_cross_entropy(first, labels, 0.4),
+            -special.boxcox(p[rows, labels], 0.4),
+        ),
         (tf.nn.softplus(losses.log_odds_against(first, labels)), -np.log(p[rows, labels])),
         (losses.margin(first, labels), wrong.max(axis=1) - first[rows, labels]),
     ]:

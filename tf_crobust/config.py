@@ -13,6 +13,7 @@ from tf_crobust.threat import NORMS, THREATS, ThreatModel
 
 DEFENSES = ("natural", "linf", "rt", "union", "composition", "all", "joint", "certified")
 PAPER_DEFENSES = DEFENSES[:6]
+CERTIFIED_SETTINGS = ("cell", "loss_exponent", "noiseless_share")
 WITHOUT_BETA = ("natural", "joint")
 NETWORKS = (
     "small_cnn",
@@ -138,10 +139,13 @@ class TrainConfig:
     precision: str = "auto"
     seed: int = 0
     cell: float | None = None
+    loss_exponent: float | None = None
+    noiseless_share: float | None = None
 
     def __post_init__(self) -> None:
         _check_name("defense", self.defense, DEFENSES)
-        check_range("cell", self.cell, 0, 1)
+        for name in CERTIFIED_SETTINGS:
+            check_range(name, getattr(self, name), 0, 1)
         check_choice("recipe", self.recipe, RECIPES)
         check_choice("precision", self.precision, PRECISIONS)
         check_choice("rt_candidates", self.rt_candidates, ("device", "pipeline"))

@@ -16,6 +16,15 @@ def cross_entropy(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
     return -_pick(tf.nn.log_softmax(logits), labels)
 
 
+def generalised_cross_entropy(logits: tf.Tensor, labels: tf.Tensor, exponent: float) -> tf.Tensor:
+    """(1 − p^exponent) / exponent, which is cross-entropy at 0 (Zhang and Sabuncu, 2018).
+
+    It is bounded, so an example that is far from right pulls on the network very little.
+    """
+    loss = cross_entropy(logits, labels)
+    return -tf.math.expm1(-exponent * loss) / exponent if exponent else loss
+
+
 def log_odds_against(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
     """log((1 − p) / p) of the true class.
 

@@ -47,6 +47,20 @@ def test_beta_sets_the_share_of_clean_images_and_more_draws_find_worse_cells():
     assert losses[1] > losses[0]
 
 
+def test_a_share_of_the_cells_get_no_noise_and_the_loss_is_bounded():
+    images, labels = support.digits("train", 400)
+    batch, network = Batch(tf.constant(images / 255, tf.float32), labels), support.digit_network()
+    model = cr.Certified(network, NOISE, beta=1e9, noiseless_share=0.3, loss_exponent=0.5)
+    model = cr.Certified.from_config(model.get_config())
+    low, high = box = model.adversarial(batch, 0)
+    widths = np.max(high - low, axis=(1, 2, 3))
+    assert np.mean(widths < 1e-3) == pytest.approx(0.3, abs=0.06)
+    assert np.all((widths < 1e-3) | (widths > 0.099))
+    plain = cr.Certified(model.network, NOISE).example_losses(batch, box)[0]
+    bounded = model.example_losses(batch, box)[0]
+    np.testing.assert_allclose(bounded, 2 - 2 * np.sqrt(np.exp(-plain)), atol=1e-5)
+
+
 @pytest.mark.slow
 def test_it_trains_a_network_that_can_be_proved_where_natural_training_does_not(
     digits_npz, tmp_path

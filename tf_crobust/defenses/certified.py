@@ -11,6 +11,7 @@ from tf_crobust import losses
 from tf_crobust.bounds import pixels
 from tf_crobust.bounds.network import Propagation, read_network
 from tf_crobust.bounds.operations import Interval, Mode
+from tf_crobust.config import CERTIFIED_SETTINGS
 from tf_crobust.defenses.base import EPSILON_RAMP_SHARE, Defense
 from tf_crobust.defenses.search import Batch
 from tf_crobust.errors import check_range
@@ -45,17 +46,28 @@ class Certified(Defense):
     Args:
         cell: the half-width, in pixels, of the cells that training bounds. A smaller one gives a
             more accurate network, whose proofs cost more cells.
+        loss_exponent: that of generalised cross-entropy. Above 0, the loss gives up on the cells
+            that are far from a proof, which suits a network that is already trained.
+        noiseless_share: this share of the cells get no noise, which serves proofs of RT alone.
     """
 
-    usual_rt_draws, rt_spread = 1, 1.5
+    usual_rt_draws, rt_spread = 1, 2.0
 
-    def __init__(self, *args: Any, cell: float = 0.1, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        cell: float = 0.1,
+        loss_exponent: float = 0.0,
+        noiseless_share: float = 0.0,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(*args, **kwargs)
-        check_range("cell", cell, 0, 1)
-        self.cell = cell
+        self.cell, self.loss_exponent, self.noiseless_share = cell, loss_exponent, noiseless_share
+        for name in CERTIFIED_SETTINGS:
+            check_range(name, getattr(self, name), 0, 1)
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "cell": self.cell}
+        return super().get_config() | {name: getattr(self, name) for name in CERTIFIED_SETTINGS}
 
     def fit(self, *args: Any, callbacks: Any = None, **kwargs: Any) -> keras.callbacks.History:
         """As Keras's."""
@@ -73,8 +85,10 @@ class Certified(Defense):
         draw = tf.random.stateless_uniform([tf.shape(batch.labels)[0], 2], seed)
         attacked = tf.cast(draw[:, :1] >= 1 / (1 + self.beta), tf.float32)
         growth = attacked * self.ramp_share(step) ** 1.5
+        noisy = tf.random.stateless_uniform(tf.shape(growth), seed + 2) >= self.noiseless_share
+        noise = tf.where(noisy, self.threat.epsilon * growth, 0.0)[:, :, None, None]
         boxes = [
-            self._box(batch, attacked * self._blurred(centres, draw[:, 1:]), growth)
+            self._box(batch, attacked * self._blurred(centres, draw[:, 1:]), growth, noise)
             for centres in tf.unstack(batch.transforms, axis=1)
         ]
         if len(boxes) == 1:
@@ -86,7 +100,7 @@ class Certified(Defense):
 
     def example_losses(self, batch: Batch, perturbed: tf.Tensor | None) -> tuple[tf.Tensor, ...]:
         margins = self._margins(perturbed, batch.labels, training=True)
-        return losses.cross_entropy(margins, batch.labels), margins
+        return losses.generalised_cross_entropy(margins, batch.labels, self.loss_exponent), margins
 
     def _blurred(self, centres: tf.Tensor, draw: tf.Tensor) -> tf.Tensor:
         farthest = farthest_half_pixel(self.threat.max_translation)
@@ -95,13 +109,14 @@ class Certified(Defense):
         shifts = tf.clip_by_value(tf.floor(centres[:, 1:]) + 0.5, -farthest, farthest)
         return tf.where(draw < _BLURRED_SHARE, tf.concat([centres[:, :1] / 20, shifts], 1), centres)
 
-    def _box(self, batch: Batch, centres: tf.Tensor, growth: tf.Tensor) -> tf.Tensor:
+    def _box(
+        self, batch: Batch, centres: tf.Tensor, growth: tf.Tensor, noise: tf.Tensor
+    ) -> tf.Tensor:
         shape, threat = tuple(batch.images.shape[1:]), self.threat
         turn = math.degrees(self.cell / (0.4 * max(shape[:2])))
         radii = np.minimum(np.array([turn, self.cell, self.cell], np.float32), threat.limits)
         window = pixels.window_for(radii, shape)
         low, high = pixels.pixel_ranges(batch.images, centres, growth * radii, threat.fill, window)
-        noise = threat.epsilon * growth[:, :, None, None]
         return tf.clip_by_value(tf.stack([low - noise, high + noise]), 0.0, 1.0)
 
     def _margins(self, box: tf.Tensor, labels: tf.Tensor, training: bool) -> tf.Tensor:

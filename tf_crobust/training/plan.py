@@ -7,16 +7,17 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_crobust import __version__, defenses
-from tf_crobust.config import TrainConfig
+from tf_crobust import __version__, defenses, warp
+from tf_crobust.config import CERTIFIED_SETTINGS, TrainConfig
 from tf_crobust.data import Examples, Pipeline, Source, open_source
 from tf_crobust.errors import UserError
 from tf_crobust.runtime import compat, hardware
 from tf_crobust.store import files, saving
 from tf_crobust.training import recipes
 from tf_crobust.training.network_source import keras_file_of, make_network
+from tf_crobust.training.revival import revive_dead_units
 
-_MONITORED_EXAMPLES = 256
+_MONITORED_EXAMPLES, _REVIVAL_EXAMPLES = 256, 512
 RT_DRAWS = defenses.Defense.usual_rt_draws  # Of the TRADES defences.
 
 
@@ -92,6 +93,8 @@ class Plan:
             network = self.new_network()
             if config.init_from and keras_file_of(config.init_from) != config.network:
                 _copy_weights(keras_file_of(config.init_from), network)
+            if config.init_from and config.defense == "certified":
+                revive_dead_units(network, self._warped_sample(), config.seed)
             model = self.wrap(compat.with_precision(network, self.precision))
             schedule = recipes.learning_rate_schedule(config, shape[2] > 1, self.total_steps)
             model.compile(recipes.make_optimizer(config, schedule))
@@ -112,9 +115,8 @@ class Plan:
         """The config's defence around a network."""
         config = self.config
         assert config.pgd_steps is not None and config.weight_decay is not None
-        own: dict[str, Any] = (
-            {"cell": config.cell} if config.defense == "certified" and config.cell else {}
-        )
+        names = CERTIFIED_SETTINGS if config.defense == "certified" else ()
+        own = {name: getattr(config, name) for name in names if getattr(config, name)}
         return defenses.named(config.defense)(
             network,
             config.threat,
@@ -126,6 +128,13 @@ class Plan:
             seed=config.seed,
             **own,
         )
+
+    def _warped_sample(self) -> np.ndarray:
+        size = min(_REVIVAL_EXAMPLES, self.examples.size)
+        [batch] = dataclasses.replace(self.pipeline, batch_size=size).rest_of_epoch(0).take(1)
+        return warp.warp(
+            batch["images"], batch["transforms"][:, 0], self.config.threat.fill
+        ).numpy()
 
 
 def make_plan(config: TrainConfig, strategy: tf.distribute.Strategy | None = None) -> Plan:
