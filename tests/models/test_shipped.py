@@ -1,4 +1,5 @@
 import json
+import re
 import zipfile
 
 import numpy as np
@@ -58,6 +59,8 @@ def test_the_certified_model_has_proofs_that_verify(tmp_path):
 def test_its_card_has_its_threat_its_figures_and_its_command(path):
     card = cr.models.card(path.stem)
     assert f"--epsilon={cr.ThreatModel(**card['threat']).epsilon} " in card["command"]
+    for start in re.findall(r"--init_from=(\S+)", card["command"]):
+        assert f"--output_dir={start} && crobust train " in card["command"]
     figures = card["figures"]
     for threat, proved in figures.get("certified_accuracy", {}).items():
         assert proved <= figures["robust_accuracy"][threat] <= figures["clean"]

@@ -29,10 +29,9 @@ def load(name: str) -> keras.Model:
 def card(name: str) -> dict[str, Any]:
     """A model's `description`, its `threat`, its `figures`, and the `command` that trained it."""
     check_choice("The model's name", name, names())
-    lines = (_FOLDER / f"{name}.flags").read_text(encoding="utf-8").splitlines()
-    command = " ".join(["crobust train", *(line for line in lines if line.startswith("--"))])
+    stages = [*_FOLDER.glob(f"{name}_start.flags"), _FOLDER / f"{name}.flags"]
     described = json.loads((_FOLDER / f"{name}.json").read_text(encoding="utf-8"))
-    return {"name": name, **described, "command": f"{command} --output_dir=runs/{name}"}
+    return {"name": name, **described, "command": " && ".join(map(_command, stages))}
 
 
 def record(name: str) -> dict[str, Any]:
@@ -40,3 +39,9 @@ def record(name: str) -> dict[str, Any]:
     return {
         "settings": {"threat": card(name)["threat"], "data": {"dataset": card(name)["dataset"]}}
     }
+
+
+def _command(flag_file: Path) -> str:
+    lines = flag_file.read_text(encoding="utf-8").splitlines()
+    flags = [line for line in lines if line.startswith("--")]
+    return " ".join(["crobust train", *flags, f"--output_dir=runs/{flag_file.stem}"])
