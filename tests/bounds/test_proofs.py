@@ -1,5 +1,6 @@
 """Proofs from end to end: closed forms, traps, refusals, storage and their second check."""
 
+import functools
 import json
 import shutil
 
@@ -18,6 +19,7 @@ from tf_crobust.bounds.search import Outcome
 from tf_crobust.evaluation import certification
 
 THREAT = cr.ThreatModel(0.02, 4, 0.3)
+TRAP = [7.3141, 0.4137, -0.6291]
 EXAMPLES = [part[:12] for part in support.digits()]
 
 
@@ -49,21 +51,46 @@ def test_a_linear_model_is_proved_exactly_where_its_closed_form_holds(classes):
     np.testing.assert_array_equal(proofs.proved["linf"], holds)
 
 
-@pytest.mark.parametrize("depth", [1.0, 0.9])
-def test_a_network_that_errs_only_in_a_tiny_region_is_never_proved(depth):
-    """It errs where three pixels are all within 0.002 of their values at one odd transform."""
+def trapped(bias, *more_layers):
+    """An image, and a network that watches how near three pixels are to one odd transform's."""
     rows, columns = np.indices((9, 9)) / 8
     image = np.float32(np.dstack([rows, columns, rows * columns]))
-    trap, watched = [7.3141, 0.4137, -0.6291], [3 * 21, 3 * 21 + 1, 3 * 59 + 1]
-    values, picks = support.scipy_warp(image, trap).ravel()[watched], np.eye(243)[:, watched]
+    watched = [3 * 21, 3 * 21 + 1, 3 * 59 + 1]
+    values, picks = support.scipy_warp(image, TRAP).ravel()[watched], np.eye(243)[:, watched]
     distance = np.hstack([picks, -picks]), np.hstack([-values, values])
-    head = np.tile([0, -500.0], (6, 1)), np.array([0, 1 if depth == 1 else -20])
-    network, threat = dense((9, 9, 3), *distance, *head), cr.ThreatModel(0, 10, 1)
-    errs = [np.argmax(network(support.scipy_warp(image, t)[None])) for t in (trap, [7, 0.4, -0.6])]
-    assert errs == [depth == 1, 0]
+    head = np.tile([0, -500.0], (6, 1)), np.array([0, bias])
+    return image, dense((9, 9, 3), *distance, *head, *more_layers)
+
+
+@pytest.mark.parametrize("errs", [True, False])
+def test_a_network_that_errs_only_in_a_tiny_region_is_never_proved(errs):
+    (image, network), threat = trapped(1 if errs else -20), cr.ThreatModel(0, 10, 1)
+    wrong = [np.argmax(network(support.scipy_warp(image, t)[None])) for t in (TRAP, [7, 0.4, -0.6])]
+    assert wrong == [errs, 0]
     found = cr.evaluate(network, image[None], [0], threat, ["rt"], threats=["rt"], certify=True)
     assert found.accuracy["rt"] == 1
-    assert found.certified_accuracy["rt"] == (depth < 1)
+    assert found.certified_accuracy["rt"] == (not errs)
+
+
+@pytest.mark.parametrize(
+    ("name", "epsilon", "stage"),
+    [("rt", 0, "warp_at_failed_proof"), ("composition", 0.0002, "noise_at_failed_proof")],
+)
+def test_a_failed_proof_leads_the_attack_to_a_tiny_region(name, epsilon, stage, tmp_path):
+    """A further ReLU leaves no slope towards the region, as in a network trained on bounds."""
+    image, network = trapped(1, np.eye(2), np.array([0.5, 0]))
+    threat = cr.ThreatModel(epsilon, 10, 1)
+    job = functools.partial(cr.evaluate, network, image[None], [0], threat, threats=[name])
+    assert job(effort=0.05).robust_accuracy[name] == 1
+    found = job(effort=0.05, certify=True)
+    assert found.robust_accuracy[name] == 0
+    assert found.details[f"{name}_stage"].tolist() == [stage]
+    witness = found.witnesses["standard"]
+    warped = support.scipy_warp(image, witness.transform[0])
+    assert abs(witness.image[0] - warped).max() <= epsilon + 1e-5
+    assert np.argmax(network(witness.image)) == 1
+    found.save(tmp_path)
+    assert np.array_equal(cr.Results.load(tmp_path).proofs.transforms[name], witness.transform)
 
 
 @pytest.fixture(scope="module")
@@ -263,3 +290,13 @@ def test_a_saved_model_is_refused_and_its_run_is_not(finished_run):
     with pytest.raises(cr.UserError, match="hides its layers"):
         cr.certify(finished_run / "saved_model", *EXAMPLES, threats=["linf"])
     assert cr.certify(finished_run, *EXAMPLES, cr.ThreatModel(0.005), ["linf"]).proved["linf"].any()
+
+
+def test_a_curve_follows_a_failed_proof_only_within_its_own_limits():
+    image, network = trapped(1, np.eye(2), np.array([0.5, 0]))
+    threat, curves = cr.ThreatModel(0.0002, 10, 1), ["rotation"]
+    options = {"threats": ["rt"], "curves": curves, "effort": 0.05, "certify": True}
+    found = cr.evaluate(network, image[None], [0], threat, **options)
+    assert found.curves["rotation"]["budget"] == [0, 2.5, 5, 7.5, 10]
+    assert found.curves["rotation"]["accuracy"] == [1, 1, 1, 0, 0]
+    assert cr.verify(found, network, image[None], [0])

@@ -56,6 +56,11 @@ class Proofs:
         return {name: np.array([a.cells for a in row]) for name, row in self.attempts.items()}
 
     @property
+    def transforms(self) -> dict[str, np.ndarray]:
+        """The transform at which each search failed, or zeros: [N, 3]."""
+        return {name: np.array([a.transform for a in row]) for name, row in self.attempts.items()}
+
+    @property
     def proved(self) -> dict[str, np.ndarray]:
         """For each threat, whether each example is proved robust."""
         proved = {name: ends == Outcome.PROVED for name, ends in self.outcomes.items()}
@@ -72,6 +77,7 @@ class Proofs:
                 self.outcomes[name],
                 self.cells[name],
             )
+            arrays[f"{name}_transform"] = self.transforms[name]
             arrays[f"{name}_nodes"] = np.concatenate([attempt.tree for attempt in attempts])
             arrays[f"{name}_ends"] = np.cumsum([len(attempt.tree) for attempt in attempts])
         return arrays
@@ -82,7 +88,9 @@ class Proofs:
 
         def attempts(name: str) -> list[Attempt]:
             trees = np.split(arrays[f"{name}_nodes"], arrays[f"{name}_ends"][:-1])
-            rows = zip(arrays[f"{name}_outcome"], arrays[f"{name}_cells"], trees, strict=True)
-            return [Attempt(Outcome(end), int(cells), tree) for end, cells, tree in rows]
+            transforms = arrays.get(f"{name}_transform", np.zeros((len(trees), 3), np.float32))
+            columns = arrays[f"{name}_outcome"], arrays[f"{name}_cells"], trees, transforms
+            rows = zip(*columns, strict=True)
+            return [Attempt(Outcome(end), int(cells), *rest) for end, cells, *rest in rows]
 
         return cls({name: attempts(name) for name in SEARCHED if f"{name}_outcome" in arrays})

@@ -18,6 +18,10 @@ _WIDEST_WINDOW = 4
 # that is halved instead costs at least two more.
 _WORTHWHILE = {Method.INTERVALS: 0.2, Method.LINEAR: 0.6, Method.REFINED: 0.5}
 _REFINED_AT_ONCE = 4
+# A round of the search for a transform that fails costs a batch, so the open cells ration them.
+_CELLS_PER_ROUND, _MOST_ROUNDS = 256, 12
+_PARENTS = 16
+_IDENTITY = np.zeros(3, np.float32)
 
 
 class Outcome(enum.IntEnum):
@@ -30,16 +34,20 @@ class Outcome(enum.IntEnum):
 
 
 class Attempt(NamedTuple):
-    """A search's outcome, the cells that it spent, and the proof's tree, level by level."""
+    """A search's outcome, the cells that it spent, and the proof's tree, level by level.
+
+    If it fails at a transform, `transform` is that one.
+    """
 
     outcome: Outcome
     cells: int = 0
     tree: np.ndarray = np.zeros(0, np.uint8)
+    transform: np.ndarray = _IDENTITY
 
 
 class _GiveUpError(Exception):
-    def __init__(self, outcome: Outcome) -> None:
-        self.outcome = outcome
+    def __init__(self, outcome: Outcome, transform: np.ndarray = _IDENTITY) -> None:
+        self.outcome, self.transform = outcome, transform.astype(np.float32)
 
 
 def prove(prover: Prover, claim: Claim, budget: int) -> Attempt:
@@ -48,7 +56,7 @@ def prove(prover: Prover, claim: Claim, budget: int) -> Attempt:
     try:
         tree = search.tree() if claim.limits.any() else search.single_leaf()
     except _GiveUpError as stop:
-        return Attempt(stop.outcome, search.spent)
+        return Attempt(stop.outcome, search.spent, transform=stop.transform)
     return Attempt(Outcome.PROVED, search.spent, tree)
 
 
@@ -56,7 +64,9 @@ class _Search:
     def __init__(self, prover: Prover, claim: Claim, budget: int) -> None:
         self._prover, self._claim, self._budget = prover, claim, budget
         self._methods, self._may_refine = [Method.INTERVALS, Method.LINEAR], False
-        self.spent = 0
+        # How far each axis moves a typical pixel.
+        self._pixels_per_unit = np.array([math.radians(max(claim.image.shape[:2]) / 3), 1, 1])
+        self._rng, self.spent = np.random.default_rng(0), 0
 
     def single_leaf(self) -> np.ndarray:
         """Noise alone is one cell, whatever it takes to bound it."""
@@ -72,7 +82,7 @@ class _Search:
         while len(centres):
             if self.spent + len(centres) > self._budget:
                 raise _GiveUpError(Outcome.OUT_OF_CELLS)
-            axis = self._widest_axis(radii)
+            axis = int(np.argmax(radii * self._pixels_per_unit))
             nodes = np.full(len(centres), axis, np.uint8)
             if pixels.window_for(radii, self._claim.image.shape) <= _WIDEST_WINDOW:
                 if not is_probed:
@@ -84,18 +94,15 @@ class _Search:
                 is_probed = True
                 failing = np.flatnonzero(nodes == axis)
                 worst = failing[np.argsort(-scores[failing])][: max(BATCH, len(failing) // 8)]
-                self._check_transforms(centres[worst[:: max(1, len(worst) // BATCH)][:BATCH]])
+                starts = centres[worst[:: max(1, len(worst) // BATCH)][:BATCH]]
+                rounds = min(_MOST_ROUNDS, len(failing) // _CELLS_PER_ROUND)
+                self._check_transforms(self._climbed(starts, rounds))
             levels.append(nodes)
             radii[axis] /= 2
             step = np.outer([-1, 1], radii * (np.arange(3) == axis))
             centres = (centres[nodes == axis][:, None] + step).reshape(-1, 3)
             scores = scores[nodes == axis].repeat(2)
         return np.concatenate(levels)
-
-    def _widest_axis(self, radii: np.ndarray) -> int:
-        """The one that moves a typical pixel farthest."""
-        lever = max(self._claim.image.shape[:2]) / 3
-        return int(np.argmax(radii * [math.radians(lever), 1, 1]))
 
     def _bound_level(
         self,
@@ -121,6 +128,25 @@ class _Search:
                     break
             waiting = waiting[nodes[waiting] < LEAF]
 
+    def _climbed(self, transforms: np.ndarray, rounds: int) -> np.ndarray:
+        """The transforms of worst bound, after so many rounds of random steps from the worst.
+
+        Halving alone would reach a small region that fails only after proving all the rest.
+        """
+        if not rounds:
+            return transforms
+        limits, point = self._claim.limits, np.zeros(3)
+        bounds = self._bound(Method.INTERVALS, transforms, point)
+        for reach in np.geomspace(0.3, 0.05, rounds):
+            if bounds.max() >= 0:
+                break
+            parents = np.resize(transforms[np.argsort(-bounds)[:_PARENTS]], (BATCH, 3))
+            steps = self._rng.normal(0, reach / self._pixels_per_unit, (BATCH, 3))
+            children = np.clip(parents + steps, -limits, limits)
+            transforms = np.concatenate([transforms, children])
+            bounds = np.concatenate([bounds, self._bound(Method.INTERVALS, children, point)])
+        return transforms[np.argsort(-bounds)[:_PARENTS]]
+
     def _check_transforms(self, transforms: np.ndarray) -> None:
         """Gives up if no method proves one of these single transforms, as no cell around it can."""
         point = np.zeros(3)
@@ -132,9 +158,9 @@ class _Search:
             transforms = transforms[order]
             # Where the worst one fails, the others need no second look.
             if len(order) and method == Method.INTERVALS and not self._holds_at(transforms[:1]):
-                raise _GiveUpError(Outcome.FAILS_AT_A_TRANSFORM)
+                raise _GiveUpError(Outcome.FAILS_AT_A_TRANSFORM, transforms[0])
         if len(transforms) and not self._holds_at(transforms[:1]):
-            raise _GiveUpError(Outcome.FAILS_AT_A_TRANSFORM)
+            raise _GiveUpError(Outcome.FAILS_AT_A_TRANSFORM, transforms[0])
 
     def _holds_at(self, transform: np.ndarray) -> bool:
         if self._bound(Method.LINEAR, transform, np.zeros(3))[0] < 0:

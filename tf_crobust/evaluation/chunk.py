@@ -1,17 +1,20 @@
 """Attack and prove as many examples as fit in memory, and turn their breaks into verdicts."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
 from tf_crobust.attacks import membership
+from tf_crobust.attacks.failed_proofs import AT_FAILED_PROOFS
 from tf_crobust.attacks.pool import Arrays
 from tf_crobust.attacks.pooled import PooledAttack
 from tf_crobust.attacks.registry import STANDARD_BY_NAME
 from tf_crobust.attacks.runner import Runner, Stage, survivors
+from tf_crobust.attacks.standard import served_by
 from tf_crobust.attacks.witnesses import Witnesses, merge
 from tf_crobust.bounds.proofs import Proofs
+from tf_crobust.bounds.search import Outcome
 from tf_crobust.evaluation import diagnostics
 from tf_crobust.evaluation.scope import CURVES, PERCENTS, Scope, without
 from tf_crobust.evaluation.surveys import Clean, Weakness
@@ -87,12 +90,31 @@ class Chunk:
 
     def _run_standard(self, examples: np.ndarray) -> None:
         runner, scope = self.runner, self.scope
-        stages = STANDARD_BY_NAME[scope.standard](runner, examples, scope.standard_threats)
+        stages = self._standard(runner, examples, scope.standard_threats)
         if not runner.first and scope.standard_threats - {runner.threat.norm}:
             stages += Weakness().stages(runner.with_pool(quick=True), examples)
             self.weakness = stages[-1].value or {}
         for name, threat in scope.standard_sets.items():
             self._keep(name, stages, None if name == "standard" else threat)
+
+    def _standard(
+        self, runner: Runner, examples: np.ndarray, threats: Collection[str]
+    ) -> list[Stage]:
+        """Its stages, and then attacks on what still stands where a proof failed."""
+        stages = STANDARD_BY_NAME[self.scope.standard](runner, examples, threats)
+        if not self.proofs or self.scope.standard != "standard":
+            return stages
+        runner = runner.with_pool(quick=True)
+        for threat, attack in AT_FAILED_PROOFS.items():
+            if threat in self.proofs.attempts and served_by(threat, threats, runner.threat.norm):
+                transforms = self.proofs.transforms[threat]
+                failed = self.proofs.outcomes[threat] == Outcome.FAILS_AT_A_TRANSFORM
+                # A point of a curve may have narrower limits than the proof had.
+                failed &= (abs(transforms) <= runner.threat.limits).all(axis=1)
+                known = [stage for stage in stages if threat in (stage.threat, "composition")]
+                standing = survivors(examples[failed[examples]], known)
+                stages.append(runner.run(attack, standing, transforms))
+        return stages
 
     def _descend(self, curve: str) -> None:
         """What stood at one budget counts as standing below it, so only the broken are attacked."""
@@ -103,7 +125,7 @@ class Chunk:
             runner = dataclasses.replace(self.runner, threat=budgets, curve=name)
             stages = []
             if budgets.epsilon or CURVES[curve][0] != "linf":
-                stages = STANDARD_BY_NAME[self.scope.standard](runner, broken, [threat])
+                stages = self._standard(runner, broken, [threat])
             broken = np.setdiff1d(broken, survivors(broken, stages))
             self._keep(name, stages)
 

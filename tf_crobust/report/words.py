@@ -22,6 +22,8 @@ _STAGES = {
     "rt_refined": "Between the grid's points",
     "restarts": "Noise, from many starts",
     "joint_restarts": "Transform and noise, from many starts",
+    "warp_at_failed_proof": "The transform where a proof failed",
+    "noise_at_failed_proof": "Noise, where a proof failed",
     "joint": "Transform and noise together",
     "joint_from_grey": "Transform and noise, from grey",
     "pgd": "Noise by PGD",
