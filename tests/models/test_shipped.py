@@ -56,6 +56,22 @@ def test_the_certified_model_has_proofs_that_verify(tmp_path):
     assert cr.verify(tmp_path, None, *examples)
 
 
+@needs_keras_3
+@pytest.mark.parametrize(
+    ("name", "attack", "certify", "warns"),
+    [
+        ("mnist_certified", "rt", False, True),
+        ("mnist_certified", "rt", True, False),
+        ("mnist_certified", "pgd", False, False),
+        ("mnist_composition", "rt", False, False),
+    ],
+)
+def test_a_certified_model_attacked_without_proofs_warns(name, attack, certify, warns):
+    examples = cr.data.open_source(cr.DataConfig("mnist_5k")).read("test", 0, 2)
+    found = cr.evaluate(name, *examples, attacks=[attack], certify=certify, cells=100)
+    assert any("--certify" in warning for warning in found.warnings) == warns
+
+
 @each_model
 def test_its_card_has_its_threat_its_figures_and_its_command(path):
     card = cr.models.card(path.stem)

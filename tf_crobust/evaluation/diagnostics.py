@@ -15,6 +15,7 @@ from tf_crobust.attacks.runner import Runner
 from tf_crobust.attacks.slots import Slots, Start, StepRule, Tensors, per_pixel
 from tf_crobust.models.protocol import VERDICT_DRAWS, WRONG_SHARE
 from tf_crobust.runtime.steps import choose
+from tf_crobust.threat import NORMS
 
 _PROBED = 64
 _SQUARE_STEPS_IN = "so Square, which needs none, ran after each gradient attack and counts in it."
@@ -123,6 +124,15 @@ def of_levels(levels: int | None) -> Iterator[str]:
         yield (
             f"Only breaks that survive rounding to {levels} pixel levels count, so the figures may "
             "be higher than those for any pixel value."
+        )
+
+
+def of_missing_proofs(defense: str | None, certify: bool, threats: Iterable[str]) -> Iterator[str]:
+    """Warns that attacks over transforms flatter a network that was trained on bounds."""
+    if defense == "certified" and not certify and set(threats) - set(NORMS):
+        yield (
+            "A model that was trained for proofs errs at transforms that attacks alone miss, so "
+            "the figures may be several points too high: add --certify, which finds them."
         )
 
 

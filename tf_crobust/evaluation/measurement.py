@@ -99,7 +99,12 @@ class Measurement:
             chunk.measure(self.attacks, self.prove)
             findings.add(chunk)
         fields = findings.fields()
-        of_setting = [*job.warnings, *diagnostics.of_levels(config.pixel_levels)]
+        defense = job.model.run_setting("defense")
+        of_setting = [
+            *job.warnings,
+            *diagnostics.of_levels(config.pixel_levels),
+            *diagnostics.of_missing_proofs(defense, config.certify, scope.searched),
+        ]
         of_models = [*self.classifier.warnings, *surrogates.warnings_of(self.surrogate)]
         fields["warnings"] = [*of_setting, *of_models, *fields["warnings"]]
         return Results(

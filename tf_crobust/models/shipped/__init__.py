@@ -1,6 +1,7 @@
 """The trained models that come with the package, each with a card that describes it."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -36,9 +37,10 @@ def card(name: str) -> dict[str, Any]:
 
 def record(name: str) -> dict[str, Any]:
     """What an evaluation takes its defaults from."""
-    return {
-        "settings": {"threat": card(name)["threat"], "data": {"dataset": card(name)["dataset"]}}
-    }
+    known = card(name)
+    defense = re.findall(r"--defense=(\S+)", known["command"])[-1]
+    data = {"dataset": known["dataset"]}
+    return {"settings": {"threat": known["threat"], "data": data, "defense": defense}}
 
 
 def _command(flag_file: Path) -> str:
