@@ -30,9 +30,19 @@ def test_impossible_sizes_are_refused():
         cr.networks.centring_cnn((32, 32, 3), 10)
 
 
-@pytest.mark.parametrize("shape", [(28, 28), (26, 40)])
-def test_centring_undoes_shifts_and_noise_on_black_and_white(shape):
-    network = cr.networks.centring_cnn((*shape, 1), 10)
+@pytest.mark.parametrize(("name", "ink"), [("centring_cnn", 0.7), ("steep_centring_cnn", 1.0)])
+def test_only_the_steep_ramp_reads_a_faint_stroke_as_solid(name, ink):
+    network = getattr(cr.networks, name)((28, 28, 1), 10)
+    window = keras.Model(network.input, network.get_layer("window").output)
+    faint = np.full((1, 28, 28, 1), 0.58, np.float32)
+    assert window(faint).numpy().mean() == pytest.approx(ink, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"), [("centring_cnn", (28, 28)), ("steep_centring_cnn", (26, 40))]
+)
+def test_centring_undoes_shifts_and_noise_on_black_and_white(name, shape):
+    network = getattr(cr.networks, name)((*shape, 1), 10)
     window = keras.Model(network.input, network.get_layer("window").output)
     random = np.random.default_rng(0)
     image = np.zeros(shape, np.float32)

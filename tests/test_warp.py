@@ -63,6 +63,19 @@ def test_spread_draws_pile_up_at_the_limits(spread, at_a_limit):
     assert np.mean(np.abs(shares) == 1) == pytest.approx(at_a_limit, abs=0.02)
 
 
+@given(st.floats(0, 90), st.floats(0, 5))
+def test_blurring_transforms_stay_within_the_limits_and_halfway_between_pixels(turn, shift):
+    threat, chosen = ThreatModel(0, turn, shift), np.arange(20) % 2 == 0
+    drawn = warp.sample_transforms(threat, [1, 2], 20, 3, 2.0).numpy()
+    moved = np.asarray(warp.blurring(drawn, threat, chosen))
+    assert (np.abs(moved) <= threat.limits).all()
+    np.testing.assert_array_equal(moved[~chosen], drawn[~chosen])
+    if shift < 0.5:
+        np.testing.assert_array_equal(moved, drawn)
+    else:
+        assert (moved[chosen, :, 1:] % 1 == 0.5).all()
+
+
 @pytest.mark.skipif(not warp.has_addons(), reason="needs the addons environment")
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_addons_does_the_host_warps_and_agrees_with_ours(monkeypatch):

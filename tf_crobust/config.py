@@ -13,13 +13,18 @@ from tf_crobust.threat import NORMS, THREATS, ThreatModel
 
 DEFENSES = ("natural", "linf", "rt", "union", "composition", "all", "joint", "certified")
 PAPER_DEFENSES = DEFENSES[:6]
-CERTIFIED_SETTINGS = ("cell", "loss_exponent", "noiseless_share")
+# Numbers from 0 to 1 that only these defences take.
+OWN_SETTINGS = {
+    "joint": ("blurred_share",),
+    "certified": ("blurred_share", "cell", "loss_exponent", "noiseless_share"),
+}
 WITHOUT_BETA = ("natural", "joint")
 NETWORKS = (
     "small_cnn",
     "half_width_cnn",
     "strided_cnn",
     "centring_cnn",
+    "steep_centring_cnn",
     "interval_cnn",
     "compact_resnet",
 )
@@ -141,10 +146,11 @@ class TrainConfig:
     cell: float | None = None
     loss_exponent: float | None = None
     noiseless_share: float | None = None
+    blurred_share: float | None = None
 
     def __post_init__(self) -> None:
         _check_name("defense", self.defense, DEFENSES)
-        for name in CERTIFIED_SETTINGS:
+        for name in sum(OWN_SETTINGS.values(), ()):
             check_range(name, getattr(self, name), 0, 1)
         check_choice("recipe", self.recipe, RECIPES)
         check_choice("precision", self.precision, PRECISIONS)

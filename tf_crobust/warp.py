@@ -6,7 +6,7 @@ import warnings
 
 import tensorflow as tf
 
-from tf_crobust.threat import ThreatModel
+from tf_crobust.threat import ThreatModel, farthest_half_pixel
 
 
 def warp(images: tf.Tensor, transforms: tf.Tensor, fill: float = 0.0) -> tf.Tensor:
@@ -110,3 +110,17 @@ def sample_transforms(
     """
     shares = tf.random.stateless_uniform([batch_size, count, 3], seed, -spread, spread)
     return tf.clip_by_value(shares, -1.0, 1.0) * threat.limits
+
+
+def blurring(transforms: tf.Tensor, threat: ThreatModel, chosen: tf.Tensor) -> tf.Tensor:
+    """Transforms [N, K, 3], with those of the `chosen` images moved to where a warp blurs most.
+
+    That is nearly upright, and half a pixel off the grid on both axes. Uniform draws seldom get
+    there. Nothing moves if the threat allows no such shift.
+    """
+    farthest = farthest_half_pixel(threat.max_translation)
+    if farthest < 0.5:
+        return transforms
+    shifts = tf.clip_by_value(tf.floor(transforms[..., 1:]) + 0.5, -farthest, farthest)
+    moved = tf.concat([transforms[..., :1] / 20, shifts], -1)
+    return tf.where(chosen[:, None, None], moved, transforms)

@@ -7,20 +7,17 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_crobust import losses
+from tf_crobust import losses, warp
 from tf_crobust.bounds import pixels
 from tf_crobust.bounds.network import Propagation, read_network
 from tf_crobust.bounds.operations import Interval, Mode
-from tf_crobust.config import CERTIFIED_SETTINGS
+from tf_crobust.config import OWN_SETTINGS
 from tf_crobust.defenses.base import EPSILON_RAMP_SHARE, Defense
 from tf_crobust.defenses.search import Batch
 from tf_crobust.errors import check_range
 from tf_crobust.runtime import compat
-from tf_crobust.threat import farthest_half_pixel
 
 _CHOICES = 3  # Apart from the streams that every defence draws from.
-# A warp blurs most when it is upright and half a pixel off the grid, so this share is put there.
-_BLURRED_SHARE = 0.15
 _USUAL_STEPS_PER_EPOCH = 500
 
 
@@ -49,6 +46,7 @@ class Certified(Defense):
         loss_exponent: that of generalised cross-entropy. Above 0, the loss gives up on the cells
             that are far from a proof, which suits a network that is already trained.
         noiseless_share: this share of the cells get no noise, which serves proofs of RT alone.
+        blurred_share: this share of the cells are upright and half a pixel off the grid.
     """
 
     usual_rt_draws, rt_spread = 1, 2.0
@@ -59,15 +57,18 @@ class Certified(Defense):
         cell: float = 0.1,
         loss_exponent: float = 0.0,
         noiseless_share: float = 0.0,
+        blurred_share: float = 0.15,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
         self.cell, self.loss_exponent, self.noiseless_share = cell, loss_exponent, noiseless_share
-        for name in CERTIFIED_SETTINGS:
+        self.blurred_share = blurred_share
+        for name in OWN_SETTINGS["certified"]:
             check_range(name, getattr(self, name), 0, 1)
 
     def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {name: getattr(self, name) for name in CERTIFIED_SETTINGS}
+        own = {name: getattr(self, name) for name in OWN_SETTINGS["certified"]}
+        return super().get_config() | own
 
     def fit(self, *args: Any, callbacks: Any = None, **kwargs: Any) -> keras.callbacks.History:
         """As Keras's."""
@@ -87,9 +88,10 @@ class Certified(Defense):
         growth = attacked * self.ramp_share(step) ** 1.5
         noisy = tf.random.stateless_uniform(tf.shape(growth), seed + 2) >= self.noiseless_share
         noise = tf.where(noisy, self.threat.epsilon * growth, 0.0)[:, :, None, None]
+        transforms = warp.blurring(batch.transforms, self.threat, draw[:, 1] < self.blurred_share)
         boxes = [
-            self._box(batch, attacked * self._blurred(centres, draw[:, 1:]), growth, noise)
-            for centres in tf.unstack(batch.transforms, axis=1)
+            self._box(batch, attacked * centres, growth, noise)
+            for centres in tf.unstack(transforms, axis=1)
         ]
         if len(boxes) == 1:
             return boxes[0]
@@ -101,13 +103,6 @@ class Certified(Defense):
     def example_losses(self, batch: Batch, perturbed: tf.Tensor | None) -> tuple[tf.Tensor, ...]:
         margins = self._margins(perturbed, batch.labels, training=True)
         return losses.generalised_cross_entropy(margins, batch.labels, self.loss_exponent), margins
-
-    def _blurred(self, centres: tf.Tensor, draw: tf.Tensor) -> tf.Tensor:
-        farthest = farthest_half_pixel(self.threat.max_translation)
-        if farthest < 0.5:
-            return centres
-        shifts = tf.clip_by_value(tf.floor(centres[:, 1:]) + 0.5, -farthest, farthest)
-        return tf.where(draw < _BLURRED_SHARE, tf.concat([centres[:, :1] / 20, shifts], 1), centres)
 
     def _box(
         self, batch: Batch, centres: tf.Tensor, growth: tf.Tensor, noise: tf.Tensor

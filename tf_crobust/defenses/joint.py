@@ -1,10 +1,13 @@
 """Our defence against the composition."""
 
+from typing import Any
+
 import tensorflow as tf
 
-from tf_crobust import losses
+from tf_crobust import losses, warp
 from tf_crobust.defenses.base import Defense
 from tf_crobust.defenses.search import Batch, Search
+from tf_crobust.errors import check_range
 from tf_crobust.runtime import compat
 
 
@@ -15,9 +18,21 @@ class Joint(Defense):
         model = Joint(network, ThreatModel(0.3))
 
     By default it takes the worst of 3 warps, and 4 steps of PGD around it.
+
+    Args:
+        blurred_share: this share of the images get warps that are upright and half a pixel off
+            the grid, where thin strokes are faintest.
     """
 
     usual_pgd_steps, usual_rt_draws, rt_spread = 4, 3, 2.0
+
+    def __init__(self, *args: Any, blurred_share: float = 0.0, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        check_range("blurred_share", blurred_share, 0, 1)
+        self.blurred_share = blurred_share
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"blurred_share": self.blurred_share}
 
     def start(self, search: Search, centres: tf.Tensor) -> tf.Tensor:
         """Where the warps are judged and the search for noise begins.
@@ -37,6 +52,10 @@ class Joint(Defense):
 
     def perturb(self, search: Search, batch: Batch, clean: tf.Tensor) -> tf.Tensor:
         labels = batch.labels
+        if self.blurred_share:
+            chosen = tf.random.stateless_uniform(tf.shape(labels), search.seed + 1)
+            transforms = warp.blurring(batch.transforms, self.threat, chosen < self.blurred_share)
+            batch = batch._replace(transforms=transforms, warped=None)
         warped, _ = search.worst_warp(
             batch,
             lambda logits: losses.margin(logits, labels[:, None]),

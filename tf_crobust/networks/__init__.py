@@ -1,6 +1,6 @@
 """Plain Keras models of stock layers that take pixels in [0, 1] and return float32 logits."""
 
-from tf_crobust.networks.centring import centring_cnn
+from tf_crobust.networks.centring import centring_cnn, steep_centring_cnn
 from tf_crobust.networks.convolutional import half_width_cnn, small_cnn, strided_cnn
 from tf_crobust.networks.interval import interval_cnn
 from tf_crobust.networks.residual import compact_resnet, wide_resnet
@@ -11,6 +11,7 @@ __all__ = [
     "half_width_cnn",
     "interval_cnn",
     "small_cnn",
+    "steep_centring_cnn",
     "strided_cnn",
     "wide_resnet",
 ]

@@ -9,9 +9,7 @@ from keras import layers
 
 from tf_crobust.errors import UserError
 
-_BLACK, _WHITE = 0.3, 0.7
-# A signed step is blind to a gradient's size, so this keeps every pixel open to attack.
-_LEAK = 0.01
+_BLACK = 0.3
 _SHIFTS = np.arange(-5, 5.5, 0.5)
 _PULL = 0.02
 _WINDOW_SHARE, _WINDOW_PIXELS = 6 / 7, 22
@@ -22,27 +20,44 @@ def centring_cnn(input_shape: Sequence[int], num_classes: int) -> keras.Model:
 
     centring_cnn((28, 28, 1), 10)
     """
+    return _network("centring_cnn", input_shape, num_classes, white=0.7, leak=0.01)
+
+
+def steep_centring_cnn(input_shape: Sequence[int], num_classes: int) -> keras.Model:
+    """`centring_cnn` with full ink from 0.58 on, so that a stroke that a warp blurs stays solid.
+
+    steep_centring_cnn((28, 28, 1), 10)
+    """
+    return _network("steep_centring_cnn", input_shape, num_classes, white=0.58, leak=0.001)
+
+
+def _network(
+    name: str, input_shape: Sequence[int], num_classes: int, white: float, leak: float
+) -> keras.Model:
     height, width, channels = input_shape
     if channels != 1 or not 16 <= min(height, width) <= max(height, width) <= 64:
         raise UserError(
-            f"centring_cnn needs grey images of 16 to 64 pixels a side; got {tuple(input_shape)}."
+            f"{name} needs grey images of 16 to 64 pixels a side; got {tuple(input_shape)}."
         )
     images = keras.Input(tuple(input_shape))
-    hidden = _centred(_ink(images))
+    hidden = _centred(_ink(images, white, leak))
     # A few steps of PGD come nearer the worst case without the kinks of ReLU and max pooling.
     smooth = {"activation": "silu", "kernel_initializer": "he_normal"}
     for filters, kernel, stride in ((32, 6, 2), (96, 3, 1), (128, 3, 2)):
         hidden = layers.Conv2D(filters, kernel, stride, **smooth)(hidden)
     hidden = layers.Dense(256, **smooth)(layers.Flatten()(hidden))
     logits = layers.Dense(num_classes, kernel_initializer="zeros", dtype="float32")(hidden)
-    return keras.Model(images, logits, name="centring_cnn")
+    return keras.Model(images, logits, name=name)
 
 
-def _ink(images: Any) -> Any:
-    """Near 0 up to `_BLACK`, near 1 from `_WHITE` on, and linear between."""
-    span = _WHITE - _BLACK
-    blank = layers.LeakyReLU(_LEAK)(layers.Rescaling(-1 / span, _WHITE / span)(images))
-    return layers.LeakyReLU(_LEAK)(layers.Rescaling(-1.0, 1.0)(blank))
+def _ink(images: Any, white: float, leak: float) -> Any:
+    """Near 0 up to `_BLACK`, near 1 from `white` on, and linear between.
+
+    A signed step is blind to a gradient's size, so the leak keeps every pixel open to attack.
+    """
+    span = white - _BLACK
+    blank = layers.LeakyReLU(leak)(layers.Rescaling(-1 / span, white / span)(images))
+    return layers.LeakyReLU(leak)(layers.Rescaling(-1.0, 1.0)(blank))
 
 
 def _centred(ink: Any) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_crobust import __version__, defenses, warp
-from tf_crobust.config import CERTIFIED_SETTINGS, TrainConfig
+from tf_crobust.config import OWN_SETTINGS, TrainConfig
 from tf_crobust.data import Examples, Pipeline, Source, open_source
 from tf_crobust.errors import UserError
 from tf_crobust.runtime import compat, hardware
@@ -115,8 +115,8 @@ class Plan:
         """The config's defence around a network."""
         config = self.config
         assert config.pgd_steps is not None and config.weight_decay is not None
-        names = CERTIFIED_SETTINGS if config.defense == "certified" else ()
-        own = {name: getattr(config, name) for name in names if getattr(config, name)}
+        names = OWN_SETTINGS.get(config.defense, ())
+        own = {name: value for name in names if (value := getattr(config, name)) is not None}
         return defenses.named(config.defense)(
             network,
             config.threat,

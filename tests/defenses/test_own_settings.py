@@ -1,0 +1,57 @@
+"""The settings that only `joint` and `certified` take."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tf_crobust as cr
+from tests import support
+from tf_crobust import warp
+from tf_crobust.defenses.search import Batch
+from tf_crobust.training.plan import make_plan
+
+WARPS = cr.ThreatModel(0, 30, 2)
+
+
+def dots(count):
+    """One white pixel each, which a half-pixel shift on both axes spreads evenly over four."""
+    images = np.zeros((count, *support.SHAPE), np.float32)
+    images[:, 7, 7] = 1
+    return Batch(tf.constant(images), tf.zeros([count], tf.int32))
+
+
+def share_blurred(images):
+    brightest = np.sort(np.reshape(images, [len(images), -1]))[:, -4:]
+    return np.mean(np.abs(brightest - 0.25).max(axis=1) < 0.03)
+
+
+@pytest.mark.parametrize("share", [0, 0.4, 1])
+def test_joint_blurs_that_share_of_the_images_even_if_the_pipeline_warped_them(share):
+    model = cr.Joint(support.digit_network(), WARPS, blurred_share=share, pgd_steps=1)
+    batch, drawn = dots(400), warp.sample_transforms(WARPS, [1, 2], 400, 3)
+    batch = batch._replace(transforms=drawn, warped=warp.warp_many(batch.images, drawn))
+    found = cr.Joint.from_config(model.get_config()).adversarial(batch, 0)
+    assert share_blurred(found) == pytest.approx(share, abs=0.06)
+
+
+@pytest.mark.parametrize(("given", "share"), [({}, 0.15), ({"blurred_share": 0.6}, 0.6)])
+def test_certified_blurs_that_share_of_the_cells(given, share):
+    model = cr.Certified(support.digit_network(), WARPS, beta=1e9, cell=0, **given)
+    low, _ = model.adversarial(dots(400), 0)
+    assert share_blurred(low) == pytest.approx(share, abs=0.06)
+
+
+@pytest.mark.parametrize(
+    ("defense", "name", "value"),
+    [("joint", "blurred_share", 0.3), ("certified", "blurred_share", 0), ("certified", "cell", 0)],
+)
+def test_a_config_hands_them_to_the_defence_even_at_zero(digits_npz, defense, name, value):
+    plan = make_plan(support.train_config(digits_npz, defense=defense, **{name: value}))
+    assert getattr(plan.wrap(support.digit_network()), name) == value
+
+
+def test_a_share_above_one_is_refused():
+    with pytest.raises(cr.UserError, match="blurred_share"):
+        cr.Joint(support.digit_network(), WARPS, blurred_share=35)
+    with pytest.raises(cr.UserError, match="blurred_share"):
+        support.train_config("mnist_5k", defense="joint", blurred_share=35)
