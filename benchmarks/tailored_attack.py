@@ -1,6 +1,6 @@
-"""An attack made for `centring_cnn`, beside the verdicts of an evaluation.
+"""An attack made for the centring networks, beside the verdicts of an evaluation.
 
-That network opens with a ramp that is nearly flat at both ends, which could hide its gradients. The
+Each opens with a ramp that is nearly flat at both ends, which could hide its gradients. The
 ramp rises everywhere, so it maps a pixel's allowed range onto a range. This attack searches there,
 behind the ramp, by Adam, and moves the transform too. It shares no search with `standard`.
 """
