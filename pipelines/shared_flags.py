@@ -161,6 +161,7 @@ def define_training(values: Flags) -> None:
     values.number("weight_decay", None, "The coupled (L2) weight decay.")
     values.integer("pgd_steps", None, "Steps of the search for noise.")
     values.number("pgd_step_size", None, "The size of each of those steps.")
+    values.integer("rt_draws", None, "Keep the worst of this many warps: 10, joint 3, certified 1.")
     values.number("cell", None, "Half the width in pixels of the certified defence's cells; 0.1.")
     values.number("loss_exponent", None, "Above 0, certified gives up on hopeless cells; 0 to 1.")
     values.number("noiseless_share", None, "The share of certified's cells that get no noise; 0.")

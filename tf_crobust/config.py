@@ -45,6 +45,7 @@ MAX_STUDY_ROWS = 1000
 MAX_STABILITY_EXAMPLES = 4096
 MAX_THEORY_VALUES = 2**28
 MAX_CELLS = 100_000_000
+MAX_RT_DRAWS = 100
 MAX_SEED = 2**31 - 2
 
 # What differs among the rows of a study, and what only says which rows there are.
@@ -147,6 +148,7 @@ class TrainConfig:
     loss_exponent: float | None = None
     noiseless_share: float | None = None
     blurred_share: float | None = None
+    rt_draws: int | None = None
 
     def __post_init__(self) -> None:
         _check_name("defense", self.defense, DEFENSES)
@@ -160,6 +162,7 @@ class TrainConfig:
         for name in ("beta", "learning_rate", "weight_decay", "validation_examples"):
             check_range(name, getattr(self, name), 0)
         check_range("pgd_step_size", self.pgd_step_size, 0, largest_step(self.threat))
+        check_range("rt_draws", self.rt_draws, 1, MAX_RT_DRAWS)
         check_range("seed", self.seed, 0, MAX_SEED)
         network = self.network
         if network and not (

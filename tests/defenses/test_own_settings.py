@@ -1,4 +1,4 @@
-"""The settings that only `joint` and `certified` take."""
+"""The settings that `joint` and `certified` are tuned with."""
 
 import numpy as np
 import pytest
@@ -55,3 +55,20 @@ def test_a_share_above_one_is_refused():
         cr.Joint(support.digit_network(), WARPS, blurred_share=35)
     with pytest.raises(cr.UserError, match="blurred_share"):
         support.train_config("mnist_5k", defense="joint", blurred_share=35)
+
+
+@pytest.mark.parametrize(
+    ("defense", "given", "draws"), [("certified", 4, 4), ("certified", None, 1), ("all", 2, 2)]
+)
+def test_the_pipeline_and_the_defence_draw_as_many_warps_as_asked(
+    digits_npz, defense, given, draws
+):
+    plan = make_plan(support.train_config(digits_npz, defense=defense, rt_draws=given))
+    [batch] = plan.pipeline.rest_of_epoch(0).take(1)
+    assert batch["transforms"].shape[1] == plan.wrap(support.digit_network()).rt_draws == draws
+
+
+@pytest.mark.parametrize("draws", [0, 101])
+def test_draws_beyond_the_limits_are_refused(draws):
+    with pytest.raises(cr.UserError, match="rt_draws"):
+        support.train_config("mnist_5k", rt_draws=draws)

@@ -47,7 +47,7 @@ class Plan:
             config.seed,
             bool(config.random_crop),
             bool(config.random_flip),
-            kind.usual_rt_draws if kind.uses_warps else 0,
+            (config.rt_draws or kind.usual_rt_draws) if kind.uses_warps else 0,
             config.rt_candidates == "pipeline",
             kind.rt_spread,
         )
@@ -115,7 +115,7 @@ class Plan:
         """The config's defence around a network."""
         config = self.config
         assert config.pgd_steps is not None and config.weight_decay is not None
-        names = OWN_SETTINGS.get(config.defense, ())
+        names = ("rt_draws", *OWN_SETTINGS.get(config.defense, ()))
         own = {name: value for name in names if (value := getattr(config, name)) is not None}
         return defenses.named(config.defense)(
             network,
