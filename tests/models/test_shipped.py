@@ -76,6 +76,7 @@ def test_a_certified_model_attacked_without_proofs_warns(name, attack, certify, 
 def test_its_card_has_its_threat_its_figures_and_its_command(path):
     card = cr.models.card(path.stem)
     assert f"--epsilon={cr.ThreatModel(**card['threat']).epsilon} " in card["command"]
+    assert re.findall(r"--defense=(\S+)", card["command"])[-1] == card["defense"]
     for start in re.findall(r"--init_from=(\S+)", card["command"]):
         assert f"--output_dir={start} && crobust train " in card["command"]
     figures = card["figures"]

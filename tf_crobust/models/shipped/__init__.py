@@ -1,7 +1,6 @@
 """The trained models that come with the package, each with a card that describes it."""
 
 import json
-import re
 from pathlib import Path
 from typing import Any
 
@@ -28,22 +27,22 @@ def load(name: str) -> keras.Model:
 
 
 def card(name: str) -> dict[str, Any]:
-    """A model's `description`, its `threat`, its `figures`, and the `command` that trained it."""
+    """A model's `description`, `defense`, `threat` and `figures`, and its training `command`."""
     check_choice("The model's name", name, names())
-    stages = [*_FOLDER.glob(f"{name}_start.flags"), _FOLDER / f"{name}.flags"]
     described = json.loads((_FOLDER / f"{name}.json").read_text(encoding="utf-8"))
-    return {"name": name, **described, "command": " && ".join(map(_command, stages))}
+    return {"name": name, **described, "command": _command(name)}
 
 
 def record(name: str) -> dict[str, Any]:
     """What an evaluation takes its defaults from."""
     known = card(name)
-    defense = re.findall(r"--defense=(\S+)", known["command"])[-1]
     data = {"dataset": known["dataset"]}
-    return {"settings": {"threat": known["threat"], "data": data, "defense": defense}}
+    return {"settings": {"threat": known["threat"], "data": data, "defense": known["defense"]}}
 
 
-def _command(flag_file: Path) -> str:
-    lines = flag_file.read_text(encoding="utf-8").splitlines()
+def _command(run: str) -> str:
+    """What trains a run, after the runs that it goes on from."""
+    lines = (_FOLDER / f"{run}.flags").read_text(encoding="utf-8").splitlines()
     flags = [line for line in lines if line.startswith("--")]
-    return " ".join(["crobust train", *flags, f"--output_dir=runs/{flag_file.stem}"])
+    earlier = [_command(Path(flag).name) for flag in flags if flag.startswith("--init_from=")]
+    return " && ".join([*earlier, " ".join(["crobust train", *flags, f"--output_dir=runs/{run}"])])
