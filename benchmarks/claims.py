@@ -77,12 +77,16 @@ def claims() -> Iterator[Claim]:
         + [(f"{row} aaa_comp_rt", f"{row} robust_composition") for row in robust],
         level=True,
     )
+    yield Claim(
+        "Our joint defence beats the paper's against the composition",
+        [("joint robust_composition", f"{row} robust_composition") for row in general],
+    )
 
 
-def read_measures(study: Path) -> dict[Measure, np.ndarray]:
+def read_measures(*studies: Path) -> dict[Measure, np.ndarray]:
     """Each measure has a row for each seed that measured it, and a column for each image."""
     by_seed: dict[Measure, list[np.ndarray]] = {}
-    for row in sorted(study.glob("*-seed*")):
+    for row in sorted(row for study in studies for row in study.glob("*-seed*")):
         paths = [row / name for name in ARRAYS if (row / name).exists()]
         arrays = {name: array for path in paths for name, array in np.load(path).items()}
         if "by_image" in arrays:
@@ -134,8 +138,8 @@ def judge(claim: Claim, measures: dict[Measure, np.ndarray]) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("study", type=Path, help="such as benchmarks/results/mnist")
-    measures = read_measures(parser.parse_args().study)
+    parser.add_argument("studies", type=Path, nargs="+", help="such as benchmarks/results/mnist")
+    measures = read_measures(*parser.parse_args().studies)
     print(
         "| Claim | Verdict | For | Against | Too close | Rows missing |\n|---|---|--:|--:|--:|--:|"
     )

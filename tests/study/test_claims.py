@@ -25,6 +25,9 @@ def verdict(folder, **correct_by_seed):
         # Every seed agrees, but on two images.
         ((302, 302, 302), (300, 300, 300), "too close to call"),
         ((400,), (100,), "holds, on one seed"),
+        # A lone seed is judged by the spread of the other side.
+        ((300, 305, 310), (200,), "holds"),
+        ((205, 305, 405), (200,), "too close to call"),
         ((0, 0, 0), (0, 0, 0), "too close to call"),
         ((400, 400), (), "not fully tested"),
     ],
