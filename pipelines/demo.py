@@ -8,7 +8,7 @@ from .program import run_program
 
 FLAGS = shared_flags.Flags()
 FLAGS.text("output_dir", "runs/demo", "The folder to write to. The same command resumes there.")
-FLAGS.integer("epochs", 8, "Passes over the training images.", least=1)
+FLAGS.integer("epochs", 6, "Passes over the images; Natural takes at most two.", least=1)
 FLAGS.integer("train_examples", None, "Train on only this many images.", least=1)
 FLAGS.integer("num_examples", 20, "Test images to attack.", least=1)
 

@@ -25,6 +25,7 @@ _SHIPPED = {
     "Certified, shipped": "mnist_certified_small_noise",
 }
 _CELLS = 40_000
+_NATURAL_EPOCHS = 2  # It has learnt the clean digits by then.
 _PAPERS_ATTACK = "pgd_comp_rt"
 
 
@@ -40,9 +41,10 @@ def run_demo(
     found = {}
     for title, defense in _TRAINED.items():
         log.info("Training the %s model, and attacking it", title)
-        run_dir = files.join(output_dir, f"{defense}-{epochs}-epochs")
+        passes = min(epochs, _NATURAL_EPOCHS) if defense == "natural" else epochs
+        run_dir = files.join(output_dir, f"{defense}-{passes}-epochs")
         config = TrainConfig(DataConfig(_DATASET), _THREAT, defense, 3.0, network="strided_cnn")
-        train(dataclasses.replace(config, epochs=epochs, train_examples=train_examples), run_dir)
+        train(dataclasses.replace(config, epochs=passes, train_examples=train_examples), run_dir)
         found[title] = evaluate_dataset(
             run_dir,
             config=attacks,
