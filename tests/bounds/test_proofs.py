@@ -3,6 +3,8 @@
 import functools
 import json
 import shutil
+import threading
+from concurrent.futures import CancelledError
 
 import keras
 import numpy as np
@@ -16,6 +18,7 @@ from tests.support import SHAPE, digit_logits, digit_network
 from tf_crobust.bounds import checker, search
 from tf_crobust.bounds.prover import Prover
 from tf_crobust.bounds.search import Outcome
+from tf_crobust.data.arrays import as_unit
 from tf_crobust.evaluation import certification
 
 THREAT = cr.ThreatModel(0.02, 4, 0.3)
@@ -205,24 +208,46 @@ def test_the_leaves_of_a_proof_hold_each_transform_once(folder):
 
 @pytest.mark.slow
 def test_a_stopped_search_resumes_and_a_small_budget_proves_less(folder, tmp_path, monkeypatch):
-    calls, real = [], certification._prove_example
-
-    def counted(*args):
-        calls.append(args)
-        if len(calls) == 4:
-            raise KeyboardInterrupt
-        return real(*args)
-
-    monkeypatch.setattr(certification, "_prove_example", counted)
     network, whole = digit_network(), cr.Results.load(folder)
+    calls, real, correct = [], certification._prove_example, whole.verdicts["clean"]
+
+    def stopped_at_the_fourth(prover, claims, *rest):
+        if np.allclose(claims["rt"].image, as_unit(EXAMPLES[0][correct][3])):
+            raise KeyboardInterrupt
+        return real(prover, claims, *rest)
+
+    monkeypatch.setattr(certification, "_prove_example", stopped_at_the_fourth)
     with pytest.raises(KeyboardInterrupt):
         cr.certify(network, *EXAMPLES, THREAT, cells=3000, output_dir=tmp_path)
+    monkeypatch.setattr(certification, "_prove_example", lambda *a: calls.append(a) or real(*a))
     proofs = cr.certify(network, *EXAMPLES, THREAT, cells=3000, output_dir=tmp_path)
-    assert len(calls) == whole.verdicts["clean"].sum() + 1
-    np.testing.assert_equal(proofs.proved, whole.proofs.proved)
+    assert len(calls) == correct.sum() - 3
+    np.testing.assert_equal(proofs.as_arrays(), whole.proofs.as_arrays())
     assert cr.verify(tmp_path, network, *EXAMPLES)
     starved = cr.certify(network, *EXAMPLES, THREAT, ["composition"], cells=2)
     assert set(starved.outcomes["composition"]) <= {Outcome.NOT_TRIED, Outcome.OUT_OF_CELLS}
+
+
+def test_an_interrupt_cancels_the_search_that_runs_beside_it(monkeypatch):
+    second_began, ends, real = threading.Event(), [], search.prove
+
+    def prove(prover, claim, budget, stop):
+        if np.allclose(claim.image, as_unit(images[0])):
+            second_began.wait(60)
+            raise KeyboardInterrupt
+        second_began.set()
+        stop.wait(60)
+        with pytest.raises(CancelledError):
+            real(prover, claim, budget, stop)
+        ends.append("cancelled")
+        raise CancelledError
+
+    network, images = digit_network(), EXAMPLES[0][:2]
+    labels = np.argmax(network(as_unit(images)), axis=1)
+    monkeypatch.setattr(certification, "prove", prove)
+    with pytest.raises(KeyboardInterrupt):
+        cr.certify(network, images, labels, THREAT, ["rt"])
+    assert ends == ["cancelled"]
 
 
 def test_a_proof_that_an_attack_refutes_is_never_reported(monkeypatch):

@@ -3,6 +3,8 @@
 import enum
 import itertools
 import math
+from concurrent.futures import CancelledError
+from threading import Event
 from typing import NamedTuple
 
 import numpy as np
@@ -50,19 +52,19 @@ class _GiveUpError(Exception):
         self.outcome, self.transform = outcome, transform.astype(np.float32)
 
 
-def prove(prover: Prover, claim: Claim, budget: int) -> Attempt:
-    """Searches for a proof of the claim within `budget` cells."""
-    search = _Search(prover, claim, budget)
+def prove(prover: Prover, claim: Claim, budget: int, stop: Event | None = None) -> Attempt:
+    """Searches for a proof of the claim within `budget` cells. Setting `stop` cancels it."""
+    search = _Search(prover, claim, budget, stop or Event())
     try:
         tree = search.tree() if claim.limits.any() else search.single_leaf()
-    except _GiveUpError as stop:
-        return Attempt(stop.outcome, search.spent, transform=stop.transform)
+    except _GiveUpError as end:
+        return Attempt(end.outcome, search.spent, transform=end.transform)
     return Attempt(Outcome.PROVED, search.spent, tree)
 
 
 class _Search:
-    def __init__(self, prover: Prover, claim: Claim, budget: int) -> None:
-        self._prover, self._claim, self._budget = prover, claim, budget
+    def __init__(self, prover: Prover, claim: Claim, budget: int, stop: Event) -> None:
+        self._prover, self._claim, self._budget, self._stop = prover, claim, budget, stop
         self._methods, self._may_refine = [Method.INTERVALS, Method.LINEAR], False
         # How far each axis moves a typical pixel.
         self._pixels_per_unit = np.array([math.radians(max(claim.image.shape[:2]) / 3), 1, 1])
@@ -171,6 +173,8 @@ class _Search:
         return True
 
     def _bound(self, method: Method, centres: np.ndarray, radii: np.ndarray) -> np.ndarray:
+        if self._stop.is_set():
+            raise CancelledError
         cost = self._prover.cost(method) * len(centres)
         if self.spent + cost > self._budget:
             raise _GiveUpError(Outcome.OUT_OF_CELLS)

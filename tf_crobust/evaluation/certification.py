@@ -1,9 +1,10 @@
-"""Prove an evaluation's examples one by one, and check their stored proofs again."""
+"""Prove an evaluation's examples, and check their stored proofs again."""
 
 import os
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from threading import Event
 
 import keras
 import numpy as np
@@ -24,6 +25,8 @@ from tf_crobust.threat import NORMS, ThreatModel
 
 # Probabilities lose a margin beyond this size.
 _COMPARED_MARGIN = 8.0
+# One search leaves cores idle between its small batches.
+_SEARCHES_AT_ONCE = 2
 
 
 def prover_for(classifier: Classifier) -> Prover:
@@ -45,32 +48,35 @@ def prove_examples(
     classifier: Classifier, prover: Prover, runner: Runner, correct: np.ndarray
 ) -> tuple[Proofs, float]:
     """The proofs, and the seconds spent. An example that an earlier start finished is recalled."""
-    searches, began = (
-        searches_for([*map(runner.threat.key, runner.config.threats)], runner.threat.norm),
-        time.monotonic(),
-    )
+    searches = searches_for([*map(runner.threat.key, runner.config.threats)], runner.threat.norm)
     attempts = {name: [Attempt(Outcome.NOT_TRIED)] * len(correct) for name in searches}
-    examples, recalled_seconds = np.flatnonzero(correct), 0.0
-    for example in progress_bar(runner.shown, iterable=examples, desc="Proving", leave=False):
-        key = f"proof {runner.first + example}"
-        if runner.journal is not None and (kept := runner.journal.recall(key)):
-            found = Proofs.from_arrays(kept)
-            recalled_seconds += float(kept["seconds"])
-        else:
-            started, budget = time.monotonic(), runner.config.cells
-            claims = {
-                name: _claim(
-                    name, classifier, runner.images[example], runner.labels[example], runner.threat
-                )
-                for name in searches
-            }
-            found = _prove_example(prover, claims, budget)
-            if runner.journal is not None:
-                seconds = np.array(time.monotonic() - started)
-                runner.journal.keep(key, {**found.as_arrays(), "seconds": seconds})
-        for name in searches:
-            attempts[name][example] = found.attempts[name][0]
-    return Proofs(attempts), float(time.monotonic() - began + recalled_seconds)
+    journal, stop = runner.journal, Event()
+
+    def search(example: int) -> Proofs:
+        image, label = runner.images[example], runner.labels[example]
+        claims = {name: _claim(name, classifier, image, label, runner.threat) for name in searches}
+        return _prove_example(prover, claims, runner.config.cells, stop)
+
+    keys = {example: f"proof {runner.first + example}" for example in np.flatnonzero(correct)}
+    kept = {example: journal.recall(key) for example, key in keys.items()} if journal else {}
+    pool, seconds, last = ThreadPoolExecutor(_SEARCHES_AT_ONCE), 0.0, time.monotonic()
+    try:
+        fresh = pool.map(search, [example for example in keys if not kept.get(example)])
+        for example in progress_bar(runner.shown, iterable=keys, desc="Proving", leave=False):
+            if arrays := kept.get(example):
+                found = Proofs.from_arrays(arrays)
+            else:
+                found, now = next(fresh), time.monotonic()
+                arrays, last = {**found.as_arrays(), "seconds": np.array(now - last)}, now
+                if journal is not None:
+                    journal.keep(keys[example], arrays)
+            seconds += float(arrays["seconds"])
+            for name in searches:
+                attempts[name][example] = found.attempts[name][0]
+    finally:
+        stop.set()
+        pool.shutdown(cancel_futures=True)
+    return Proofs(attempts), seconds
 
 
 def faults_of_proofs(
@@ -128,7 +134,7 @@ def _claim(
     return claim_of(name, as_unit(image), label + classifier.config.background_class, threat)
 
 
-def _prove_example(prover: Prover, claims: dict[str, Claim], budget: int) -> Proofs:
+def _prove_example(prover: Prover, claims: dict[str, Claim], budget: int, stop: Event) -> Proofs:
     """The composition holds the other two: it needs noise to be proved, and it proves warps."""
     attempts: dict[str, Attempt] = {}
     for name, claim in claims.items():
@@ -142,6 +148,6 @@ def _prove_example(prover: Prover, claims: dict[str, Claim], budget: int) -> Pro
             attempts[name] = Attempt(Outcome.PROVED)
         else:
             kept_for_warps = budget // 4 if name == "composition" and "rt" in claims else 0
-            attempts[name] = prove(prover, claim, budget - kept_for_warps)
+            attempts[name] = prove(prover, claim, budget - kept_for_warps, stop)
             budget -= attempts[name].cells
     return Proofs({name: [attempt] for name, attempt in attempts.items()})
