@@ -165,6 +165,7 @@ def define_training(values: Flags) -> None:
     values.number("cell", None, "Half the width in pixels of the certified defence's cells; 0.1.")
     values.number("loss_exponent", None, "Above 0, certified gives up on hopeless cells; 0 to 1.")
     values.number("noiseless_share", None, "The share of certified's cells that get no noise; 0.")
+    values.number("upright_share", None, "The share of certified's cells that get no warp; 0.")
     values.number("blurred_share", None, "The share of half-pixel warps: joint 0, certified 0.15.")
     values.switch("random_crop", None, "Pad by 4 and crop at random; on for colour images.")
     values.switch("random_flip", None, "Mirror at random; on for colour images.")

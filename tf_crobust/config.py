@@ -16,7 +16,7 @@ PAPER_DEFENSES = DEFENSES[:6]
 # Numbers from 0 to 1 that only these defences take.
 OWN_SETTINGS = {
     "joint": ("blurred_share",),
-    "certified": ("blurred_share", "cell", "loss_exponent", "noiseless_share"),
+    "certified": ("blurred_share", "cell", "loss_exponent", "noiseless_share", "upright_share"),
 }
 WITHOUT_BETA = ("natural", "joint")
 NETWORKS = (
@@ -26,6 +26,7 @@ NETWORKS = (
     "centring_cnn",
     "steep_centring_cnn",
     "interval_cnn",
+    "wide_interval_cnn",
     "compact_resnet",
 )
 WIDE_RESNET = re.compile(r"wrn[-_](\d+)[-_](\d+)", re.IGNORECASE)
@@ -149,6 +150,7 @@ class TrainConfig:
     noiseless_share: float | None = None
     blurred_share: float | None = None
     rt_draws: int | None = None
+    upright_share: float | None = None
 
     def __post_init__(self) -> None:
         _check_name("defense", self.defense, DEFENSES)

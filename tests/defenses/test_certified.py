@@ -61,6 +61,19 @@ def test_a_share_of_the_cells_get_no_noise_and_the_loss_is_bounded():
     np.testing.assert_allclose(bounded, 2 - 2 * np.sqrt(np.exp(-plain)), atol=1e-5)
 
 
+def test_a_share_of_the_cells_are_the_upright_image_with_all_its_noise():
+    images, labels = support.digits("train", 400)
+    images, threat = images / np.float32(255), cr.ThreatModel(0.1, 30, 2)
+    network, shares = support.digit_network(), {"upright_share": 0.4, "noiseless_share": 0.5}
+    model = cr.Certified(network, threat, beta=1e9, rt_draws=2, **shares)
+    box = cr.Certified.from_config(model.get_config()).adversarial(Batch(images, labels), 0)
+    upright = np.clip([images - 0.1, images + 0.1], 0, 1)
+    is_upright = np.abs(box - upright).max(axis=(0, 2, 3, 4)) < 1e-4
+    assert is_upright.mean() == pytest.approx(0.4, abs=0.06)
+    with pytest.raises(cr.UserError, match=r"noiseless_share \+ upright_share"):
+        cr.Certified(network, threat, upright_share=0.6, noiseless_share=0.5)
+
+
 @pytest.mark.slow
 def test_it_trains_a_network_that_can_be_proved_where_natural_training_does_not(
     digits_npz, tmp_path

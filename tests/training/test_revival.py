@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import layers
 
+import tf_crobust as cr
 from tests import support
 from tf_crobust.store import saving
 from tf_crobust.training.plan import make_plan
@@ -71,3 +72,21 @@ def test_fine_tuning_revives_units_for_the_certified_defence_alone(
     config = support.train_config(digits_npz, defense=defense, network=None, init_from=path)
     network = make_plan(config, None).build_model().network
     assert dead_units(network, support.digits()[0] / np.float32(255))[0] == dead
+
+
+def test_a_narrower_network_starts_a_wide_one_with_its_logits(digits_npz, tmp_path):
+    narrow = cr.networks.interval_cnn(support.SHAPE, 10, support.THREAT.epsilon)
+    saving.save_keras(narrow, path := str(tmp_path / "start.keras"))
+    settings = {"network": "wide_interval_cnn", "init_from": path, "precision": "float32"}
+    plan = make_plan(support.train_config(digits_npz, defense="certified", **settings))
+    wide, images = plan.build_model().network, plan._warped_sample()
+    np.testing.assert_allclose(wide(images), narrow(images), atol=1e-4)
+    hidden = keras.Model(wide.input, wide.layers[-2].output)(images).numpy()
+    assert hidden.shape[1] == 768
+    assert hidden.any(axis=0).all()
+    with pytest.raises(cr.UserError, match="do not fit"):
+        make_plan(support.train_config(digits_npz, defense="natural", **settings)).build_model()
+    saving.save_keras(wide, path)
+    settings["network"] = "interval_cnn"
+    with pytest.raises(cr.UserError, match="do not fit"):
+        make_plan(support.train_config(digits_npz, defense="certified", **settings)).build_model()

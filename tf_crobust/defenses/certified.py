@@ -47,6 +47,8 @@ class Certified(Defense):
             that are far from a proof, which suits a network that is already trained.
         noiseless_share: this share of the cells get no noise, which serves proofs of RT alone.
         blurred_share: this share of the cells are upright and half a pixel off the grid.
+        upright_share: this share of the cells get all the noise and no warp, which serves proofs
+            of noise alone.
     """
 
     usual_rt_draws, rt_spread = 1, 2.0
@@ -58,13 +60,15 @@ class Certified(Defense):
         loss_exponent: float = 0.0,
         noiseless_share: float = 0.0,
         blurred_share: float = 0.15,
+        upright_share: float = 0.0,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
         self.cell, self.loss_exponent, self.noiseless_share = cell, loss_exponent, noiseless_share
-        self.blurred_share = blurred_share
+        self.blurred_share, self.upright_share = blurred_share, upright_share
         for name in OWN_SETTINGS["certified"]:
             check_range(name, getattr(self, name), 0, 1)
+        check_range("noiseless_share + upright_share", noiseless_share + upright_share, 0, 1)
 
     def get_config(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in OWN_SETTINGS["certified"]}
@@ -86,11 +90,12 @@ class Certified(Defense):
         draw = tf.random.stateless_uniform([tf.shape(batch.labels)[0], 2], seed)
         attacked = tf.cast(draw[:, :1] >= 1 / (1 + self.beta), tf.float32)
         growth = attacked * self.ramp_share(step) ** 1.5
-        noisy = tf.random.stateless_uniform(tf.shape(growth), seed + 2) >= self.noiseless_share
-        noise = tf.where(noisy, self.threat.epsilon * growth, 0.0)[:, :, None, None]
+        kind = tf.random.stateless_uniform(tf.shape(growth), seed + 2)
+        noise = tf.where(kind >= self.noiseless_share, self.threat.epsilon * growth, 0.0)
+        warped = attacked * tf.cast(kind < 1 - self.upright_share, tf.float32)
         transforms = warp.blurring(batch.transforms, self.threat, draw[:, 1] < self.blurred_share)
         boxes = [
-            self._box(batch, attacked * centres, growth, noise)
+            self._box(batch, warped * centres, warped * growth, noise[:, :, None, None])
             for centres in tf.unstack(transforms, axis=1)
         ]
         if len(boxes) == 1:

@@ -2,7 +2,7 @@
 
 from tf_crobust.networks.centring import centring_cnn, steep_centring_cnn
 from tf_crobust.networks.convolutional import half_width_cnn, small_cnn, strided_cnn
-from tf_crobust.networks.interval import interval_cnn
+from tf_crobust.networks.interval import interval_cnn, wide_interval_cnn
 from tf_crobust.networks.residual import compact_resnet, wide_resnet
 
 __all__ = [
@@ -13,5 +13,6 @@ __all__ = [
     "small_cnn",
     "steep_centring_cnn",
     "strided_cnn",
+    "wide_interval_cnn",
     "wide_resnet",
 ]

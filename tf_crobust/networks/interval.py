@@ -23,8 +23,24 @@ def interval_cnn(input_shape: Sequence[int], num_classes: int, epsilon: float = 
     Args:
         epsilon: the ramps run from it to 1 less it, so that noise leaves black and white alone.
     """
+    return _network("interval_cnn", input_shape, num_classes, epsilon, hidden_units=256)
+
+
+def wide_interval_cnn(
+    input_shape: Sequence[int], num_classes: int, epsilon: float = 0.3
+) -> keras.Model:
+    """`interval_cnn` with three times the hidden layer, for a long run.
+
+    wide_interval_cnn((28, 28, 1), 10)
+    """
+    return _network("wide_interval_cnn", input_shape, num_classes, epsilon, hidden_units=768)
+
+
+def _network(
+    name: str, input_shape: Sequence[int], num_classes: int, epsilon: float, hidden_units: int
+) -> keras.Model:
     if not 4 <= min(input_shape[:2]) <= max(input_shape[:2]) <= 64:
-        raise UserError(f"interval_cnn needs 4 to 64 pixels a side; got {tuple(input_shape)}.")
+        raise UserError(f"{name} needs 4 to 64 pixels a side; got {tuple(input_shape)}.")
     check_range("epsilon", epsilon, 0, 1)
     images = keras.Input(tuple(input_shape))
     padding = "valid" if min(input_shape[:2]) >= 24 else "same"
@@ -34,10 +50,10 @@ def interval_cnn(input_shape: Sequence[int], num_classes: int, epsilon: float = 
         # ReLU commutes with the maximum, and after it has a quarter of the pixels to do.
         hidden = layers.ReLU()(layers.MaxPooling2D()(hidden))
     hidden = layers.Flatten()(_sparse(layers.Conv2D(128, 3, 1, padding, activation="relu"), hidden))
-    hidden = _sparse(layers.Dense(256, "relu"), hidden)
+    hidden = _sparse(layers.Dense(hidden_units, "relu"), hidden)
     small = keras.initializers.RandomNormal(stddev=0.01)
     logits = layers.Dense(num_classes, kernel_initializer=small, dtype="float32")(hidden)
-    return keras.Model(images, logits, name="interval_cnn")
+    return keras.Model(images, logits, name=name)
 
 
 def _ramps(images: Any, epsilon: float) -> Any:

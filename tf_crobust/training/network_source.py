@@ -24,8 +24,8 @@ def make_network(
         network = networks.wide_resnet(image_shape, num_classes, *map(int, size.groups()))
     elif name == "small_cnn":
         network = networks.small_cnn(image_shape, num_classes, dropout)
-    elif name == "interval_cnn":
-        network = networks.interval_cnn(image_shape, num_classes, epsilon)
+    elif name.endswith("interval_cnn"):
+        network = getattr(networks, name)(image_shape, num_classes, epsilon)
     else:
         network = getattr(networks, name)(image_shape, num_classes)
     try:
@@ -50,6 +50,24 @@ def keras_file_of(model: str) -> str:
             f"--init_from needs a .keras file or a finished run, and {path} is missing."
         )
     return path
+
+
+def copy_weights(path: str, network: keras.Model, may_widen: bool) -> None:
+    """Starts a network from a `.keras` file. With `may_widen`, its extra units start dead."""
+    weights, wanted = saving.load_keras(path).get_weights(), network.get_weights()
+    if may_widen and all([a.ndim for a in part[-4:]] == [2, 1, 2, 1] for part in (weights, wanted)):
+        weights = _with_dead_units(weights, len(wanted[-2]))
+    if [array.shape for array in weights] != [array.shape for array in wanted]:
+        raise UserError(f"The weights of {path} do not fit --network: leave that flag out.")
+    network.set_weights(weights)
+
+
+def _with_dead_units(weights: list[np.ndarray], units: int) -> list[np.ndarray]:
+    """The weights end in two dense layers, and zeros bring the first up to so many units."""
+    *earlier, incoming, bias, outgoing, last_bias = weights
+    extra, none = (0, max(0, units - len(bias))), (0, 0)
+    widened = np.pad(incoming, [none, extra]), np.pad(bias, extra), np.pad(outgoing, [extra, none])
+    return [*earlier, *widened, last_bias]
 
 
 def _call_factory(name: str, image_shape: tuple[int, ...], num_classes: int) -> keras.Model:

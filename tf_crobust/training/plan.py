@@ -12,9 +12,9 @@ from tf_crobust.config import OWN_SETTINGS, TrainConfig
 from tf_crobust.data import Examples, Pipeline, Source, open_source
 from tf_crobust.errors import UserError
 from tf_crobust.runtime import compat, hardware
-from tf_crobust.store import files, saving
+from tf_crobust.store import files
 from tf_crobust.training import recipes
-from tf_crobust.training.network_source import keras_file_of, make_network
+from tf_crobust.training.network_source import copy_weights, keras_file_of, make_network
 from tf_crobust.training.revival import revive_dead_units
 
 _MONITORED_EXAMPLES, _REVIVAL_EXAMPLES = 256, 512
@@ -91,9 +91,10 @@ class Plan:
         keras.utils.set_random_seed(config.seed)
         with self.strategy.scope():
             network = self.new_network()
+            revives = bool(config.init_from) and config.defense == "certified"
             if config.init_from and keras_file_of(config.init_from) != config.network:
-                _copy_weights(keras_file_of(config.init_from), network)
-            if config.init_from and config.defense == "certified":
+                copy_weights(keras_file_of(config.init_from), network, may_widen=revives)
+            if revives:
                 revive_dead_units(network, self._warped_sample(), config.seed)
             model = self.wrap(compat.with_precision(network, self.precision))
             schedule = recipes.learning_rate_schedule(config, shape[2] > 1, self.total_steps)
@@ -167,10 +168,3 @@ def _with_absolute_paths(config: TrainConfig) -> TrainConfig:
         network = files.absolute(network)
     data = dataclasses.replace(config.data, dataset=files.absolute(config.data.dataset))
     return dataclasses.replace(config, data=data, init_from=init_from, network=network)
-
-
-def _copy_weights(path: str, network: keras.Model) -> None:
-    weights = saving.load_keras(path).get_weights()
-    if [array.shape for array in weights] != [array.shape for array in network.get_weights()]:
-        raise UserError(f"The weights of {path} do not fit --network: leave that flag out.")
-    network.set_weights(weights)
