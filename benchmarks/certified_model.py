@@ -1,4 +1,7 @@
-"""A certified model's proved and attacked accuracy against ε, and its proofs against their cost."""
+"""A certified model's proved and attacked accuracy against ε, and its proofs against their cost.
+
+It then gives the proved examples to a far longer attack, which must break none.
+"""
 
 import argparse
 import dataclasses
@@ -14,6 +17,7 @@ from benchmarks.record import FIGURES, RESULTS, Record
 from tf_crobust.report import figures, tables
 
 SHARES_OF_EPSILON = (0.5, 1.0, 1.5)
+EFFORT = 10
 
 
 def by_cells(found: cr.Results) -> dict[str, Any]:
@@ -45,6 +49,17 @@ def at_epsilon(found: cr.Results, epsilon: float, args: argparse.Namespace) -> d
     return {"epsilon": epsilon, "examples": count, **{n: verdicts[n][:count].mean() for n in names}}
 
 
+def attack_on_proved(found: cr.Results, threat: str, args: argparse.Namespace) -> dict[str, Any]:
+    proved = found.verdicts[f"certified_{threat}"]
+    source = cr.data.open_source(cr.DataConfig(args.mnist))
+    images, labels = (part[proved] for part in source.read("test", 0, len(proved)))
+    attacked = cr.evaluate(
+        args.model, images, labels, found.threat, threats=[threat], effort=EFFORT
+    )
+    broken = int(np.sum(~attacked.verdicts[f"robust_{threat}"]))
+    return {"effort": EFFORT, "proved": len(labels), "broken": broken}
+
+
 def draw(cells: dict[str, Any], points: list[dict[str, Any]]) -> bytes:
     figure, (by_epsilon, by_cost) = figures.canvas(2)
     epsilons = [point["epsilon"] for point in points]
@@ -70,7 +85,7 @@ def draw(cells: dict[str, Any], points: list[dict[str, Any]]) -> bytes:
         panel.set_ylim(0, 1.02)
         panel.yaxis.set_major_formatter(PercentFormatter(1))
         panel.grid(axis="y", alpha=0.3)
-        panel.legend(fontsize=8)
+        panel.legend(fontsize=8, loc="upper right")
     return figures.png(figure)
 
 
@@ -90,6 +105,8 @@ def main() -> None:
         for e in epsilons
     ]
     (FIGURES / f"{args.output.stem}.png").write_bytes(draw(cells, points))
+    for threat in ("composition", "rt", "linf"):
+        record.measure(f"proved_{threat}", functools.partial(attack_on_proved, found, threat, args))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Copy the small files of a study's finished rows, with each path cut to its last name.
 
-`crobust report` draws the tables from the copy, and `crobust study` goes on from it.
+`crobust report` draws the tables from the copy, and `crobust study` goes on from it. A row with
+proofs keeps them and its witnesses too, so that `crobust verify` takes the copy.
 """
 
 import argparse
@@ -10,7 +11,10 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 ARRAYS = ("verdicts.npz", "stability.npz")
+FOR_VERIFY = ("proofs.npz", "details.npz", "exhibits.npz")
 
 
 def without_folders(entries: dict[str, Any]) -> dict[str, Any]:
@@ -39,6 +43,10 @@ def main() -> None:
         for name in ARRAYS:
             if (row / name).exists():
                 shutil.copyfile(row / name, kept / name)
+        if (row / "proofs.npz").exists():
+            (kept / "witnesses").mkdir(exist_ok=True)
+            for path in [*(row / name for name in FOR_VERIFY), *row.glob("witnesses/*.npz")]:
+                np.savez_compressed(kept / path.relative_to(row), **np.load(path))
     for record in args.study.glob("study.json"):
         copy_record(record, args.copy / record.name)
 

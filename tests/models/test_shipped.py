@@ -15,7 +15,7 @@ MODELS = sorted((ROOT / "tf_crobust" / "models" / "shipped").glob("*.keras"))
 LEAST_ACCURACY = {
     "mnist_composition": 0.96,
     "mnist_certified_small_noise": 0.93,
-    "mnist_certified": 0.88,
+    "mnist_certified": 0.93,
 }
 needs_keras_3 = pytest.mark.skipif(not compat.KERAS_3, reason="Keras 2 refuses Keras 3's archives")
 each_model = pytest.mark.parametrize("path", MODELS, ids=lambda path: path.stem)
