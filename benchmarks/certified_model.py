@@ -85,7 +85,7 @@ def draw(cells: dict[str, Any], points: list[dict[str, Any]]) -> bytes:
         panel.set_ylim(0, 1.02)
         panel.yaxis.set_major_formatter(PercentFormatter(1))
         panel.grid(axis="y", alpha=0.3)
-        panel.legend(fontsize=8, loc="upper right")
+        panel.legend(fontsize=8, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
     return figures.png(figure)
 
 
