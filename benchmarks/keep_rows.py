@@ -7,14 +7,15 @@ proofs keeps them and its witnesses too, so that `crobust verify` takes the copy
 import argparse
 import json
 import os
-import shutil
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tf_crobust.store import files
+
 ARRAYS = ("verdicts.npz", "stability.npz")
-FOR_VERIFY = ("proofs.npz", "details.npz", "exhibits.npz")
+FOR_VERIFY = ("proofs.npz", "details.npz", "exhibits.npz", "witnesses/*.npz")
 
 
 def without_folders(entries: dict[str, Any]) -> dict[str, Any]:
@@ -27,7 +28,7 @@ def without_folders(entries: dict[str, Any]) -> dict[str, Any]:
 def copy_record(source: Path, target: Path) -> None:
     record = json.loads(source.read_text(encoding="utf-8"), object_hook=without_folders)
     record.pop("command", None)
-    target.write_text(json.dumps(record, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
+    files.write_json(target, record)
 
 
 def main() -> None:
@@ -37,16 +38,12 @@ def main() -> None:
     args = parser.parse_args()
     for row in sorted(path.parent for path in args.study.glob("*/results.json")):
         kept = args.copy / row.name
-        kept.mkdir(parents=True, exist_ok=True)
         for name in ("config.json", "results.json"):
             copy_record(row / name, kept / name)
-        for name in ARRAYS:
-            if (row / name).exists():
-                shutil.copyfile(row / name, kept / name)
-        if (row / "proofs.npz").exists():
-            (kept / "witnesses").mkdir(exist_ok=True)
-            for path in [*(row / name for name in FOR_VERIFY), *row.glob("witnesses/*.npz")]:
-                np.savez_compressed(kept / path.relative_to(row), **np.load(path))
+        patterns = ARRAYS + FOR_VERIFY if (row / "proofs.npz").exists() else ARRAYS
+        for path in [path for pattern in patterns for path in row.glob(pattern)]:
+            with files.staged(kept / path.relative_to(row)) as draft:
+                np.savez_compressed(draft, **files.read_arrays(path))
     for record in args.study.glob("study.json"):
         copy_record(record, args.copy / record.name)
 
