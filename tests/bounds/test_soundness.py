@@ -44,6 +44,17 @@ def test_pixel_ranges_hold_every_warp_in_their_cell(shape, fill, seed, size):
         np.testing.assert_allclose(ours, checked, atol=1e-4)
 
 
+@pytest.mark.parametrize("radii", [(0.9375, 0.09375, 0.1875), (1.875, 0.1875, 0.375)])
+def test_the_prover_and_the_checker_agree_on_reads_far_beyond_the_frame(radii):
+    """A wider box may have a lower linear bound, which the checker could then not confirm."""
+    rng = np.random.default_rng(0)
+    image, centres = rng.random((28, 28, 1), np.float32), rng.uniform(-1, 1, (200, 3)) * [30, 3, 3]
+    cells = centres, np.tile(radii, (200, 1))
+    window = pixels.window_for(radii, image.shape)
+    ours = pixels.pixel_ranges(image[None], *map(np.float32, cells), 0.4, window)
+    np.testing.assert_allclose(ours, checker.cell_ranges(image, *cells, 0.4), atol=1e-4)
+
+
 def test_pixel_ranges_of_a_pure_shift_are_exact():
     image = np.random.default_rng(0).random((7, 12, 1), np.float32)
     shifts = [(0, dx, dy) for dx in (0.7, 1, 1.3) for dy in (-2.1, -2, -1.7)]

@@ -63,6 +63,9 @@ def _spans(
     # A turn by a moves u by at most |v| sin a + |u| (1 − cos a).
     reach_u = shift_u + far_v * turn + far_u * turn**2 / 2 + slack
     reach_v = shift_v + far_u * turn + far_v * turn**2 / 2 + slack
+    # A pixel that reads only the fill needs no reach, and its long lever would overrun the window.
+    reads_image = (abs(u) - reach_u < (width + 1) / 2) & (abs(v) - reach_v < (height + 1) / 2)
+    reach_u, reach_v = tf.where(reads_image, reach_u, 0.0), tf.where(reads_image, reach_v, 0.0)
     column, *across = _span(u, reach_u, width)
     row, *along = _span(v, reach_v, height)
     return row * (width + 2) + column, *across, *along
