@@ -1,8 +1,10 @@
 """Prove an evaluation's examples, and check their stored proofs again."""
 
+import contextlib
+import itertools
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 
@@ -11,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 from threadpoolctl import threadpool_limits
 
+from tf_crobust.attacks.pool import Arrays
 from tf_crobust.attacks.runner import Runner
 from tf_crobust.bounds.checker import Checker
 from tf_crobust.bounds.layers import UnsupportedError
@@ -50,33 +53,40 @@ def prove_examples(
     """The proofs, and the seconds spent. An example that an earlier start finished is recalled."""
     searches = searches_for([*map(runner.threat.key, runner.config.threats)], runner.threat.norm)
     attempts = {name: [Attempt(Outcome.NOT_TRIED)] * len(correct) for name in searches}
-    journal, stop = runner.journal, Event()
+    journal, seconds = runner.journal, 0.0
 
-    def search(example: int) -> Proofs:
+    def search(example: int, stop: Event) -> Proofs:
         image, label = runner.images[example], runner.labels[example]
         claims = {name: _claim(name, classifier, image, label, runner.threat) for name in searches}
         return _prove_example(prover, claims, runner.config.cells, stop)
 
     keys = {example: f"proof {runner.first + example}" for example in np.flatnonzero(correct)}
     kept = {example: journal.recall(key) for example, key in keys.items()} if journal else {}
-    pool, seconds, last = ThreadPoolExecutor(_SEARCHES_AT_ONCE), 0.0, time.monotonic()
-    try:
-        fresh = pool.map(search, [example for example in keys if not kept.get(example)])
+    left = [example for example in keys if not kept.get(example)]
+    with contextlib.closing(_searched_in_order(search, left)) as fresh:
         for example in progress_bar(runner.shown, iterable=keys, desc="Proving", leave=False):
-            if arrays := kept.get(example):
-                found = Proofs.from_arrays(arrays)
-            else:
-                found, now = next(fresh), time.monotonic()
-                arrays, last = {**found.as_arrays(), "seconds": np.array(now - last)}, now
+            if not (arrays := kept.get(example)):
+                arrays = next(fresh)
                 if journal is not None:
                     journal.keep(keys[example], arrays)
             seconds += float(arrays["seconds"])
-            for name in searches:
-                attempts[name][example] = found.attempts[name][0]
+            for name, (attempt,) in Proofs.from_arrays(arrays).attempts.items():
+                attempts[name][example] = attempt
+    return Proofs(attempts), seconds
+
+
+def _searched_in_order(
+    search: Callable[[int, Event], Proofs], examples: list[int]
+) -> Generator[Arrays, None, None]:
+    """Each example's proofs, with the seconds since the last. Closing it stops the searches."""
+    pool, stop, last = ThreadPoolExecutor(_SEARCHES_AT_ONCE), Event(), time.monotonic()
+    try:
+        for found in pool.map(search, examples, itertools.repeat(stop)):
+            before, last = last, time.monotonic()
+            yield {**found.as_arrays(), "seconds": np.array(last - before)}
     finally:
         stop.set()
         pool.shutdown(cancel_futures=True)
-    return Proofs(attempts), seconds
 
 
 def faults_of_proofs(
