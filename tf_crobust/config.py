@@ -70,6 +70,11 @@ ATTACK_THREATS = {
 }
 
 
+def check_cell_shares(noiseless: float, upright: float) -> None:
+    """Refuses shares of the certified defence's cells that add up to more than all of them."""
+    check_range("noiseless_share + upright_share", noiseless + upright, 0, 1)
+
+
 def largest_step(threat: ThreatModel | None) -> float:
     """The largest step of PGD that makes sense: across all pixel values, or across the ball."""
     return 2 * max(0.5, threat.epsilon) if threat and threat.norm != "linf" else 1
@@ -156,6 +161,7 @@ class TrainConfig:
         _check_name("defense", self.defense, DEFENSES)
         for name in sum(OWN_SETTINGS.values(), ()):
             check_range(name, getattr(self, name), 0, 1)
+        check_cell_shares(self.noiseless_share or 0, self.upright_share or 0)
         check_choice("recipe", self.recipe, RECIPES)
         check_choice("precision", self.precision, PRECISIONS)
         check_choice("rt_candidates", self.rt_candidates, ("device", "pipeline"))

@@ -72,6 +72,8 @@ def test_a_share_of_the_cells_are_the_upright_image_with_all_its_noise():
     assert is_upright.mean() == pytest.approx(0.4, abs=0.06)
     with pytest.raises(cr.UserError, match=r"noiseless_share \+ upright_share"):
         cr.Certified(network, threat, upright_share=0.6, noiseless_share=0.5)
+    with pytest.raises(cr.UserError, match=r"noiseless_share \+ upright_share"):
+        support.train_config("unread.npz", upright_share=0.6, noiseless_share=0.5)
 
 
 @pytest.mark.slow

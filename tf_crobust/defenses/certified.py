@@ -11,7 +11,7 @@ from tf_crobust import losses, warp
 from tf_crobust.bounds import pixels
 from tf_crobust.bounds.network import Propagation, read_network
 from tf_crobust.bounds.operations import Interval, Mode
-from tf_crobust.config import OWN_SETTINGS
+from tf_crobust.config import OWN_SETTINGS, check_cell_shares
 from tf_crobust.defenses.base import EPSILON_RAMP_SHARE, Defense
 from tf_crobust.defenses.search import Batch
 from tf_crobust.errors import check_range
@@ -68,7 +68,7 @@ class Certified(Defense):
         self.blurred_share, self.upright_share = blurred_share, upright_share
         for name in OWN_SETTINGS["certified"]:
             check_range(name, getattr(self, name), 0, 1)
-        check_range("noiseless_share + upright_share", noiseless_share + upright_share, 0, 1)
+        check_cell_shares(noiseless_share, upright_share)
 
     def get_config(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in OWN_SETTINGS["certified"]}

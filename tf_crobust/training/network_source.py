@@ -24,7 +24,7 @@ def make_network(
         network = networks.wide_resnet(image_shape, num_classes, *map(int, size.groups()))
     elif name == "small_cnn":
         network = networks.small_cnn(image_shape, num_classes, dropout)
-    elif name.endswith("interval_cnn"):
+    elif name in ("interval_cnn", "wide_interval_cnn"):
         network = getattr(networks, name)(image_shape, num_classes, epsilon)
     else:
         network = getattr(networks, name)(image_shape, num_classes)
