@@ -42,8 +42,9 @@ def main() -> None:
             copy_record(row / name, kept / name)
         patterns = ARRAYS + FOR_VERIFY if (row / "proofs.npz").exists() else ARRAYS
         for path in [path for pattern in patterns for path in row.glob(pattern)]:
+            arrays: dict[str, Any] = files.read_arrays(path)
             with files.staged(kept / path.relative_to(row)) as draft:
-                np.savez_compressed(draft, **files.read_arrays(path))
+                np.savez_compressed(draft, **arrays)
     for record in args.study.glob("study.json"):
         copy_record(record, args.copy / record.name)
 

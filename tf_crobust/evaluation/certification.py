@@ -62,7 +62,7 @@ def prove_examples(
 
     keys = {example: f"proof {runner.first + example}" for example in np.flatnonzero(correct)}
     kept = {example: journal.recall(key) for example, key in keys.items()} if journal else {}
-    left = [example for example in keys if not kept.get(example)]
+    left = [int(example) for example in keys if not kept.get(example)]
     with contextlib.closing(_searched_in_order(search, left)) as fresh:
         for example in progress_bar(runner.shown, iterable=keys, desc="Proving", leave=False):
             if not (arrays := kept.get(example)):
