@@ -14,6 +14,7 @@ from matplotlib.ticker import PercentFormatter
 
 import tf_crobust as cr
 from benchmarks.record import FIGURES, RESULTS, Record
+from tf_crobust.evaluation.verification import read_examples
 from tf_crobust.report import figures, tables
 
 SHARES_OF_EPSILON = (0.5, 1.0, 1.5)
@@ -51,8 +52,7 @@ def at_epsilon(found: cr.Results, epsilon: float, args: argparse.Namespace) -> d
 
 def attack_on_proved(found: cr.Results, threat: str, args: argparse.Namespace) -> dict[str, Any]:
     proved = found.verdicts[f"certified_{threat}"]
-    source = cr.data.open_source(cr.DataConfig(args.mnist))
-    images, labels = (part[proved] for part in source.read("test", 0, len(proved)))
+    images, labels = (part[proved] for part in read_examples(found, args.mnist))
     attacked = cr.evaluate(
         args.model, images, labels, found.threat, threats=[threat], effort=EFFORT
     )

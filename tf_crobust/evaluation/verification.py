@@ -84,7 +84,7 @@ def _verify(
             "never run. If you trust it, name it again with --model."
         )
     if images is None:
-        images, labels = _read_examples(found, dataset)
+        images, labels = read_examples(found, dataset)
     images, labels = clean_examples(images, labels)
     if files.fingerprint(images, labels) != found.fingerprints["examples_fingerprint"]:
         raise UserError("These are not the examples that were evaluated: check --dataset.")
@@ -133,7 +133,8 @@ def _unchecked(found: Results, classifier: Classifier) -> Iterator[str]:
         yield "that the attacks used the whole budgets and effort, which have no fingerprint."
 
 
-def _read_examples(found: Results, dataset: str | None) -> tuple[np.ndarray, np.ndarray]:
+def read_examples(found: Results, dataset: str | None) -> tuple[np.ndarray, np.ndarray]:
+    """The images and labels that the results are of, from `dataset` if they have moved."""
     data = found.settings["data"] or {"source": {}, "split": "test", "held_out": None}
     fields = {**data["source"], **({"dataset": dataset} if dataset else {})}
     if not fields:
