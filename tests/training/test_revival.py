@@ -8,6 +8,7 @@ from keras import layers
 import tf_crobust as cr
 from tests import support
 from tf_crobust.store import saving
+from tf_crobust.training.network_source import copy_weights
 from tf_crobust.training.plan import make_plan
 from tf_crobust.training.revival import revive_dead_units
 
@@ -90,3 +91,17 @@ def test_a_narrower_network_starts_a_wide_one_with_its_logits(digits_npz, tmp_pa
     settings["network"] = "interval_cnn"
     with pytest.raises(cr.UserError, match="do not fit"):
         make_plan(support.train_config(digits_npz, defense="certified", **settings)).build_model()
+
+
+@pytest.mark.parametrize("frozen", [0, 1])
+def test_a_frozen_layer_takes_weights_of_its_own_size_but_is_not_widened(tmp_path, frozen):
+    def network(units):
+        made = keras.Sequential([keras.Input([4]), layers.Dense(units, "relu"), layers.Dense(3)])
+        made.layers[frozen].trainable = False
+        return made
+
+    saving.save_keras(start := network(5), path := str(tmp_path / "start.keras"))
+    copy_weights(path, alike := network(5), may_widen=True)
+    support.assert_same_arrays(alike.get_weights(), start.get_weights())
+    with pytest.raises(cr.UserError, match="frozen"):
+        copy_weights(path, network(8), may_widen=True)

@@ -55,17 +55,24 @@ def keras_file_of(model: str) -> str:
 def copy_weights(path: str, network: keras.Model, may_widen: bool) -> None:
     """Starts a network from a `.keras` file. With `may_widen`, its extra units start dead."""
     weights, wanted = saving.load_keras(path).get_weights(), network.get_weights()
-    if may_widen and all([a.ndim for a in part[-4:]] == [2, 1, 2, 1] for part in (weights, wanted)):
+    both_end_dense = all([a.ndim for a in part[-4:]] == [2, 1, 2, 1] for part in (weights, wanted))
+    if widens := may_widen and both_end_dense and len(wanted[-2]) > len(weights[-2]):
         weights = _with_dead_units(weights, len(wanted[-2]))
     if [array.shape for array in weights] != [array.shape for array in wanted]:
         raise UserError(f"The weights of {path} do not fit --network: leave that flag out.")
+    trained = {id(variable) for variable in network.trainable_weights}
+    if widens and not trained >= set(map(id, network.weights[-4:])):
+        raise UserError(
+            f"--network is wider than {path}, and its new units could never learn, as one of its "
+            "last two layers is frozen: make both trainable."
+        )
     network.set_weights(weights)
 
 
 def _with_dead_units(weights: list[np.ndarray], units: int) -> list[np.ndarray]:
     """The weights end in two dense layers, and zeros bring the first up to so many units."""
     *earlier, incoming, bias, outgoing, last_bias = weights
-    extra, none = (0, max(0, units - len(bias))), (0, 0)
+    extra, none = (0, units - len(bias)), (0, 0)
     widened = np.pad(incoming, [none, extra]), np.pad(bias, extra), np.pad(outgoing, [extra, none])
     return [*earlier, *widened, last_bias]
 
