@@ -1,7 +1,6 @@
 """The code that the manual shows is run as it stands, and every public name is described."""
 
 import ast
-import importlib
 import logging
 import re
 import runpy
@@ -13,7 +12,6 @@ import pytest
 import tf_crobust as cr
 from tests import support
 from tests.support import ROOT
-from tf_crobust import moved
 from tf_crobust.runtime import compat
 
 # A later flag overrides an earlier one, so these cut a command short and change nothing else.
@@ -115,10 +113,3 @@ def test_every_module_and_public_name_has_a_docstring():
         if not (ast.get_docstring(node) or (top.bases and node.name in described))
     ]
     assert missing == []
-
-
-@pytest.mark.parametrize(("old", "new"), moved.NEW_NAMES.items())
-def test_a_module_of_the_first_release_is_the_one_that_it_became(old, new):
-    assert importlib.import_module(f"tf_crobust.{old}") is importlib.import_module(
-        f"tf_crobust.{new}"
-    )

@@ -125,24 +125,24 @@ class Group:
         return len({entry.attack_settings for entry in self.entries}) == 1
 
 
-def read_groups(sources: Sources) -> list[Group]:
+def read_groups(folders: Sources) -> list[Group]:
     """From folders, from results in memory, or from a mapping of names to such results."""
-    sources = [sources] if isinstance(sources, str | os.PathLike | Results) else sources
-    if not sources:
+    folders = [folders] if isinstance(folders, str | os.PathLike | Results) else folders
+    if not folders:
         raise UserError("There is nothing to compare: give at least one result.")
     named = (
-        dict(sources)
-        if isinstance(sources, Mapping)
+        dict(folders)
+        if isinstance(folders, Mapping)
         else {
             f"{found.model_name} ({number})": found
-            for number, found in enumerate(sources, 1)
+            for number, found in enumerate(folders, 1)
             if isinstance(found, Results)
         }
     )
     paths = (
         set()
-        if isinstance(sources, Mapping)
-        else _find([s for s in sources if not isinstance(s, Results)])
+        if isinstance(folders, Mapping)
+        else _find([s for s in folders if not isinstance(s, Results)])
     )
     shared = os.path.commonprefix([path.split("/")[:-1] for path in paths])  # type: ignore[arg-type]
     entries = [

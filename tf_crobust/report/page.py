@@ -75,7 +75,7 @@ def _section(name: str, found: Results) -> dict[str, Any]:
         "attacks": tables.by_attack(found, words.stage_name),
         "stages": tables.by_stage(found),
         "classes": tables.by_class(found),
-        "curves": figures.curves(found),
+        "curves": figures.curves_by_budget(found),
         "weakness": figures.weakness(*mapped) if "weakness_margin" in exhibits else [],  # type: ignore[arg-type]
         "mapped_examples": len(exhibits.get("weakness_examples", ())),
         "galleries": {_gallery_title(found, name): list(_gallery(found, name)) for name in shown},
