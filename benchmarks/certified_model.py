@@ -14,7 +14,7 @@ from matplotlib.ticker import PercentFormatter
 
 import tf_crobust as cr
 from benchmarks.record import FIGURES, RESULTS, Record
-from tf_crobust.evaluation.verification import read_examples
+from tf_crobust.evaluation.recorded import read_examples
 from tf_crobust.report import figures, tables
 
 SHARES_OF_EPSILON = (0.5, 1.0, 1.5)

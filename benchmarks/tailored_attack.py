@@ -87,12 +87,12 @@ def main() -> None:
     parser.add_argument("--starts", type=int, default=9)
     parser.add_argument("--output", default=RESULTS / "tailored_attack.json")
     args = parser.parse_args()
-    from tf_crobust.store import saving
+    from tf_crobust.store import keras_files
 
     data, standing = np.load(args.mnist), np.load(args.verdicts)["robust_composition"]
     images = data["x_test"][: len(standing), :, :, None] / np.float32(255)
     labels = data["y_test"][: len(standing)].astype(np.int32)
-    network = saving.load_keras(args.model)
+    network = keras_files.load_network(args.model)
 
     def measure() -> dict[str, Any]:
         broken = attack(network, images, labels, args.starts) >= 0

@@ -5,7 +5,6 @@ import io
 import logging
 import os
 import sys
-import tempfile
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -39,6 +38,7 @@ def run_program(
         listing = values.get_help(include_special_flags=False).split(":\n", 1)[1].rstrip()
         sys.stdout.write(f"{description}\n\n{heading}\n{listing}\n")
         return
+    os.environ["KERAS_BACKEND"] = "tensorflow"  # The user's shell may have chosen another.
     try:
         parse(values, sys.argv[1:], bare_flag)
         work = prepare()
@@ -79,7 +79,7 @@ def _start_quietly() -> None:
         return
     # Some of TensorFlow's libraries write to stderr before they have read that variable.
     stderr = os.dup(2)
-    with tempfile.TemporaryFile() as sink:
+    with open(os.devnull, "wb") as sink:
         os.dup2(sink.fileno(), 2)
         try:
             importlib.import_module("tensorflow").config.list_physical_devices()

@@ -122,6 +122,7 @@ def define_data(values: Flags) -> None:
     values.integer("resize", None, "Resize the shorter side of each image to this, before --crop.")
     values.integer("crop", None, "Cut a square of this side from the centre of each image.")
     values.integer("channels", None, "Convert image files and TFDS images to 1 or 3 channels.")
+    values.integer("first_label", None, "1 if the data numbers its classes from 1, and not from 0.")
 
 
 def define_threat(values: Flags) -> None:
@@ -131,6 +132,14 @@ def define_threat(values: Flags) -> None:
     values.number("max_rotation", None, "Degrees either way; 30 unless the model's run says.")
     values.number("max_translation", None, "Pixels along each axis; 3 unless the model's run says.")
     values.number("fill", None, "What a warp reads outside the image: 0 (black) to 1 (white).")
+
+
+def define_input(values: Flags) -> None:
+    """The flags that say what pixels a user's model takes."""
+    values.integer("input_range", None, "1 or 255: the value of white that the model expects.")
+    values.numbers("input_mean", "Subtracted after that scaling; one value, or one per channel.")
+    values.numbers("input_std", "Then divided by.")
+    values.choice("channel_order", None, config.CHANNEL_ORDERS, "The order of the model's colours.")
 
 
 def define_devices(values: Flags) -> None:
@@ -155,6 +164,7 @@ def define_training(values: Flags) -> None:
         f"{', '.join(config.NETWORKS)}, wrn-DEPTH-WIDTH, a .keras file, or module:function.",
     )
     values.text("init_from", None, "A finished run or a .keras file to fine-tune.")
+    define_input(values)
     values.integer("epochs", None, "Passes over the training images.")
     values.integer("batch_size", None, "Images per step, over all replicas.")
     values.number("learning_rate", None, "The highest learning rate.")

@@ -9,9 +9,7 @@ from .program import run_program
 
 FLAGS = shared_flags.Flags()
 FLAGS.text("results_dir", None, "The --output_dir of an evaluation.")
-FLAGS.text(
-    "model", None, "Where the model is, if it has moved, or the module:function that builds it."
-)
+FLAGS.text("model", None, "The model, if it has moved, or is a SavedModel or a module:function.")
 FLAGS.text("dataset", None, "Where the data set is, if it has moved.")
 
 

@@ -18,7 +18,7 @@ from typing import Any
 
 from tf_crobust import moved
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # TensorFlow leaves oneDNN off on older x86 CPUs, where it is still half as fast again for us.
 if platform.machine() in ("x86_64", "AMD64"):

@@ -13,11 +13,10 @@ from tf_crobust.threat import NORMS, THREATS, ThreatModel
 
 DEFENSES = ("natural", "linf", "rt", "union", "composition", "all", "joint", "certified")
 PAPER_DEFENSES = DEFENSES[:6]
-# Numbers from 0 to 1 that only these defences take.
-OWN_SETTINGS = {
-    "joint": ("blurred_share",),
-    "certified": ("blurred_share", "cell", "loss_exponent", "noiseless_share", "upright_share"),
-}
+# Numbers from 0 to 1. The joint defence takes the first too.
+CERTIFIED_SETTINGS = ("blurred_share", "cell", "loss_exponent", "noiseless_share", "upright_share")
+# The settings of training that only some defences take.
+DEFENSE_SETTINGS = ("beta", "pgd_steps", "pgd_step_size", "rt_draws", *CERTIFIED_SETTINGS)
 WITHOUT_BETA = ("natural", "joint")
 NETWORKS = (
     "small_cnn",
@@ -54,7 +53,7 @@ ROW_SETTINGS = ("defense", "beta", "seed")
 GRID_SETTINGS = ("defenses", "betas", "seeds", "shard")
 
 # It rises whenever `standard` or one of its attacks changes; see docs/evaluation.md.
-ATTACK_VERSION = 4
+ATTACK_VERSION = 5
 STANDARDS = ("standard", "standard_v3")
 PAPER_ATTACKS = ("aaa", "pgd", "rt", "aaa_union_rt", "pgd_union_rt", "aaa_comp_rt", "pgd_comp_rt")
 STUDY_ATTACKS = (*PAPER_ATTACKS, "pgd_comp_rt_kl", "joint")
@@ -97,6 +96,7 @@ class DataConfig:
         channels: 1 or 3, to convert images to.
         resize: the length that each image's shorter side is resized to, with its shape kept.
         crop: the side of the square that is then cut from the centre.
+        first_label: 0 or 1, the number that arrays, tables and folders give the first class.
     """
 
     dataset: str
@@ -106,6 +106,7 @@ class DataConfig:
     channels: int | None = None
     resize: int | None = None
     crop: int | None = None
+    first_label: int = 0
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dataset", str(self.dataset))
@@ -113,6 +114,8 @@ class DataConfig:
             check_range("image_size", side, 1, MAX_IMAGE_SIDE)
         if self.channels not in (None, 1, 3):
             raise UserError(f"channels must be 1 or 3; got {self.channels}.")
+        if self.first_label not in (0, 1):
+            raise UserError(f"first_label must be 0 or 1; got {self.first_label}.")
         check_range("crop", self.crop, 1, MAX_IMAGE_SIDE)
         check_range("resize", self.resize, self.crop or 1, 4 * MAX_IMAGE_SIDE)
         if self.resize and not self.crop:
@@ -156,10 +159,22 @@ class TrainConfig:
     blurred_share: float | None = None
     rt_draws: int | None = None
     upright_share: float | None = None
+    input_range: int | None = None
+    input_mean: tuple[float, ...] | None = None
+    input_std: tuple[float, ...] | None = None
+    channel_order: str | None = None
+
+    @property
+    def model_config(self) -> "ModelConfig":
+        """What the network, if it is the user's, is said to take."""
+        scale = self.input_range, self.input_mean, self.input_std
+        return ModelConfig(*scale, channel_order=self.channel_order)
 
     def __post_init__(self) -> None:
+        for name in ("input_mean", "input_std"):
+            object.__setattr__(self, name, getattr(self.model_config, name))
         _check_name("defense", self.defense, DEFENSES)
-        for name in sum(OWN_SETTINGS.values(), ()):
+        for name in CERTIFIED_SETTINGS:
             check_range(name, getattr(self, name), 0, 1)
         check_cell_shares(self.noiseless_share or 0, self.upright_share or 0)
         check_choice("recipe", self.recipe, RECIPES)
@@ -215,6 +230,8 @@ class ModelConfig:
         return bool(self.input_range or self.input_mean or self.input_std)
 
     def __post_init__(self) -> None:
+        if self.output_key is not None:  # A tuple's outputs go by their places.
+            object.__setattr__(self, "output_key", str(self.output_key))
         if self.channel_order is not None:
             check_choice("channel_order", self.channel_order, CHANNEL_ORDERS)
         if self.input_range not in (None, 1, 255):

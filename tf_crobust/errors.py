@@ -1,8 +1,11 @@
 """Errors that a user can mend, and the checks that raise them."""
 
+import contextlib
+import errno
 import math
 import numbers
-from collections.abc import Collection
+import os
+from collections.abc import Collection, Iterator
 
 
 class UserError(ValueError):
@@ -26,6 +29,21 @@ def check_range(name: str, value: float | None, low: float, high: float = math.i
     if not (isinstance(value, numbers.Real) and math.isfinite(value) and low <= value <= high):
         wanted = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
         raise UserError(f"{name} must be a number {wanted}; got {value!r}.")
+
+
+@contextlib.contextmanager
+def explaining_full_tmpdir() -> Iterator[None]:
+    """Turns a lack of room for temporary files into a message, whichever library meets it."""
+    try:
+        yield
+    except Exception as error:
+        signs = [*map(os.strerror, (errno.ENOSPC, errno.EDQUOT)), "No usable temporary directory"]
+        if isinstance(error, UserError) or not any(sign in str(error) for sign in signs):
+            raise
+        raise UserError(
+            f"There is no room for temporary files in {os.environ.get('TMPDIR', '/tmp')}: free "
+            "some, or set TMPDIR to a folder on a larger disk, and run the same command again."
+        ) from error
 
 
 def first_line(error: BaseException) -> str:

@@ -12,6 +12,7 @@ from tf_crobust.errors import UserError, check_choice, check_range
 THREATS = ("linf", "rt", "union", "composition")
 # Each norm of the noise, and how it is written. `norms.py` has their arithmetic.
 NORMS = {"linf": "ℓ∞", "l2": "ℓ2"}
+MAX_TRANSLATION = 10_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +45,7 @@ class ThreatModel:
                 f"For {self.epsilon:g} grey levels, give {self.epsilon:g}/255."
             )
         check_range("max_rotation", self.max_rotation, 0, 180)
-        check_range("max_translation", self.max_translation, 0)
+        check_range("max_translation", self.max_translation, 0, MAX_TRANSLATION)
         check_range("fill", self.fill, 0, 1)
         for name in ("epsilon", "max_rotation", "max_translation", "fill"):
             object.__setattr__(self, name, float(getattr(self, name)))

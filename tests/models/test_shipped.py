@@ -9,7 +9,7 @@ import tf_crobust as cr
 from pipelines import program, shared_flags
 from tests.support import ROOT
 from tf_crobust.runtime import compat
-from tf_crobust.store import saving
+from tf_crobust.store import keras_files
 
 MODELS = sorted((ROOT / "tf_crobust" / "models" / "shipped").glob("*.keras"))
 LEAST_ACCURACY = {
@@ -38,7 +38,7 @@ def test_its_flag_file_builds_the_same_network_and_it_reads_digits(path):
     values.number("beta", 6.0, "Only `train` has it.")
     program.parse(values, [f"--flagfile={path.with_suffix('.flags')}", "--output_dir=unused"])
     built = getattr(cr.networks, shared_flags.train_config(values).network)((28, 28, 1), 10)
-    stored = saving.load_keras(path)
+    stored = keras_files.load_network(path)
     built.set_weights(stored.get_weights())
     images, labels = cr.data.open_source(cr.DataConfig("mnist_5k")).read("test", 0, 500)
     logits = stored(images / np.float32(255)).numpy()

@@ -47,6 +47,7 @@ class Context:
         broken: for each example, whether the stage has a confirmed break of it.
         margin: the margin of that break, or else the highest that was seen.
         predicted: the class that the break is taken for.
+        moved: whether a step ever changed its margin.
         side_by_side: how many candidates an attack should have at once. It does not follow the
             batch size, so that no verdict does.
     """
@@ -65,7 +66,7 @@ class Context:
         self.image_shape, self.num_classes = self.images.shape[1:], self.pool.model.num_classes
         self.broken = np.zeros(len(self.labels), bool)
         self.margin = np.full(len(self.labels), -np.inf, np.float32)
-        self.predicted = self.labels.copy()
+        self.predicted, self.moved = self.labels.copy(), np.zeros(len(self.labels), bool)
         self.side_by_side = min(AttackConfig.batch_size, useful_slots(self.images.shape))
         self._found: list[Witnesses] = []
         self._pieces = 0
@@ -159,6 +160,7 @@ class Context:
             if (ended := finished | ~is_open(rows)).any():
                 for field, name in _BEST.items():
                     getattr(candidates, field)[rows[ended]] = read(name)[ended]
+                self.moved[example[rows[ended & read("moved")]]] = True
                 for name in ("first_wrong", *rule.reports):
                     values = read(name)
                     if name not in reported:
@@ -222,6 +224,7 @@ class Context:
         if kept := self.journal.recall(key):
             self._add(Witnesses(*(kept.pop(f"found_{name}") for name in Witnesses._fields)))
             self.margin[examples], self.predicted[examples] = kept.pop("seen"), kept.pop("became")
+            self.moved[examples] = kept.pop("moved")
             passes.add(*kept.pop("passes").tolist())
             return kept
         before = passes.counts()
@@ -229,6 +232,7 @@ class Context:
         found = witnesses.merge(self._found[known:], self.image_shape)._asdict()
         effects = {f"found_{name}": array for name, array in found.items()}
         effects |= {"seen": self.margin[examples], "became": self.predicted[examples]}
+        effects["moved"] = self.moved[examples]
         self.journal.keep(key, {**result, **effects, "passes": passes.counts() - before})
         return result
 

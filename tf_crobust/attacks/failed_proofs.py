@@ -1,4 +1,4 @@
-"""Attacks at the transform where a proof failed.
+"""Attacks at the transform where the prover's bound failed.
 
 A network that was trained on bounds errs in patches of transforms too small for a search to meet.
 The prover cannot pass over one, and so it points at them.

@@ -10,7 +10,7 @@ from tf_crobust.attacks import membership
 from tf_crobust.attacks.base import Attack
 from tf_crobust.attacks.context import Context
 from tf_crobust.attacks.pool import Arrays
-from tf_crobust.attacks.pooled import PooledAttack
+from tf_crobust.attacks.pooled import PooledAttack, Unsearched
 from tf_crobust.attacks.witnesses import Witnesses, transforms_of
 from tf_crobust.data.arrays import as_unit, clean_images
 from tf_crobust.data.npz import read_npy
@@ -21,6 +21,10 @@ from tf_crobust.threat import NORMS
 
 # Another tool's float32 may leave a pixel this far outside; it is then put back on the limit.
 _ROUNDING = 1e-5
+OUTSIDE = (
+    "Its tries lie outside its threat, and do not count. Keep pixels from 0 to 1 and within ε of "
+    "the warped image, and transforms within the limits."
+)
 
 
 class Given(PooledAttack):
@@ -56,7 +60,7 @@ class Given(PooledAttack):
     def __repr__(self) -> str:
         return f"Given({self.name})"
 
-    def search(self, context: Context, examples: np.ndarray) -> Arrays:
+    def search(self, context: Context, examples: np.ndarray) -> Unsearched:
         def work(block: slice) -> Arrays:
             places = context.first + examples[block]
             images = as_unit(spool.read(self.images, places))
@@ -64,7 +68,7 @@ class Given(PooledAttack):
                 context, self, examples[block], transforms_of(places, self.transforms), images
             )
 
-        return context.in_blocks(examples, work)
+        return Unsearched(examples[context.in_blocks(examples, work)["outside"]], OUTSIDE)
 
 
 class Checked(PooledAttack):
@@ -77,7 +81,7 @@ class Checked(PooledAttack):
     def __repr__(self) -> str:
         return f"Checked({self.name})"
 
-    def search(self, context: Context, examples: np.ndarray) -> Arrays:
+    def search(self, context: Context, examples: np.ndarray) -> Unsearched:
         model, size = context.pool.model, context.pool.model.fixed_batch or context.pool.size
         counts = tf.Variable([0, 0], dtype=tf.int64, trainable=False)
         counted = _counted(model, counts)
@@ -98,7 +102,8 @@ class Checked(PooledAttack):
             tries = (np.asarray(part, np.float32)[: len(rows)] for part in returned)
             return _submit(context, self, rows, *tries)
 
-        return context.in_blocks(examples, work, most=size)
+        outside = context.in_blocks(examples, work, most=size)["outside"]
+        return Unsearched(examples[outside], OUTSIDE)
 
 
 def _submit(

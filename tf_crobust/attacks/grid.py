@@ -15,7 +15,7 @@ from tf_crobust.attacks.pooled import PooledAttack
 from tf_crobust.attacks.runner import Runner, Stage
 from tf_crobust.attacks.slots import Slots, Start, StepRule, Tensors
 
-_PER_SLOT, _TARGETS = 12, 9
+PER_SLOT, _TARGETS = 12, 9
 
 
 class Scan(NamedTuple):
@@ -41,14 +41,6 @@ class Scan(NamedTuple):
         rows = np.searchsorted(self.examples, examples)
         return Scan(examples, self.transforms, *(part[rows] for part in self[2:]))
 
-    def with_points_of(self, other: "Scan") -> "Scan":
-        """Of the other scan's examples, with the margins at both sets of transforms."""
-        own = self.of(other.examples)
-        return own._replace(
-            transforms=np.vstack([own.transforms, other.transforms]),
-            margin=np.hstack([own.margin, other.margin]),
-        )
-
     @property
     def worst(self) -> np.ndarray:
         """Each example's transform of highest margin."""
@@ -61,12 +53,13 @@ class Scan(NamedTuple):
             apart: how near is too near, as a distance in which each limit is 1.
         """
         scaled = self.transforms / np.maximum(limits, 1e-9)
-        near = np.linalg.norm(scaled[:, None] - scaled, axis=-1) < apart
+        lengths = (scaled**2).sum(axis=1)
         score = self.margin.argsort(axis=1, kind="stable").argsort(axis=1).astype(np.float32)
         picks = []
         for _ in range(min(count, len(scaled))):
             pick = score.argmax(axis=1)
-            score -= len(scaled) * near[pick]
+            squares = lengths[pick, None] + lengths - 2 * scaled[pick] @ scaled.T
+            score -= len(scaled) * (squares < apart**2)
             score[np.arange(len(pick)), pick] = -np.inf
             picks.append(pick)
         return self.transforms[np.stack(picks, axis=1)]
@@ -105,8 +98,8 @@ def scan(
     """An example leaves once it is broken, unless the `whole` scan is wanted."""
     # Far transforms break most, so they come first.
     reach = np.abs(transforms / np.maximum(context.threat.limits, 1e-9)) @ [2, 1, 1]
-    groups = math.ceil(len(transforms) / _PER_SLOT)
-    order = np.resize(np.argsort(-reach, kind="stable"), (groups, _PER_SLOT))
+    groups = math.ceil(len(transforms) / PER_SLOT)
+    order = np.resize(np.argsort(-reach, kind="stable"), (groups, PER_SLOT))
 
     def work(block: slice) -> Arrays:
         rows = examples[block]
@@ -116,7 +109,7 @@ def scan(
         if whole:
             clean = logits_at(context, context.candidates(rows, np.zeros((count, 3)), Start.CENTRE))
         settings = {"route": transforms[places], "reference": clean.repeat(groups, axis=0)}
-        seen = context.step(_Visit(), field, _PER_SLOT, whole, **settings)
+        seen = context.step(_Visit(), field, PER_SLOT, whole, **settings)
         margin, divergence = np.zeros((2, count, len(transforms)), np.float32)
         margin[:, order.ravel()] = seen["margins"].reshape(count, -1)
         divergence[:, order.ravel()] = seen["divergences"].reshape(count, -1)
@@ -134,10 +127,21 @@ def scan(
     return Scan(examples, transforms, **context.in_blocks(examples, work, groups))
 
 
+def margins_at(context: Context, examples: np.ndarray, transforms: np.ndarray) -> np.ndarray:
+    """[N, G], for transforms [N, G, 3] of each example's own. Rows are whole only if it stands."""
+    count = transforms.shape[1]
+    routes = transforms[:, np.resize(np.arange(count), (math.ceil(count / PER_SLOT), PER_SLOT))]
+    field = context.candidates(examples, routes[:, :, 0], Start.CENTRE)
+    reference = np.zeros((len(field), context.num_classes), np.float32)
+    route = routes.reshape(-1, PER_SLOT, 3)
+    seen = context.step(_Visit(), field, PER_SLOT, route=route, reference=reference)
+    return seen["margins"].reshape(len(examples), -1)[:, :count]
+
+
 def logits_at(context: Context, candidates: Candidates) -> np.ndarray:
     """The logits at each candidate's start, less that of its label."""
     count = len(candidates)
-    route = candidates.transform[:, None].repeat(_PER_SLOT, axis=1)
+    route = candidates.transform[:, None].repeat(PER_SLOT, axis=1)
     reference = np.zeros((count, context.num_classes), np.float32)
     return context.step(_Visit(), candidates, 1, True, route=route, reference=reference)["gap"]
 
@@ -156,14 +160,14 @@ class _Visit(StepRule):
     def step(self, slots: Slots, logits: tf.Tensor, gradient: tf.Tensor) -> Tensors:
         margin, is_here = (
             losses.margin(logits, slots.label),
-            tf.range(_PER_SLOT) == slots.done[:, None],
+            tf.range(PER_SLOT) == slots.done[:, None],
         )
         logits = tf.where(tf.math.is_finite(logits), logits, 0.0)
         divergence = tf.where(
             margin < np.inf, losses.kl_divergence(slots.reference, logits), np.inf
         )
         gap = logits - tf.gather(logits, slots.label[:, None], batch_dims=1)
-        transform = tf.gather(slots.route, tf.minimum(slots.done + 1, _PER_SLOT - 1), batch_dims=1)
+        transform = tf.gather(slots.route, tf.minimum(slots.done + 1, PER_SLOT - 1), batch_dims=1)
         return {
             "margins": tf.where(is_here, margin[:, None], slots.margins),
             "divergences": tf.where(is_here, divergence[:, None], slots.divergences),

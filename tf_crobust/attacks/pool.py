@@ -12,7 +12,7 @@ import tensorflow as tf
 from tf_crobust import losses
 from tf_crobust.attacks import slots
 from tf_crobust.attacks.slots import StepRule, Tensors
-from tf_crobust.models.protocol import VERDICT_DRAWS, WRONG_SHARE, Model, Passes, Scores
+from tf_crobust.models.protocol import VERDICT_DRAWS, WRONG_SHARE, Guide, Model, Passes, Scores
 from tf_crobust.runtime import hardware, steps
 from tf_crobust.runtime.batching import in_batches, spread, traced
 
@@ -20,6 +20,7 @@ Arrays = dict[str, np.ndarray]
 # A call takes more than half of this many steps, unless the whole search is shorter.
 _MOST_STEPS_PER_CALL = 16
 _FEWEST_SLOTS = 8
+_GUIDE_SHARE = 1e-5
 # On a CPU more slots than hold this many pixels cost memory, and gain no speed.
 _CPU_PIXELS = 1 << 21
 
@@ -48,11 +49,11 @@ class Pool:
 
     Args:
         eot_samples: draws of a randomised model to average over.
-        surrogate: a model whose gradients a `guided` variant follows.
+        surrogate: another model, whose gradients attacks also try.
 
     Attributes:
         quick: whether it searches in bfloat16.
-        guided: whether it follows the surrogate's gradients.
+        guides: the other gradients that attacks also try, and `guide` the one that it follows.
     """
 
     def __init__(
@@ -64,8 +65,11 @@ class Pool:
         passes: Passes | None = None,
         surrogate: Model | None = None,
     ) -> None:
-        self.model, self.surrogate, self.passes = model, surrogate, passes or Passes()
-        self.quick = self.guided = False
+        self.model, self.passes, self.guides = model, passes or Passes(), list(model.guides)
+        if surrogate:
+            self.guides.append(Guide("transfer", _at_its_batch_size(surrogate), surrogate.compiles))
+        self.quick = False
+        self.guide: Guide | None = None
         self.draws = eot_samples if model.randomised else 1
         replicas = strategy.num_replicas_in_sync if strategy else 1
         on_tpu = strategy is not None and hardware.is_tpu(strategy)
@@ -78,10 +82,10 @@ class Pool:
         self._decide = traced(spread(self._decision, self._judges), static=self._pads)
         self._calls: dict[Any, Callable[..., Tensors]] = {}
 
-    def variant(self, quick: bool | None = None, guided: bool = False) -> "Pool":
+    def variant(self, quick: bool | None = None, guide: Guide | None = None) -> "Pool":
         """The pool with another source of gradients. It shares the counts and the graphs."""
         other = copy.copy(self)
-        other.guided = guided
+        other.guide = guide
         other.quick = self.quick if quick is None else quick and bool(self.model.quick_logits)
         return other
 
@@ -158,7 +162,9 @@ class Pool:
 
     def _count(self, rule: StepRule, rows: int) -> None:
         rows *= self.draws
-        self.passes.add(rows * (self.guided or not rule.uses_gradient), rows * rule.uses_gradient)
+        self.passes.add(
+            rows * (bool(self.guide) or not rule.uses_gradient), rows * rule.uses_gradient
+        )
 
     def _decision(self, points: tf.Tensor, labels: tf.Tensor) -> list[tf.Tensor]:
         scores = self.model.decide(points)
@@ -177,10 +183,9 @@ class Pool:
             state = state | {"suspect_margin": tf.fill(inputs["label"].shape, -np.inf)}
             return _repeated(step, state, inputs["steps_per_call"][0])
 
-        key = rule, norm, self.quick, self.guided
+        key = rule, norm, self.quick, self.guide
         if key not in self._calls:
-            models = [self.model, self.surrogate] if self.guided else [self.model]
-            if hardware.wants_xla() and all(model and model.compiles for model in models):
+            if hardware.wants_xla() and self.model.compiles and (self.guide or self.model).compiles:
                 advance = traced(advance, xla=True)
             self._calls[key] = traced(spread(advance, self._strategy))
         return self._calls[key]
@@ -189,23 +194,29 @@ class Pool:
         """The logits, the margin and the gradient: over draws, their mean, maximum and sum."""
         logits_of = self.model.quick_logits if self.quick else self.model.logits
         assert logits_of is not None
-        steering: Scores = logits_of
-        if self.guided and self.surrogate:
-            steering = _at_its_batch_size(self.surrogate)
+        steering: Scores = self.guide.logits if self.guide else logits_of
 
         def with_gradient(point: tf.Tensor) -> list[tf.Tensor]:
             assert slope is not None
             logits, [gradient] = steps.pulled_back(steering, lambda z: slope(now, z), [point])
-            return [logits_of(point) if self.guided else logits, gradient]
+            if not self.guide:
+                return [logits, logits, gradient]
+            # Where the model's own scores do not move, the guide's say which point is best.
+            own = logits_of(point)
+            spread = tf.reduce_max(own, 1, True) - tf.reduce_min(own, 1, True)
+            return [own, own + _GUIDE_SHARE * spread * tf.nn.log_softmax(logits), gradient]
 
         def draw() -> list[tf.Tensor]:
             point = now["point"]
-            logits, gradient = (
-                steps.in_own_graph(with_gradient, point) if slope else (logits_of(point), 0.0)
+            own, logits, gradient = (
+                steps.in_own_graph(with_gradient, point)
+                if slope
+                else (*[logits_of(point)] * 2, 0.0)
             )
-            logits = tf.ensure_shape(logits, [point.shape[0], self.model.num_classes])
+            shape = point.shape[0], self.model.num_classes
+            own, logits = tf.ensure_shape(own, shape), tf.ensure_shape(logits, shape)
             gradient = tf.ensure_shape(gradient, point.shape if slope else [])
-            return [logits, losses.margin(logits, now["label"]), tf.convert_to_tensor(gradient)]
+            return [logits, losses.margin(own, now["label"]), tf.convert_to_tensor(gradient)]
 
         def one_more(so_far: list[tf.Tensor]) -> list[list[tf.Tensor]]:
             (logits, worst, gradient), new = so_far, draw()

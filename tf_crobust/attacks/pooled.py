@@ -1,6 +1,6 @@
 """The richer interface of our own attacks, which share work and run in the pool of slots."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -13,6 +13,13 @@ from tf_crobust.attacks.witnesses import merge
 from tf_crobust.config import AttackConfig
 from tf_crobust.models.protocol import Model
 from tf_crobust.threat import ThreatModel
+
+
+class Unsearched(NamedTuple):
+    """What a search returns if it could not look for a break of some examples, and why."""
+
+    examples: np.ndarray
+    cause: str
 
 
 class PooledAttack(Attack):

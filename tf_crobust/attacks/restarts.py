@@ -61,10 +61,12 @@ class Restarts(GradientAttack):
         if runner.masked or stages[0].value is None:
             return stages
         finish, name = masking.SquareWhereMasked(self.threat), f"square_after_{self.name}"
-        return [
-            *stages,
-            runner.run(finish, survivors(examples, stages), *stages[0].value, name=name),
-        ]
+        standing = survivors(examples, stages)
+        standing = standing[stages[0].moved[standing]]  # The others have met all of Square.
+        return [*stages, runner.run(finish, standing, *stages[0].value, name=name)]
+
+    def best_points(self, stage: Stage) -> Candidates | None:
+        return stage.value and stage.value[0]
 
     def search(self, context: Context, examples: np.ndarray, *shared: Any) -> Any:
         """Returns each survivor's best point, and the points of a Square that kept up."""

@@ -1,26 +1,36 @@
-"""RT off the grid. With three dimensions, forward passes do as well as gradients would."""
+"""RT as good as exactly: a scan, then more points wherever a break could still lie."""
 
 import dataclasses
+import math
 
 import numpy as np
-import tensorflow as tf
 
+from tf_crobust.attacks import grid
 from tf_crobust.attacks.context import Context
-from tf_crobust.attacks.grid import Grid, Scan, scan
+from tf_crobust.attacks.grid import Scan
 from tf_crobust.attacks.pool import Arrays
 from tf_crobust.attacks.pooled import PooledAttack
 from tf_crobust.attacks.runner import Runner, Stage, survivors
-from tf_crobust.attacks.slots import Slots, Start, StepRule, Tensors
+from tf_crobust.threat import ThreatModel
 
-# Transforms kept per example, tries around each, and their reach as a share of the limits.
-_HEATS = ((12, 4, 0.3), (5, 8, 0.2), (2, 15, 0.12), (2, 15, 0.06), (1, 15, 0.025), (1, 15, 0.01))
-# The grid is finer in θ than in the shifts.
-_REACH = (0.6, 1.0, 1.0)
+# From one point of the scan to the next, the edge of the image moves by at most so many pixels,
+# or by that many 32nds of a larger image's side.
+_SPACING, _SPACED_SIDE = 1.5, 32
+_FEWEST_POINTS, _MOST_POINTS = (11, 5, 5), 4096
+# A cell has room for a break if its margin would reach zero at this multiple of the slope that
+# the scan saw between 95% of its neighbouring points.
+_SLOPE_FACTOR, _SLOPE_QUANTILE = 3.0, 0.95
+# The most points for an example, for each point of the scan.
+_POINTS_PER_SCANNED = 24
+_SMALLEST_CELL = 0.01
 
 
 @dataclasses.dataclass(frozen=True)
 class RefinedRT(PooledAttack):
-    """The grid, the pure shifts that it lacks, and a random search around the worst of them.
+    """A scan that is spaced by how far pixels move, and then a search between its points.
+
+    Each point stands for a cell of transforms. The search cuts a cell in three wherever the
+    margin at its centre and the example's slope leave room for a break inside it.
 
     Args:
         half_pixels: also try upright shifts by half a pixel, at which a warp blurs most.
@@ -30,50 +40,115 @@ class RefinedRT(PooledAttack):
     name, threat = "rt_refined", "rt"
 
     def cost(self, effort: float) -> float:
-        return sum(kept * (effort * tries + 1) for kept, tries, _ in _HEATS)
+        return 500 * effort
 
     def stages(self, runner: Runner, examples: np.ndarray) -> list[Stage]:
-        """The last two stages' values are the scan, and the worst transform of every image."""
-        stages = Grid().stages(runner, examples)
-        for attack in (_Shifts(self.half_pixels), self):
-            standing = survivors(examples, stages)
-            stages.append(runner.run(attack, standing, stages[-1].value, separable=True))
-        return stages
+        """The two stages' values are the scan, and the worst transform of every image."""
+        scanned = runner.run(_Scan(self.half_pixels), examples, separable=True)
+        standing = survivors(examples, [scanned])
+        return [scanned, runner.run(self, standing, scanned.value, separable=True)]
 
     def search(self, context: Context, examples: np.ndarray, scanned: Scan) -> np.ndarray:
         def work(block: slice) -> Arrays:
-            starts = scanned.of(examples[block]).diverse(context.threat.limits, _HEATS[0][0])
-            field = context.candidates(examples[block], starts, Start.CENTRE)
-            for kept, tries, reach in _HEATS:
-                field = field.best(kept)
-                reaches = np.full((len(field), 3), reach * np.array(_REACH), np.float32)
-                context.step(_Jitter(), field, context.scaled(tries) + 1, reach=reaches)
-            return {"worst": field.best().transform}
+            return {"worst": _Cells(context, scanned.of(examples[block])).refined()}
 
         worst = np.zeros((len(context.labels), 3), np.float32)
         if context.threat.limits.any():
-            worst[examples] = context.in_blocks(examples, work, _HEATS[0][0])["worst"]
+            most = max(1, (1 << 16) // len(scanned.transforms))
+            worst[examples] = context.in_blocks(examples, work, most=most)["worst"]
         return worst
 
 
 @dataclasses.dataclass(frozen=True)
-class _Shifts(PooledAttack):
+class _Scan(PooledAttack):
     half_pixels: bool
-    name, threat = "shifts", "rt"
+    name, threat = "scan", "rt"
 
     def cost(self, effort: float) -> float:
-        return 36 * (1 + self.half_pixels)
+        return math.prod(_FEWEST_POINTS) + 36 * self.half_pixels
 
-    def search(self, context: Context, examples: np.ndarray, scanned: Scan) -> Scan:
-        shifts = context.threat.grid(angles=1)
-        if self.half_pixels:
-            shifts = np.vstack([shifts, context.threat.half_pixel_shifts()])
-        return scanned.with_points_of(scan(context, examples, shifts))
+    def search(self, context: Context, examples: np.ndarray) -> Scan:
+        threat = context.threat
+        transforms = [threat.grid(*_point_counts(threat, context.image_shape)[:2])]
+        transforms += [threat.half_pixel_shifts()] * self.half_pixels
+        return grid.scan(context, examples, np.vstack(transforms))
 
 
-@dataclasses.dataclass(frozen=True)
-class _Jitter(StepRule):
-    def step(self, slots: Slots, logits: tf.Tensor, gradient: tf.Tensor) -> Tensors:
-        near = slots.best_transform + slots.uniform((3,)) * slots.reach * slots.limits
-        transform = tf.clip_by_value(near, -slots.limits, slots.limits)
-        return {"transform": transform, "point": slots.warped(transform)}
+def _pixels_per_unit(image_shape: tuple[int, ...]) -> np.ndarray:
+    """How far one unit of θ, dx and dy moves the edge of the image."""
+    return np.array([math.radians(max(image_shape[:2]) / 2), 1, 1], np.float32)
+
+
+def _point_counts(threat: ThreatModel, image_shape: tuple[int, ...]) -> list[int]:
+    """The scan's points along each axis. The counts are odd, so that zero is among them."""
+    reach = threat.limits * _pixels_per_unit(image_shape)
+    spacing = _SPACING * max(1, max(image_shape[:2]) / _SPACED_SIDE)
+    while True:
+        counts = np.maximum(2 * np.ceil(reach / spacing) + 1, _FEWEST_POINTS) ** (reach > 0)
+        if counts.prod() <= _MOST_POINTS:
+            return counts.astype(int).tolist()
+        spacing *= 1.1
+
+
+class _Cells:
+    """Each example's cells, as [examples, cells] arrays of which the first `count` are in use."""
+
+    def __init__(self, context: Context, scan: Scan) -> None:
+        self._context, self._examples, self._limits = context, scan.examples, context.threat.limits
+        self._pixels = _pixels_per_unit(context.image_shape)
+        counts = _point_counts(context.threat, context.image_shape)
+        spacing = 2 * self._limits / np.maximum(np.subtract(counts, 1), 1)
+        self._count = len(scan.transforms)
+        shape = len(scan.examples), self._count + context.scaled(_POINTS_PER_SCANNED * self._count)
+        self._margin, self._size = np.zeros((2, *shape), np.float32)
+        self._centre, self._radius = np.zeros((2, *shape, 3), np.float32)
+        self._store(np.arange(shape[0]), slice(self._count), scan.transforms, spacing / 2)
+        self._margin[:, : self._count] = scan.margin
+        lattice = scan.margin[:, : math.prod(counts)].reshape(-1, *counts)
+        slopes = [
+            abs(np.diff(lattice, axis=axis + 1)).reshape(len(lattice), -1) / (step * pixels)
+            for axis, (step, pixels) in enumerate(zip(spacing, self._pixels, strict=True))
+            if step
+        ]
+        slope = np.quantile(np.nan_to_num(np.hstack(slopes)), _SLOPE_QUANTILE, axis=1)
+        # Scores that do not move say nothing of where a break lies, so every cell has room.
+        factor = _SLOPE_FACTOR * max(1, context.config.effort) ** 0.25
+        self._steepest = np.where(slope > 0, factor * slope, np.inf)
+
+    def refined(self) -> np.ndarray:
+        """Cuts the cells that have most room, round by round. Returns the worst transforms."""
+        context, rows = self._context, np.arange(len(self._examples))
+        worst = self._centre[rows, self._margin[:, : self._count].argmax(axis=1)]
+        while len(rows := rows[~context.broken[self._examples[rows]]]):
+            margin, size = self._margin[rows, : self._count], self._size[rows, : self._count]
+            worst[rows] = self._centre[rows, margin.argmax(axis=1)]
+            needed_slope = np.where(size > _SMALLEST_CELL, -margin / size, np.inf)
+            has_room = needed_slope.min(axis=1) < self._steepest[rows]
+            rows, needed_slope = rows[has_room], needed_slope[has_room]
+            # Each example fills whole slots, and a few examples fill all of them between them.
+            slots = max(4, context.side_by_side // max(1, len(rows)))
+            left = self._margin.shape[1] - self._count
+            cuts = min(slots * grid.PER_SLOT // 2, left // 2, self._count // 4)
+            if not len(rows) or not cuts:
+                break
+            self._cut(rows, np.argpartition(needed_slope, cuts, axis=1)[:, :cuts])
+        return worst
+
+    def _cut(self, rows: np.ndarray, cells: np.ndarray) -> None:
+        """Each cell keeps the middle third of its longest side, and two new ones get the rest."""
+        centre, radius = self._centre[rows[:, None], cells], self._radius[rows[:, None], cells]
+        step = 2 / 3 * radius * np.eye(3, dtype=np.float32)[(radius * self._pixels).argmax(axis=2)]
+        self._store(rows[:, None], cells, centre, radius - step)
+        centres = np.hstack([centre - step, centre + step])
+        new = slice(self._count, self._count + centres.shape[1])
+        inside = centres.clip(-self._limits, self._limits)
+        self._store(rows, new, inside, np.hstack([radius - step] * 2))
+        margin = grid.margins_at(self._context, self._examples[rows], inside)
+        self._margin[rows, new] = np.where((inside == centres).all(axis=2), margin, -np.inf)
+        self._count = new.stop
+
+    def _store(
+        self, rows: np.ndarray, cells: np.ndarray | slice, centre: np.ndarray, radius: np.ndarray
+    ) -> None:
+        self._centre[rows, cells], self._radius[rows, cells] = centre, radius
+        self._size[rows, cells] = np.linalg.norm(radius * self._pixels, axis=-1)

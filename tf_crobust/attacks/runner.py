@@ -22,7 +22,7 @@ class Stage:
 
     Args:
         threat: the threat that its points lie within.
-        margin: as `Context.margin`, and `predicted` likewise.
+        margin: as `Context.margin`, and `predicted` and `moved` likewise.
         value: what the search returned.
         record: what the results say of the stage.
     """
@@ -32,6 +32,7 @@ class Stage:
     found: Witnesses
     margin: np.ndarray
     predicted: np.ndarray
+    moved: np.ndarray
     value: Any
     record: dict[str, Any]
 
@@ -49,7 +50,7 @@ class Runner:
 
     Args:
         first: the place of `images[0]` among all the examples of the evaluation.
-        masked: whether the model's gradients are of so little use that Square must follow them.
+        masked: whether the model's gradients are of so little use that other searches must follow.
         curve: the point of a curve that the stages are for, such as `epsilon_75`.
         proved: for each threat, the examples that attacks may pass over.
     """
@@ -67,7 +68,7 @@ class Runner:
     proved: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     done: list[tuple[str, Stage]] = dataclasses.field(default_factory=list)
 
-    def with_pool(self, **variant: bool) -> "Runner":
+    def with_pool(self, **variant: Any) -> "Runner":
         """The runner on a variant of its pool; see `Pool.variant`."""
         return dataclasses.replace(self, pool=self.pool.variant(**variant))
 
@@ -145,4 +146,5 @@ class Runner:
         # Noise around a warp is a composition, whatever attack adds it.
         is_warped = attack.threat == "linf" and any(isinstance(s, np.ndarray) for s in shared)
         within = "composition" if is_warped else attack.threat
-        return Stage(examples, within, found, context.margin, context.predicted, value, record)
+        seen = context.margin, context.predicted, context.moved
+        return Stage(examples, within, found, *seen, value, record)

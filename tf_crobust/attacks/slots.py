@@ -169,6 +169,7 @@ def _begin(slots: Slots) -> Tensors:
         point = steps.choose(slots.start == int(start), slots.centre + noise, point)
     point, unseen = slots.project(point), tf.fill(slots.label.shape, -np.inf)
     state = {"done": slots.done + 1, "centre": slots.centre, "rival": tf.zeros_like(slots.label)}
+    state["moved"] = tf.zeros_like(slots.label, tf.bool)
     for kind in ("", "best_", "suspect_"):
         state |= {f"{kind}point": point, f"{kind}transform": transform}
     return state | {"best_margin": unseen, "suspect_margin": unseen, "first_wrong": slots.points}
@@ -188,7 +189,7 @@ def _step(
 ) -> Tensors:
     """`worst` is the highest margin among the draws of a randomised model, else just the margin."""
     is_busy, margin = slots.done < slots.points, losses.margin(logits, slots.label)
-    changes = {}
+    changes = {"moved": slots.moved | (is_busy & (slots.done > 0) & (margin != slots.best_margin))}
     # Taking ties as well lets a random search cross the plateaus of a saturated model.
     for kind, value in (("best", margin), ("suspect", worst)):
         is_better = is_busy & (value >= getattr(slots, f"{kind}_margin"))

@@ -11,7 +11,8 @@ from tf_crobust.attacks.candidates import Candidates
 from tf_crobust.attacks.context import Context
 from tf_crobust.attacks.pool import Arrays
 from tf_crobust.attacks.pooled import PooledAttack
-from tf_crobust.attacks.runner import Runner, Stage
+from tf_crobust.attacks.rays import RayS
+from tf_crobust.attacks.runner import Runner, Stage, survivors
 from tf_crobust.attacks.slots import Slots, Start, StepRule, Tensors, per_pixel
 from tf_crobust.attacks.witnesses import transforms_of
 from tf_crobust.errors import check_range
@@ -50,9 +51,19 @@ class Square(PooledAttack):
         examples: np.ndarray,
         around: np.ndarray | None = None,
         name: str | None = None,
+        threat: str = "linf",
+        best: Candidates | None = None,
     ) -> list[Stage]:
-        """As a gradient attack's."""
-        return [runner.run(self, examples, around, name=name)]
+        """RayS follows it on the examples whose scores do not move.
+
+        Args:
+            name: of the attack that it is part of, which searches `threat` and has left `best`.
+        """
+        label = f"square_after_{name}" if name and around is not None else self.name
+        stage = runner.run(self, examples, around, name=label)
+        standing = survivors(examples, [stage])[: None if runner.threat.epsilon else 0]
+        label = f"decisions_after_{name or self.name}"
+        return [stage, runner.run(RayS(threat), standing, around, best, name=label)]
 
     def search(self, context: Context, examples: np.ndarray, around: np.ndarray | None) -> None:
         start = context.candidates(examples, transforms_of(examples, around), Start.STRIPES)

@@ -10,7 +10,13 @@ import tensorflow as tf
 from scipy import sparse
 
 from tf_crobust.bounds.layers import activation_of
-from tf_crobust.bounds.network import HEADS, MOST_REFINED_UNITS, read_network
+from tf_crobust.bounds.network import (
+    HEADS,
+    MOST_REFINED_UNITS,
+    SIGMOID_REACH,
+    SIGMOID_SCALE,
+    read_network,
+)
 
 Box = tuple[np.ndarray, np.ndarray]
 _FUNCTIONS_AT_ONCE = 256
@@ -60,14 +66,19 @@ class CheckedNetwork:
             places.append(inputs[0])
             is_sum = isinstance(layer, keras.layers.Add)
             shapes.append(shape if is_sum else tuple(layer.compute_output_shape((1, *shape)))[1:])
-        self._output, self._outputs = places[-1], math.prod(shapes[-1])
+        self._output, self._outputs, self._scale = places[-1], math.prod(shapes[-1]), 1.0
+        if activation_of(layer) == "sigmoid" and self._outputs > 1:
+            lift = Linear(np.asarray, np.asarray, np.asarray, SIGMOID_REACH)
+            self._steps.append((lift, [self._output]))
+            self._steps.append((Kinked(ceiling=2 * SIGMOID_REACH), [len(self._steps)]))
+            self._output, self._scale = len(self._steps), SIGMOID_SCALE
 
     def margins(
         self, low: np.ndarray, high: np.ndarray, label: int, refined: bool, enough: float
     ) -> np.ndarray:
         """[N, wrong classes]. A bound is tightened only until it is below `enough`."""
         logits = np.eye(self._outputs) if self._outputs > 1 else np.array([[0.0], [1.0]])
-        functions = np.delete(logits - logits[label], label, axis=0)
+        functions = self._scale * np.delete(logits - logits[label], label, axis=0)
         flat = low.reshape(len(low), -1), high.reshape(len(low), -1)
         if refined:
             rows = [self._boxes((a[None], b[None]), True) for a, b in zip(*flat, strict=True)]

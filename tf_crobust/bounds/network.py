@@ -13,8 +13,12 @@ from tf_crobust.bounds.operations import Affine, Interval, Maximum, Mode, Rectif
 # Each unit of a refined layer costs two passes back through the network.
 MOST_REFINED_UNITS = 4096
 _UNITS_AT_ONCE = 64
-# What may end a network without changing its decision.
+# What may end a network.
 HEADS = ("softmax", "log_softmax", "sigmoid")
+# In float32 two sigmoids can tie while their logits differ, but not if the logits differ by 0.005
+# within ±8. So they are proved as logits that are clipped to that reach, and scaled down until the
+# slack on a margin stands for that difference.
+SIGMOID_REACH, SIGMOID_SCALE = 8.0, 1e-3
 
 
 class _Node(NamedTuple):
@@ -65,7 +69,11 @@ class Propagation:
         follows_batch = isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
         if self._mode.training and follows_batch:
             operations = [rules.batch_norm_in_training(layer, inputs)]
-        for operation in [*operations, *(rules.activation_operations(layer) if activated else ())]:
+        activation = rules.activation_operations(layer) if activated else ()
+        return self._add_operations([*operations, *activation], sources)
+
+    def _add_operations(self, operations: list[rules.Operation], sources: tuple[int, ...]) -> int:
+        for operation in operations:
             if isinstance(operation, Rectifier | Maximum):
                 self._refine(sources[0])
             bounds = operation.forward(self._mode, *(self.nodes[i].bounds for i in sources))
@@ -76,13 +84,21 @@ class Propagation:
     def _add_head(self, call: Call, sources: tuple[int, ...]) -> None:
         """A last dense layer is folded into the margins, which keeps what its outputs share."""
         layer, activated = call.layer, activation_of(call.layer) not in ("linear", *HEADS)
-        if isinstance(layer, keras.layers.Dense) and not activated:
+        is_dense, is_sigmoid = (
+            isinstance(layer, keras.layers.Dense),
+            activation_of(layer) == "sigmoid",
+        )
+        if is_dense and not activated and not (is_sigmoid and layer.units > 1):
             place, kernel = sources[0], rules.weight(layer.kernel)
             bias = rules.weight(layer.bias) if layer.use_bias else tf.zeros(kernel.shape[1])
         else:
             place = self._add_call(call, sources, activated)
-            kernel = tf.eye(self.nodes[place].bounds.low.shape[-1])
-            bias = tf.zeros(kernel.shape[1])
+            outputs = self.nodes[place].bounds.low.shape[-1]
+            kernel, bias = tf.eye(outputs), tf.zeros(outputs)
+            if is_sigmoid and outputs > 1:
+                lift = Affine(tf.identity, tf.identity, SIGMOID_REACH)
+                place = self._add_operations([lift, Rectifier(0.0, 2 * SIGMOID_REACH)], (place,))
+                kernel *= SIGMOID_SCALE
         if self.nodes[place].bounds.low.shape.rank != 2:
             raise UnsupportedError("it does not end in a score per class")
         if kernel.shape[1] == 1:
@@ -147,9 +163,12 @@ class Propagation:
 
 
 def read_network(network: keras.Model) -> list[Call]:
-    """The network's layer calls, less a last one that only turns logits into probabilities."""
+    """The network's layer calls, less a last one that only turns logits into probabilities.
+
+    Several sigmoids do more than that, as they can tie, and so they stay.
+    """
     calls = calls_of(network, rules.RULES)
-    if calls and activation_of(calls[-1].layer) in HEADS:
+    if calls and activation_of(calls[-1].layer) in HEADS and not _ends_in_sigmoids(calls):
         last = calls[-1]
         if isinstance(last.layer, keras.layers.Softmax | keras.layers.Activation):
             calls = calls[: last.sources[0]]
@@ -160,3 +179,10 @@ def read_network(network: keras.Model) -> list[Call]:
     for call in calls[: -1 if activation_of(calls[-1].layer) in HEADS else None]:
         rules.activation_operations(call.layer)
     return calls
+
+
+def _ends_in_sigmoids(calls: list[Call]) -> bool:
+    """Whether the last call is a sigmoid, and may have more outputs than one."""
+    before = calls[calls[-1].sources[0] - 1].layer
+    is_single = isinstance(before, keras.layers.Dense) and before.units == 1
+    return activation_of(calls[-1].layer) == "sigmoid" and not is_single

@@ -23,6 +23,8 @@ _REFINED_AT_ONCE = 4
 # A round of the search for a transform that fails costs a batch, so the open cells ration them.
 _CELLS_PER_ROUND, _MOST_ROUNDS = 256, 12
 _PARENTS = 16
+# The cells of one level are held in memory together.
+MOST_OPEN_CELLS = 1 << 22
 _IDENTITY = np.zeros(3, np.float32)
 
 
@@ -62,12 +64,25 @@ def prove(prover: Prover, claim: Claim, budget: int, stop: Event | None = None) 
     return Attempt(Outcome.PROVED, search.spent, tree)
 
 
+def fewest_cells(limits: np.ndarray, image_shape: tuple[int, ...]) -> int:
+    """How many cells the limits must be cut into before any is small enough to bound."""
+    radii, count = limits.astype(np.float64), 1
+    while pixels.window_for(radii, image_shape) > _WIDEST_WINDOW:
+        radii[np.argmax(radii * _pixels_per_unit(image_shape))] /= 2
+        count *= 2
+    return count
+
+
+def _pixels_per_unit(image_shape: tuple[int, ...]) -> np.ndarray:
+    """How far each axis moves a typical pixel."""
+    return np.array([math.radians(max(image_shape[:2]) / 3), 1, 1])
+
+
 class _Search:
     def __init__(self, prover: Prover, claim: Claim, budget: int, stop: Event) -> None:
         self._prover, self._claim, self._budget, self._stop = prover, claim, budget, stop
         self._methods, self._may_refine = [Method.INTERVALS, Method.LINEAR], False
-        # How far each axis moves a typical pixel.
-        self._pixels_per_unit = np.array([math.radians(max(claim.image.shape[:2]) / 3), 1, 1])
+        self._pixels_per_unit = _pixels_per_unit(claim.image.shape)
         self._rng, self.spent = np.random.default_rng(0), 0
 
     def single_leaf(self) -> np.ndarray:
@@ -82,7 +97,7 @@ class _Search:
         centres, radii = np.zeros((1, 3)), self._claim.limits.astype(np.float64)
         scores, levels, is_probed = np.zeros(1), [], False
         while len(centres):
-            if self.spent + len(centres) > self._budget:
+            if len(centres) > min(MOST_OPEN_CELLS, self._budget - self.spent):
                 raise _GiveUpError(Outcome.OUT_OF_CELLS)
             axis = int(np.argmax(radii * self._pixels_per_unit))
             nodes = np.full(len(centres), axis, np.uint8)

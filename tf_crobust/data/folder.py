@@ -5,9 +5,11 @@ import itertools
 import logging
 import math
 import os
+import posixpath
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
@@ -17,7 +19,7 @@ from tf_crobust.data import label_table, pictures
 from tf_crobust.data.arrays import check_image_shape
 from tf_crobust.data.examples import Examples, Source, Streamed, mixed_order
 from tf_crobust.data.label_table import normal
-from tf_crobust.errors import UserError
+from tf_crobust.errors import UserError, explaining_full_tmpdir
 from tf_crobust.store import files, spool
 
 log = logging.getLogger(__name__)
@@ -47,9 +49,9 @@ class FolderSource(Source):
         self.name, self._background = config.dataset, background
         subfolders = {name.lower(): name for name in _subfolders(self.name)}
         self._roots = {
-            ours: files.join(self.name, subfolders[found[0]])
+            ours: max(found, key=_has_labels)  # Test images often come without their labels.
             for ours, names in _SPLIT_FOLDERS.items()
-            if (found := [name for name in names if name in subfolders])
+            if (found := [files.join(self.name, subfolders[n]) for n in names if n in subfolders])
         }
         self.is_split = bool(self._roots)
         if not self.is_split:
@@ -65,6 +67,13 @@ class FolderSource(Source):
         sample = paths[:: max(1, len(paths) // _COLOUR_SAMPLE)]
         channels = config.channels or (3 if any(pictures.inspect(p)[1] for p in sample) else 1)
         self.image_shape = (*size, channels)
+
+    def notes(self, split: str) -> list[str]:
+        used = posixpath.basename(self._roots.get(split, ""))
+        has_test = "test" in map(str.lower, _subfolders(self.name))
+        if split != "test" or not has_test or used.lower() == "test":
+            return []
+        return [f"The test folder of {self.name} has no labels, so its {used} folder was used."]
 
     def size(self, split: str) -> int:
         return len(self._listing(split)[0])
@@ -94,7 +103,8 @@ class FolderSource(Source):
 
     def stream(self, stop: int) -> Examples:
         """Decodes each file once, into shards of raw pixels that last as long as the examples."""
-        scratch = tempfile.TemporaryDirectory(prefix="crobust-")
+        with explaining_full_tmpdir():
+            scratch = tempfile.TemporaryDirectory(prefix="crobust-")
         log.info("Decoding %d images into %s", stop, scratch.name)
         record_bytes = 4 + math.prod(self.image_shape)
         per_shard = max(1, _SHARD_BYTES // record_bytes)
@@ -103,7 +113,8 @@ class FolderSource(Source):
             images, labels = self.read("train", start, min(stop, start + per_shard))
             label_bytes = labels.astype("<i4")[:, None].view(np.uint8)
             rows = np.hstack([label_bytes, images.reshape(len(labels), -1)])
-            files.write_bytes(files.join(scratch.name, str(start)), rows.tobytes())
+            with explaining_full_tmpdir():
+                Path(scratch.name, str(start)).write_bytes(rows.tobytes())
             digests.append(files.fingerprint(rows))
 
         def read_shards(seed: int) -> tf.data.Dataset:
@@ -124,11 +135,10 @@ class FolderSource(Source):
         return self._roots[split]
 
     def _own_classes(self, split: str) -> list[str]:
-        names = sorted(self._classes_in(self._roots.get("train") or self._root(split)))
+        names = list(self._classes_in(self._roots.get("train") or self._root(split)))
         if len(names) > MAX_CLASSES:
             raise UserError(f"{self.name} has {len(names)} classes; the limit is {MAX_CLASSES}.")
-        numbered = all(name.isdecimal() for name in names)
-        return sorted(names, key=int) if numbered else names
+        return sorted(names, key=int) if all(map(str.isdecimal, names)) else names
 
     def _list(self, split: str) -> tuple[list[str], np.ndarray]:
         root = self._root(split)
@@ -166,7 +176,17 @@ def _pictures_below(folder: str) -> Iterator[str]:
             yield from _pictures_below(path)
 
 
+def _label_tables(root: str) -> list[str]:
+    names = {name.lower(): name for name in files.names_in(root)}
+    return [names[name] for name in label_table.FILES if name in names]
+
+
+def _has_labels(root: str) -> bool:
+    return bool(_label_tables(root) or set(map(str.lower, _subfolders(root))) - {"images"})
+
+
 def _files_by_class(root: str) -> dict[str, list[str]]:
+    """In the order of their names, unless a table's columns give another."""
     by_class: dict[str, list[str]] = {}
     count = 0
     for name in _subfolders(root):
@@ -175,8 +195,9 @@ def _files_by_class(root: str) -> dict[str, list[str]]:
             count += 1
             if count > MAX_FILES:
                 raise _too_many(root)
-    tables = [name for name in files.names_in(root) if name.lower() == label_table.FILE]
-    if tables and len(by_class) < 2:  # One subfolder, such as images/, is no class.
+    if (tables := _label_tables(root)) and len(
+        by_class
+    ) < 2:  # One subfolder, such as images/, is no class.
         paths = list(itertools.islice(_pictures_below(root), MAX_FILES + 1))
         if len(paths) > MAX_FILES:
             raise _too_many(root)
@@ -185,7 +206,7 @@ def _files_by_class(root: str) -> dict[str, list[str]]:
         raise UserError(
             f"{root} has no images in class folders, such as {root}/cat/1.png, and no labels.csv."
         )
-    return by_class
+    return dict(sorted(by_class.items()))
 
 
 def _too_many(root: str) -> UserError:

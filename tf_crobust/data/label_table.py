@@ -18,8 +18,13 @@ from tf_crobust.store import files
 
 log = logging.getLogger(__name__)
 
-FILE = "labels.csv"
-_LABEL_HEADERS = ("label", "labels", "class", "class name", "class_name", "category", "target")
+# The last is Tiny ImageNet's, which has no header, and a box after each label.
+FILES = ("labels.csv", "labels.tsv", "labels.txt", "val.txt", "val_annotations.txt")
+_LABEL_HEADERS = (
+    *("label", "labels", "class", "class name", "class_name", "category", "target"),
+    *("truelabel", "predictionstring"),
+)
+_ONE, _ZERO = re.compile(r"1([.,]0+)?|true", re.I), re.compile(r"0([.,]0+)?|false|", re.I)
 _Rows = list[tuple[int, list[str]]]
 
 
@@ -37,10 +42,16 @@ def files_by_class(table: str, paths: Sequence[str]) -> dict[str, list[str]]:
         if any(cell.lower().endswith(pictures.EXTENSIONS) for cell in cells):
             raise UserError(f"Line {line} of {table} names no picture in its folder: {cells[0]!r}.")
     header = [cell.lower() for cell in rows[first - 1][1]] if first else []
-    file_column, label_column = _columns(table, header, rows[first:], known)
+    if table.lower().endswith(FILES[-1]) and not header:
+        header = ["file", "label"]
+    file_column, label_columns = _columns(table, header, rows[first:], known)
+    one_hot = [rows[first - 1][1][column] for column in label_columns if len(label_columns) > 1]
     labels: dict[str, str] = {}
     for line, cells in rows[first:]:
-        name, label = (cells[c] if c < len(cells) else "" for c in (file_column, label_column))
+        name, *marks = (cells[c] if c < len(cells) else "" for c in (file_column, *label_columns))
+        label = _marked_class(table, line, one_hot, marks) if one_hot else marks[0]
+        if "predictionstring" in header:  # Kaggle's ImageNet: each box follows its class.
+            label = label.partition(" ")[0]
         if (path := known.get(_key(name))) is None:
             raise UserError(f"Line {line} of {table} names no picture in its folder: {name!r}.")
         if not label:
@@ -54,9 +65,9 @@ def files_by_class(table: str, paths: Sequence[str]) -> dict[str, list[str]]:
     _refuse_look_alikes(table, sorted(set(labels.values())))
     if unlisted := len(paths) - len(labels):
         log.warning("%d picture(s) are not in %s, and are left out.", unlisted, table)
-    by_class: dict[str, list[str]] = {}
+    by_class: dict[str, list[str]] = {name: [] for name in one_hot or sorted(set(labels.values()))}
     for path in sorted(labels):
-        by_class.setdefault(labels[path], []).append(path)
+        by_class[labels[path]].append(path)
     return by_class
 
 
@@ -76,6 +87,13 @@ def wordnet_ids() -> list[str]:
     assert tfds is not None and tfds.origin is not None
     path = Path(tfds.origin).with_name("datasets") / "imagenet2012" / "labels.txt"
     return path.read_text(encoding="utf-8").split()
+
+
+def _marked_class(table: str, line: int, classes: list[str], marks: list[str]) -> str:
+    marked = [name for name, mark in zip(classes, marks, strict=True) if _ONE.fullmatch(mark)]
+    if len(marked) != 1:
+        raise UserError(f"Line {line} of {table} must mark one class, but marks {len(marked)}.")
+    return marked[0]
 
 
 def _refuse_look_alikes(table: str, labels: Sequence[str]) -> None:
@@ -150,7 +168,15 @@ def _rows(table: str, known: dict[str, str]) -> tuple[_Rows, str]:
             raise UserError(f"Line {reader.line_num} of {table} is not CSV: {error}.") from error
         return [(line, cells) for line, cells in rows if any(cells)]
 
+    def split_after_picture(line: str) -> list[str]:
+        """Either cell may hold spaces of its own."""
+        cuts = [match.start() for match in re.finditer(" +", line)] or [0]
+        cut = next((cut for cut in cuts if _key(line[:cut].strip('"')) in known), cuts[-1])
+        return [normal(cell.strip(' "')) for cell in (line[:cut], line[cut:])]
+
+    lines = [(number, line.strip()) for number, line in enumerate(text.splitlines(), 1)]
     readings = {delimiter: split_by(delimiter) for delimiter in ",;\t|"}
+    readings[" "] = [(number, split_after_picture(line)) for number, line in lines if line]
     hits = {d: sum(_names_any(cells, known) for _, cells in rows) for d, rows in readings.items()}
     best = max(hits, key=hits.__getitem__)
     if not hits[best]:
@@ -158,7 +184,10 @@ def _rows(table: str, known: dict[str, str]) -> tuple[_Rows, str]:
     return readings[best], best
 
 
-def _columns(table: str, header: list[str], rows: _Rows, known: dict[str, str]) -> tuple[int, int]:
+def _columns(
+    table: str, header: list[str], rows: _Rows, known: dict[str, str]
+) -> tuple[int, list[int]]:
+    """The column of the pictures, and that of the labels or else one column for each class."""
     filled = sorted({column for _, cells in rows for column, cell in enumerate(cells) if cell})
     named = [column for column in filled if header[column:][:1] in ([h] for h in _LABEL_HEADERS)]
 
@@ -175,6 +204,10 @@ def _columns(table: str, header: list[str], rows: _Rows, known: dict[str, str]) 
             f"It is unclear which column of {table} names the pictures: add their extensions."
         )
     others = [column for column in named or filled if column != file_column]
-    if len(others) != 1:
+    if len(others) == 1:
+        return file_column, others
+    headed = [column for column, title in enumerate(header) if title and column != file_column]
+    marks = {cell for _, cells in rows for c, cell in enumerate(cells) if c in headed}
+    if named or len(headed) < 2 or not all(_ONE.fullmatch(m) or _ZERO.fullmatch(m) for m in marks):
         raise UserError(f"{table} needs one column of labels: head exactly one with `label`.")
-    return file_column, others[0]
+    return file_column, headed

@@ -19,6 +19,7 @@ from tf_crobust.store import files
 
 MAX_ARRAY_BYTES = 4 << 30
 _SIDES = {"x": "x", "images": "x", "y": "y", "labels": "y"}
+_SPLITS = ("train", "test")
 
 
 class ArraySource(Source):
@@ -32,6 +33,7 @@ class ArraySource(Source):
         load: Callable[[str], np.ndarray],
     ) -> None:
         self.name, self._keys, self._load = config.dataset, keys, load
+        self._first_label = config.first_label
         self.is_split = any(key.startswith("x_") for key in keys) or "x" not in keys
         self._pair = functools.cache(self._load_pair)
         images, labels = self._pair(split)
@@ -59,7 +61,18 @@ class ArraySource(Source):
                 f"{self.name} needs arrays named {x} and {y}; it has {', '.join(self._keys)}."
             )
         images = clean_images(self._load(x), f"{x} of {self.name}")
-        return images, clean_labels(self._load(y), len(images), f"{y} of {self.name}")
+        labels = clean_labels(self._load(y), len(images), f"{y} of {self.name}")
+        if labels.min() < self._first_label:
+            raise UserError(f"{y} of {self.name} has a label 0: leave out --first_label.")
+        return images, labels - self._first_label
+
+
+def _usual_name(name: str) -> str:
+    """Such as `x_test` for MedMNIST's `test_images`. A name of another kind stays as it is."""
+    words = re.split(r"[_\-. ]", name)
+    sides, splits = [_SIDES[w] for w in words if w in _SIDES], [w for w in words if w in _SPLITS]
+    is_known = len(sides) == 1 and len(words) == 1 + len(splits) <= 2
+    return "_".join([*sides, *splits]) if is_known else name
 
 
 def open_npz(config: DataConfig, split: str) -> ArraySource:
@@ -83,6 +96,7 @@ def open_npz(config: DataConfig, split: str) -> ArraySource:
         members = {
             member.filename.removesuffix(".npy").lower(): member for member in archive.filelist
         }
+    members = {_usual_name(name): member for name, member in members.items()} | members
 
     def load(key: str) -> np.ndarray:
         _check_size(members[key].file_size, f"{key} of {path}")
@@ -100,8 +114,8 @@ def npy_files(path: str) -> dict[str, str]:
         words = re.split(r"[_\-. ]", name.lower())
         sides = [_SIDES[word] for word in words if word in _SIDES]
         if words[-1] == "npy" and len(sides) == 1:
-            split = "".join(f"_{word}" for word in words if word in ("train", "test"))
-            rest = tuple(word for word in words if word not in (*_SIDES, "train", "test"))
+            split = "".join(f"_{word}" for word in words if word in _SPLITS)
+            rest = tuple(word for word in words if word not in (*_SIDES, *_SPLITS))
             found[name] = (rest, sides[0] + split, bool(split))
     if chosen in found:
         found = {name: of for name, of in found.items() if of[::2] == found[chosen][::2]}

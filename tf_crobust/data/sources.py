@@ -1,5 +1,6 @@
 """Tell from a name what kind of data set it is."""
 
+import os
 from collections.abc import Sequence
 
 from tf_crobust.config import DataConfig
@@ -8,6 +9,23 @@ from tf_crobust.data.folder import FolderSource
 from tf_crobust.data.npz import npy_files, open_mnist_5k, open_npy, open_npz
 from tf_crobust.errors import UserError
 from tf_crobust.store import files
+
+_CONVERSIONS = {
+    ".csv": """If it lists pictures, put it in their folder as labels.csv, and name the folder. If \
+it holds pixels, convert it, with your own HEIGHT and WIDTH:
+
+    table = pandas.read_csv({path!r})
+    labels = table.pop("label").to_numpy()
+    images = table.to_numpy().reshape(len(table), HEIGHT, WIDTH, -1)
+    numpy.savez("data.npz", x=images, y=labels)
+""",
+    ".parquet": """Convert it, with the names of your own columns:
+
+    table = pandas.read_parquet({path!r})
+    images = [PIL.Image.open(io.BytesIO(cell["bytes"])) for cell in table["image"]]
+    numpy.savez("data.npz", x=numpy.stack(images), y=table["label"].to_numpy())
+""",
+}
 
 
 def open_source(
@@ -38,7 +56,10 @@ def open_source(
         if not files.gfile.exists(files.join(name, "dataset_info.json")):
             return FolderSource(config, split, class_names, background)
     elif files.gfile.exists(name):
-        raise UserError(f"{name} is not an .npz file, an .npy file or a folder: check --dataset.")
+        way_out = _CONVERSIONS.get(os.path.splitext(name)[1].lower(), "Check --dataset.")
+        raise UserError(
+            f"{name} is not an .npz file, an .npy file or a folder. {way_out.format(path=name)}"
+        )
     elif name.startswith((".", "/", "~")) or name.endswith(".npy") or not files.is_local(name):
         raise UserError(f"There is no file or folder at {name}: check --dataset.")
 

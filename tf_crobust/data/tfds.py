@@ -26,6 +26,8 @@ class TfdsSource(Source):
     """TFDS has already mixed each split, by the hashes of its examples."""
 
     def __init__(self, config: DataConfig, background: float) -> None:
+        if config.first_label:
+            raise UserError("TFDS numbers its classes from 0: leave out --first_label.")
         self.name, self._background = config.dataset, background
         self._builder, self._config = _prepared_builder(config), config
         info = self._builder.info

@@ -9,7 +9,8 @@ import tensorflow as tf
 
 from tf_crobust import losses, warp
 from tf_crobust.config import MAX_SEED, largest_step
-from tf_crobust.defenses.inputs import as_batch, as_pixels, with_arrays_as_datasets
+from tf_crobust.defenses import network_check
+from tf_crobust.defenses.inputs import as_batch, as_pixels, sample_of, with_arrays_as_datasets
 from tf_crobust.defenses.search import Batch, Search
 from tf_crobust.errors import UserError, check_range
 from tf_crobust.runtime import compat, hardware
@@ -47,6 +48,8 @@ class Defense(keras.Model):
     perturbs = True
     uses_warps = True
     usual_pgd_steps, usual_rt_draws, rt_spread = 10, 10, 1.0
+    # The fields of a `TrainConfig` that it takes, among those that only some defences do.
+    settings: tuple[str, ...] = ("beta", "pgd_steps", "pgd_step_size", "rt_draws")
 
     def __init__(
         self,
@@ -61,6 +64,7 @@ class Defense(keras.Model):
         seed: int = 0,
         **kwargs: Any,
     ) -> None:
+        compat.refuse_other_backend()
         # Noise must reach the network in float32, whatever the global policy.
         super().__init__(**{**kwargs, "dtype": "float32"})
         if not isinstance(threat, ThreatModel) and (self.perturbs or threat is not None):
@@ -133,8 +137,12 @@ class Defense(keras.Model):
         super().compile(optimizer=optimizer, **kwargs)
 
     def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
-        """As Keras's."""
+        """As Keras's. The first call checks the network on some of the examples."""
         given = inspect.signature(super().fit).bind(*args, **kwargs).arguments
+        if self.network.built and self.seen_shape is None:
+            sample = sample_of(given.get("x"), given.get("y"), network_check.EXAMPLES)
+            if sample is not None:
+                network_check.refuse_unfit(self.network, *sample)
         return super().fit(**with_arrays_as_datasets(given))
 
     @property

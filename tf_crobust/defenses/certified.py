@@ -11,7 +11,7 @@ from tf_crobust import losses, warp
 from tf_crobust.bounds import pixels
 from tf_crobust.bounds.network import Propagation, read_network
 from tf_crobust.bounds.operations import Interval, Mode
-from tf_crobust.config import OWN_SETTINGS, check_cell_shares
+from tf_crobust.config import CERTIFIED_SETTINGS, check_cell_shares
 from tf_crobust.defenses.base import EPSILON_RAMP_SHARE, Defense
 from tf_crobust.defenses.search import Batch
 from tf_crobust.errors import check_range
@@ -52,6 +52,7 @@ class Certified(Defense):
     """
 
     usual_rt_draws, rt_spread = 1, 2.0
+    settings = ("beta", "rt_draws", *CERTIFIED_SETTINGS)
 
     def __init__(
         self,
@@ -66,12 +67,12 @@ class Certified(Defense):
         super().__init__(*args, **kwargs)
         self.cell, self.loss_exponent, self.noiseless_share = cell, loss_exponent, noiseless_share
         self.blurred_share, self.upright_share = blurred_share, upright_share
-        for name in OWN_SETTINGS["certified"]:
+        for name in CERTIFIED_SETTINGS:
             check_range(name, getattr(self, name), 0, 1)
         check_cell_shares(noiseless_share, upright_share)
 
     def get_config(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in OWN_SETTINGS["certified"]}
+        own = {name: getattr(self, name) for name in CERTIFIED_SETTINGS}
         return super().get_config() | own
 
     def fit(self, *args: Any, callbacks: Any = None, **kwargs: Any) -> keras.callbacks.History:

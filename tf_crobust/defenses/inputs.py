@@ -12,6 +12,9 @@ from tf_crobust.defenses.search import Batch
 from tf_crobust.errors import UserError
 from tf_crobust.runtime import compat
 
+_PIXELS = "Pixels must be uint8, or floats from 0 to 1."
+_LABELS = "Labels must lie from 0 to the number of logits less 1."
+
 
 def as_pixels(images: Any) -> tf.Tensor:
     """float32 [N, H, W, C]. uint8 is taken to be 0–255."""
@@ -23,8 +26,7 @@ def as_pixels(images: Any) -> tf.Tensor:
     return tf.cast(images, tf.float32)
 
 
-def as_batch(data: Any, num_classes: int | None) -> Batch:
-    """From (images, labels), with or without weights, or from a dictionary of them."""
+def _unpacked(data: Any) -> tuple[tf.Tensor, tf.Tensor, Any]:
     if isinstance(data, dict):
         data = data.get("image"), data.get("label")
     images, labels, weights = keras.utils.unpack_x_y_sample_weight(data)
@@ -33,17 +35,52 @@ def as_batch(data: Any, num_classes: int | None) -> Batch:
     images, labels = as_pixels(images), tf.convert_to_tensor(labels)
     if labels.shape.rank == 2:
         labels = labels[:, 0] if labels.shape[1] == 1 else tf.argmax(labels, axis=1)
-    labels = tf.cast(labels, tf.int32)
+    return images, tf.cast(labels, tf.int32), weights
+
+
+def as_batch(data: Any, num_classes: int | None) -> Batch:
+    """From (images, labels), with or without weights, or from a dictionary of them."""
+    images, labels, weights = _unpacked(data)
     pixels_fit = tf.reduce_all((images >= -1e-4) & (images <= 1 + 1e-4))
     labels_fit = tf.reduce_all((labels >= 0) & (labels < (num_classes or tf.int32.max)))
     if control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()):
         # XLA drops assertions; a NaN loss is the only refusal that it can give.
         images += tf.where(pixels_fit & labels_fit, 0.0, float("nan"))
     else:
-        tf.debugging.Assert(pixels_fit, ["Pixels must be uint8, or floats from 0 to 1."])
-        tf.debugging.Assert(labels_fit, ["Labels must lie from 0 to the number of logits less 1."])
+        tf.debugging.Assert(pixels_fit, [_PIXELS])
+        tf.debugging.Assert(labels_fit, [_LABELS])
     weights = None if weights is None else tf.reshape(tf.cast(weights, tf.float32), [-1])
     return Batch(images, labels, weights=weights)
+
+
+def sample_of(x: Any, y: Any, count: int) -> tuple[np.ndarray, np.ndarray] | None:
+    """Up to `count` of the examples that `fit` was given. None if reading would use them up."""
+    if y is not None and hasattr(x, "shape") and len(x) == len(y) > 0:
+        rows = np.linspace(0, len(x) - 1, min(count, len(x))).astype(int)
+        batches: Any = [(np.asarray(x)[rows], np.asarray(y)[rows])]
+    elif isinstance(x, tf.data.Dataset):
+        batches = x
+    elif isinstance(x, keras.utils.Sequence):
+        batches = (x[place] for place in range(len(x)))
+    else:
+        return None
+    images, labels = [], []
+    for data in batches:
+        pixels, classes = _unpacked(data)[:2]
+        if pixels.shape.rank != 4 or (images and pixels.shape[1:] != images[0].shape[1:]):
+            break
+        images.append(pixels)
+        labels.append(classes)
+        if sum(map(len, labels)) >= count:
+            break
+    if not images:
+        return None
+    sample = np.concatenate(images), np.concatenate(labels)
+    if not (abs(sample[0] - 0.5) <= 0.5 + 1e-4).all():
+        raise UserError(f"{_PIXELS} These run from {sample[0].min():g} to {sample[0].max():g}.")
+    if sample[1].min() < 0:
+        raise UserError(_LABELS)
+    return sample
 
 
 def with_arrays_as_datasets(arguments: dict[str, Any]) -> dict[str, Any]:

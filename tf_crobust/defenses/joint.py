@@ -25,6 +25,7 @@ class Joint(Defense):
     """
 
     usual_pgd_steps, usual_rt_draws, rt_spread = 4, 3, 2.0
+    settings = ("pgd_steps", "pgd_step_size", "rt_draws", "blurred_share")
 
     def __init__(self, *args: Any, blurred_share: float = 0.0, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

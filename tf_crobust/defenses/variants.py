@@ -15,6 +15,7 @@ from tf_crobust.runtime import compat, steps
 class Natural(Defense):
     """Cross-entropy alone. The threat is optional, and serves only to report robust accuracy."""
 
+    settings = ()
     perturbs = False
     uses_warps = False
 
@@ -23,6 +24,7 @@ class Natural(Defense):
 class TradesLinf(Defense):
     """TRADES against l-infinity noise: PGD on the KL divergence."""
 
+    settings = ("beta", "pgd_steps", "pgd_step_size")
     monitored_threat = "linf"
     uses_warps = False
 
@@ -34,6 +36,7 @@ class TradesLinf(Defense):
 class TradesRT(Defense):
     """TRADES against rotation and translation: the worst of ten random warps."""
 
+    settings = ("beta", "rt_draws")
     monitored_threat = "rt"
 
     def perturb(self, search: Search, batch: Batch, clean: tf.Tensor) -> tf.Tensor:

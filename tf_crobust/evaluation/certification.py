@@ -17,11 +17,14 @@ from tf_crobust.attacks.pool import Arrays
 from tf_crobust.attacks.runner import Runner
 from tf_crobust.bounds.checker import Checker
 from tf_crobust.bounds.layers import UnsupportedError
+from tf_crobust.bounds.network import SIGMOID_REACH, SIGMOID_SCALE, read_network
 from tf_crobust.bounds.proofs import Proofs, claim_of, searches_for
 from tf_crobust.bounds.prover import Claim, Prover
 from tf_crobust.bounds.search import Attempt, Outcome, prove
 from tf_crobust.data.arrays import as_unit
+from tf_crobust.models import graphs
 from tf_crobust.models.classifier import Classifier
+from tf_crobust.runtime import compat
 from tf_crobust.runtime.progress import progress_bar
 from tf_crobust.store import spool
 from tf_crobust.threat import NORMS, ThreatModel
@@ -29,7 +32,7 @@ from tf_crobust.threat import NORMS, ThreatModel
 # Probabilities lose a margin beyond this size.
 _COMPARED_MARGIN = 8.0
 # One search leaves cores idle between its small batches.
-_SEARCHES_AT_ONCE = 2
+SEARCHES_AT_ONCE = 2
 
 
 def prover_for(classifier: Classifier) -> Prover:
@@ -39,11 +42,17 @@ def prover_for(classifier: Classifier) -> Prover:
     images, logits = classifier.sample_logits()
     if classifier.config.background_class:
         logits = np.roll(logits, 1, axis=1)
-    winners = logits.argmax(axis=1).astype(np.int32)
-    real, read = logits - logits.max(axis=1, keepdims=True), prover.margins_at(images, winners)
+    winners, scale = logits.argmax(axis=1).astype(np.int32), 1.0
+    if classifier.flat is not None and classifier.num_outputs > 1:
+        headless, head = graphs.up_to_logits(classifier.flat)
+        if head and head.is_sigmoid:
+            logits = classifier.run(headless, images).clip(-SIGMOID_REACH, SIGMOID_REACH)
+            scale = SIGMOID_SCALE
+    real = logits - np.take_along_axis(logits, winners[:, None], axis=1)
+    read = prover.margins_at(images, winners) / scale
     real, read = (np.maximum(margins, -_COMPARED_MARGIN) for margins in (real, read))
     if not np.allclose(real, read, rtol=0, atol=0.01 + 1e-4 * np.abs(logits).max()):
-        raise UnsupportedError("its outputs are not logits, or one softmax or sigmoid of them")
+        raise UnsupportedError("its outputs are not logits, or one softmax or layer of sigmoids")
     return prover
 
 
@@ -79,7 +88,7 @@ def _searched_in_order(
     search: Callable[[int, Event], Proofs], examples: list[int]
 ) -> Generator[Arrays, None, None]:
     """Each example's proofs, with the seconds since the last. Closing it stops the searches."""
-    pool, stop, last = ThreadPoolExecutor(_SEARCHES_AT_ONCE), Event(), time.monotonic()
+    pool, stop, last = ThreadPoolExecutor(SEARCHES_AT_ONCE), Event(), time.monotonic()
     try:
         for found in pool.map(search, examples, itertools.repeat(stop)):
             before, last = last, time.monotonic()
@@ -133,9 +142,19 @@ def _network_of(classifier: Classifier) -> keras.Model:
         raise UnsupportedError(
             "a SavedModel or a function hides its layers, so give the Keras model or its file"
         )
-    if adapter.input_dtype != tf.float32:
-        raise UnsupportedError(f"it takes {adapter.input_dtype.name}, not float32")
-    return adapter.model.network
+    network = adapter.model.network
+    read_network(network)  # A layer without a rule is the likelier cause, so it is named first.
+    if classifier.flat is None:
+        raise UnsupportedError("it keeps state, or TensorFlow cannot trace it")
+    types = graphs.other_types(classifier.flat)
+    if adapter.model.record is None:  # Our own models are exported in float32.
+        types += sorted({layer.compute_dtype for layer in compat.all_layers(network)} - {"float32"})
+    if types:
+        raise UnsupportedError(
+            f"it computes in {types[0]}, as under a mixed policy or with an Input of that type, "
+            "and proofs are of float32. Build it in float32, and give it these weights"
+        )
+    return network
 
 
 def _claim(

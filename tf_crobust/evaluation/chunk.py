@@ -7,6 +7,7 @@ import numpy as np
 
 from tf_crobust.attacks import membership
 from tf_crobust.attacks.failed_proofs import AT_FAILED_PROOFS
+from tf_crobust.attacks.given import OUTSIDE
 from tf_crobust.attacks.pool import Arrays
 from tf_crobust.attacks.pooled import PooledAttack
 from tf_crobust.attacks.registry import STANDARD_BY_NAME
@@ -15,7 +16,8 @@ from tf_crobust.attacks.standard import served_by
 from tf_crobust.attacks.witnesses import Witnesses, merge
 from tf_crobust.bounds.proofs import Proofs
 from tf_crobust.bounds.search import Outcome
-from tf_crobust.evaluation import diagnostics
+from tf_crobust.evaluation import diagnostics, withholding
+from tf_crobust.evaluation.guidance import Bounding
 from tf_crobust.evaluation.scope import CURVES, PERCENTS, Scope, without
 from tf_crobust.evaluation.surveys import Clean, Weakness
 
@@ -26,20 +28,26 @@ Prove = Callable[[Runner, np.ndarray], tuple[Proofs, float]]
 class Chunk:
     """What was found on some consecutive examples, which it numbers from 0.
 
+    Args:
+        bounding: for each threat, a search for where the bounds fail, if no proofs are asked for.
+
     Attributes:
         verdicts: as in the results, with `robust_` for every threat, searched or not.
         details: as in the results.
         outside: for each attack from outside the package, how many tries broke its threat's limits.
+        unsearched: for each attack and each `robust_` threat, why it could not search each example.
         masking: a warning, if the model's gradients are of little use.
         weakness: the mean margins of a sample over a map of transforms, if they were taken.
     """
 
     runner: Runner
     scope: Scope
+    bounding: dict[str, Bounding]
     verdicts: Arrays = dataclasses.field(default_factory=dict)
     details: Arrays = dataclasses.field(default_factory=dict)
     witnesses: dict[str, Witnesses] = dataclasses.field(default_factory=dict)
     outside: dict[str, int] = dataclasses.field(default_factory=dict)
+    unsearched: Arrays = dataclasses.field(default_factory=dict)
     weakness: Arrays = dataclasses.field(default_factory=dict)
     masking: str | None = None
     proofs: Proofs | None = None
@@ -66,10 +74,10 @@ class Chunk:
         for name in sorted(scope.named, key=lambda name: not name.endswith("_kl")):
             stages = attacks[name].stages(runner, runner.unproved(examples, scope.named[name]))
             self.verdicts[name] = without(correct, [self._keep(name, stages).example])
-            if isinstance(stages[-1].value, dict):
-                self.outside[name] = int(stages[-1].value["outside"].sum())
-        if scope.standard_threats:
-            self._run_standard(examples)
+            self.unsearched[name] = withholding.causes_in(stages, len(correct))
+            self.outside[name] = int((self.unsearched[name] == OUTSIDE).sum())
+        stages = self._run_standard(examples) if scope.standard_threats else []
+        self.unsearched = withholding.by_column(scope, self.unsearched, stages, len(correct))
         self._judge()
         for curve in scope.curves:
             self._descend(curve)
@@ -88,7 +96,7 @@ class Chunk:
     def _within(self, found: Witnesses) -> dict[str, np.ndarray]:
         return membership.within(found, self.runner.images, self.runner.threat)
 
-    def _run_standard(self, examples: np.ndarray) -> None:
+    def _run_standard(self, examples: np.ndarray) -> list[Stage]:
         runner, scope = self.runner, self.scope
         stages = self._standard(runner, examples, scope.standard_threats)
         if not runner.first and scope.standard_threats - {runner.threat.norm}:
@@ -96,25 +104,35 @@ class Chunk:
             self.weakness = stages[-1].value or {}
         for name, threat in scope.standard_sets.items():
             self._keep(name, stages, None if name == "standard" else threat)
+        return stages
 
     def _standard(
         self, runner: Runner, examples: np.ndarray, threats: Collection[str]
     ) -> list[Stage]:
-        """Its stages, and then attacks on what still stands where a proof failed."""
+        """Its stages, and then attacks on what still stands where a bound fails."""
         stages = STANDARD_BY_NAME[self.scope.standard](runner, examples, threats)
-        if not self.proofs or self.scope.standard != "standard":
+        if self.scope.standard != "standard":
             return stages
         runner = runner.with_pool(quick=True)
         for threat, attack in AT_FAILED_PROOFS.items():
-            if threat in self.proofs.attempts and served_by(threat, threats, runner.threat.norm):
-                transforms = self.proofs.transforms[threat]
-                failed = self.proofs.outcomes[threat] == Outcome.FAILS_AT_A_TRANSFORM
-                # A point of a curve may have narrower limits than the proof had.
-                failed &= (abs(transforms) <= runner.threat.limits).all(axis=1)
+            if served_by(threat, threats, runner.threat.norm):
                 known = [stage for stage in stages if threat in (stage.threat, "composition")]
-                standing = survivors(examples[failed[examples]], known)
-                stages.append(runner.run(attack, standing, transforms))
+                standing = survivors(examples, known)
+                transforms = self._failing_transforms(runner, threat, standing)
+                # A point of a curve may have narrower limits than the proof had.
+                failed = (abs(transforms) <= runner.threat.limits).all(axis=1)
+                if failed[standing].any():
+                    stages.append(runner.run(attack, standing[failed[standing]], transforms))
         return stages
+
+    def _failing_transforms(self, runner: Runner, threat: str, examples: np.ndarray) -> np.ndarray:
+        """For each example, a transform at which the bound fails, or else NaN."""
+        if self.proofs and threat in self.proofs.attempts:
+            failed = self.proofs.outcomes[threat] == Outcome.FAILS_AT_A_TRANSFORM
+            return np.where(failed[:, None], self.proofs.transforms[threat], np.float32(np.nan))
+        if threat in self.bounding and len(examples) and not runner.curve:
+            return runner.run(self.bounding[threat], examples, name=f"bounds_for_{threat}").value
+        return np.full((len(runner.labels), 3), np.nan, np.float32)
 
     def _descend(self, curve: str) -> None:
         """What stood at one budget counts as standing below it, so only the broken are attacked."""

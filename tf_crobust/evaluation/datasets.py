@@ -18,6 +18,7 @@ from tf_crobust.evaluation.measurement import Job
 from tf_crobust.evaluation.run import run_job
 from tf_crobust.models import surrogates
 from tf_crobust.models.adapter import Adapter
+from tf_crobust.models.conventions import COUNTING_FROM_ONE
 from tf_crobust.models.loading import load
 from tf_crobust.models.protocol import Loaded
 from tf_crobust.results import Results
@@ -72,7 +73,7 @@ def evaluate_dataset(
     source = open_split(source_config, split, names, threat.fill)
     other_orders = {}
     if isinstance(source, FolderSource) and not names:
-        names = _names_for(loaded, model_config, source)
+        names = _names_for(loaded, model_config, source, source_config.first_label)
         as_text = sorted(names)
         if class_order == "text":
             names = as_text
@@ -120,9 +121,10 @@ def _data_config(model: Loaded, given: dict[str, Any]) -> DataConfig:
     return records.build(DataConfig, {**fields, "dataset": files.absolute(fields["dataset"])})
 
 
-def _names_for(model: Loaded, config: ModelConfig, source: FolderSource) -> list[str]:
+def _names_for(model: Loaded, config: ModelConfig, source: FolderSource, first: int) -> list[str]:
     """Folders are numbered in order of their names only if none can be missing."""
-    graph = Adapter(model, config, source.image_shape).trace(np.zeros(1, np.float32))
+    blank = np.zeros((1, *source.image_shape), np.float32)
+    graph = Adapter.fitted(model, config, blank).trace(blank)
     count = max(2, graph.outputs[0].shape[1]) - config.background_class
     found = source.class_names or []
     if len(found) == count:
@@ -131,7 +133,12 @@ def _names_for(model: Loaded, config: ModelConfig, source: FolderSource) -> list
         return wordnet_ids()
     if all(name.isdecimal() for name in found):
         spelt = {int(name): name for name in found}
-        return [spelt.get(number, str(number)) for number in range(count)]
+        if not first and min(spelt) and max(spelt) == count:
+            raise UserError(
+                f"{source.name} has a class {count}, but the model's {count} classes are numbered "
+                f"from 0. {COUNTING_FROM_ONE}"
+            )
+        return [spelt.get(number, str(number)) for number in range(first, first + count)]
     raise UserError(
         f"{source.name} has {len(found)} class folders, but the model has {count} classes: "
         "list the model's classes in order with --class_names"

@@ -9,16 +9,16 @@ import tensorflow as tf
 
 from tf_crobust import losses
 from tf_crobust.attacks.context import Context
+from tf_crobust.attacks.given import OUTSIDE
 from tf_crobust.attacks.pool import Arrays, Pool
 from tf_crobust.attacks.pooled import PooledAttack
 from tf_crobust.attacks.runner import Runner
 from tf_crobust.attacks.slots import Slots, Start, StepRule, Tensors, per_pixel
 from tf_crobust.models.protocol import VERDICT_DRAWS, WRONG_SHARE
 from tf_crobust.runtime.steps import choose
-from tf_crobust.threat import NORMS
 
 _PROBED = 64
-_SQUARE_STEPS_IN = "so Square, which needs none, ran after each gradient attack and counts in it."
+_OTHERS_RAN = "so searches that need none ran after each gradient attack, and count in it."
 
 
 def of_clean_pass(pool: Pool, labels: np.ndarray, accuracy: float) -> Iterator[str]:
@@ -44,11 +44,11 @@ def of_gradients(runner: Runner, examples: np.ndarray) -> str | None:
         return None
     seen = runner.run(Probe(), examples[:_PROBED]).value
     if (flat := seen["flat"].mean()) >= 0.25:
-        return f"Gradients vanish or are missing on {flat:.0%} of a sample, {_SQUARE_STEPS_IN}"
+        return f"Gradients vanish or are missing on {flat:.0%} of a sample, {_OTHERS_RAN}"
     if (helped := seen["helped"].mean()) < 0.65:
         return (
             f"A step up the gradient beats a step down it on only {helped:.0%} of a sample. The "
-            f"gradients mislead, {_SQUARE_STEPS_IN}"
+            f"gradients mislead, {_OTHERS_RAN}"
         )
     return None
 
@@ -111,11 +111,7 @@ def of_outside(counts: Mapping[str, int]) -> Iterator[str]:
     """Warns of tries from outside the package that the threat does not allow."""
     for name, count in counts.items():
         if count:
-            yield (
-                f"{count} of the images from {name} lie outside its threat, and do not count. Keep "
-                "pixels from 0 to 1 and within ε of the warped image, and transforms within the "
-                "limits."
-            )
+            yield f"The attack {name} did not search {count} examples. {OUTSIDE}"
 
 
 def of_levels(levels: int | None) -> Iterator[str]:
@@ -124,15 +120,6 @@ def of_levels(levels: int | None) -> Iterator[str]:
         yield (
             f"Only breaks that survive rounding to {levels} pixel levels count, so the figures may "
             "be higher than those for any pixel value."
-        )
-
-
-def of_missing_proofs(defense: str | None, certify: bool, threats: Iterable[str]) -> Iterator[str]:
-    """Warns that attacks over transforms flatter a network that was trained on bounds."""
-    if defense == "certified" and not certify and set(threats) - set(NORMS):
-        yield (
-            "A model that was trained for proofs errs at transforms that attacks alone miss, so "
-            "the figures may be several points too high: add --certify, which finds them."
         )
 
 

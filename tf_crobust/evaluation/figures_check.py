@@ -22,15 +22,17 @@ def problems_of_settings(found: Results, labels: np.ndarray) -> Iterator[str]:
     sealed = found.fingerprints["search_fingerprint"]
     if sealed and sealed != identity.search_fingerprint(found.settings, found.attack_version):
         yield "settings: the budgets, the effort or the attacks are not those that were run."
-    named, searched, sets = scope.named, scope.searched, scope.witness_sets
+    named, sets = [name for name in scope.named if name not in found.withheld], scope.witness_sets
+    searched = [name for name in scope.searched if f"robust_{name}" not in found.withheld]
+    figures = [name for name, figure in found.accuracy.items() if figure is not None]
     proved = list(found.proofs.proved) if found.proofs else []
     verdicts = [f"robust_{name}" for name in searched] + [f"certified_{name}" for name in proved]
     for entry, stored, due in (
-        ("accuracy", found.accuracy, ["clean", *named]),
+        ("accuracy", figures, ["clean", *named]),
         ("robust_accuracy", found.searched, searched),
         ("certified_accuracy", found.certified, proved),
         ("verdicts", found.verdicts, ["label", "clean", *named, *verdicts]),
-        ("curves", found.curves, scope.curves),
+        ("curves", found.curves, scope.drawn(found.withheld)),
         ("witness_sets", found.witness_sets, sets),
     ):
         if odd := sorted(set(stored) ^ set(due)):
@@ -52,15 +54,22 @@ def problems_of_figures(
     clean = found.verdicts["clean"]
     scope = Scope.of(found.settings, found.attack_version)
     broken = {name: part.example for name, part in found.witnesses.items()}
+    standing = {
+        name: without(clean, [broken[name]] if name in broken else []) for name in found.accuracy
+    }
     for name, figure in found.accuracy.items():
-        standing = without(clean, [broken[name]] if name in broken else [])
-        yield from compared(name, standing, found.verdicts[name], figure)
+        if figure is not None:
+            yield from compared(name, standing[name], found.verdicts[name], figure)
     robust = {
         threat: without(clean, [rows[inside[name][threat]] for name, rows in broken.items()])
         for threat in found.threat.threats
     }
     for threat, figure in found.searched.items():
         yield from compared(threat, robust[threat], found.verdicts[f"robust_{threat}"], figure)
+    standing |= {f"robust_{threat}": verdicts for threat, verdicts in robust.items()}
+    for name, entry in found.withheld.items():
+        if entry["broke"] != (broke := (clean & ~standing[name]).sum()):
+            yield f"{name}: the results count {entry['broke']} breaks, and the evidence {broke}."
     for threat, proved in (found.proofs.proved if found.proofs else {}).items():
         name = f"certified_{threat}"
         yield from compared(

@@ -12,7 +12,7 @@ from tf_crobust.attacks.witnesses import Witnesses
 from tf_crobust.bounds.proofs import Proofs
 from tf_crobust.bounds.search import Attempt, Outcome
 from tf_crobust.data.arrays import as_unit
-from tf_crobust.evaluation import diagnostics
+from tf_crobust.evaluation import diagnostics, withholding
 from tf_crobust.evaluation.chunk import Chunk
 from tf_crobust.evaluation.scope import Scope
 from tf_crobust.store import spool
@@ -38,6 +38,7 @@ class Findings:
         self._scope, self._pool, self._images, self._labels = scope, pool, images, labels
         self._verdicts: list[Arrays] = []
         self._details: list[Arrays] = []
+        self._unsearched: list[Arrays] = []
         self._witnesses = {
             name: [
                 spool.Spool((), np.int64),
@@ -56,6 +57,7 @@ class Findings:
         """Takes what a chunk found, so that the chunk can be let go."""
         self._verdicts.append(chunk.verdicts)
         self._details.append(chunk.details)
+        self._unsearched.append(chunk.unsearched)
         for name, found in chunk.witnesses.items():
             placed = found._replace(example=found.example + chunk.runner.first)
             for store, rows in zip(self._witnesses[name], placed, strict=True):
@@ -75,9 +77,9 @@ class Findings:
         """The fields of `Results` that follow from all the chunks."""
         scope, threats, every = self._scope, self._scope.threat.threats, _joined(self._verdicts)
         names = ["clean", *scope.named]
-        verdicts = {
-            name: every[name] for name in (*names, *(f"robust_{t}" for t in scope.searched))
-        }
+        withheld = withholding.withheld(_joined(self._unsearched), every)
+        columns = (*names, *(f"robust_{t}" for t in scope.searched))
+        verdicts = {name: every[name] for name in columns if name not in withheld}
         witnesses = {
             name: Witnesses(*(s.array() for s in parts)) for name, parts in self._witnesses.items()
         }
@@ -91,28 +93,31 @@ class Findings:
             known = {t: verdicts.get(f"{kind}_{t}") for t in threats}
             return {t: None if part is None else float(part.mean()) for t, part in known.items()}
 
-        accuracy, stages = (
-            {name: float(verdicts[name].mean()) for name in names},
-            [*self._stages.values()],
-        )
+        accuracy = {name: float(verdicts[name].mean()) for name in names if name in verdicts}
+        stages = [*self._stages.values()]
+        outside = {name: count for name, count in self._outside.items() if name not in withheld}
         return {
-            "accuracy": accuracy,
+            "accuracy": {name: accuracy.get(name) for name in names},
+            "withheld": withheld,
             "robust_accuracy": shares("robust"),
             "certified_accuracy": shares("certified"),
             "verdicts": {"label": self._labels, **verdicts},
             "details": _joined(self._details),
             "witnesses": witnesses,
             "witness_sets": scope.witness_sets,
-            "curves": {curve: scope.curve(curve, verdicts, broken) for curve in scope.curves},
+            "curves": {
+                curve: scope.curve(curve, verdicts, broken) for curve in scope.drawn(withheld)
+            },
             "stages": stages,
             "proofs": proofs,
             "proving": proofs and self._proving(proofs, every),
             "exhibits": self._exhibits(witnesses) | self._weakness,
             "warnings": [
+                *withholding.warnings_of(withheld),
                 *diagnostics.of_clean_pass(self._pool, self._labels, accuracy["clean"]),
                 *filter(None, [self._masking]),
                 *diagnostics.of_square(accuracy, stages, len(self._labels)),
-                *diagnostics.of_outside(self._outside),
+                *diagnostics.of_outside(outside),
                 *diagnostics.of_non_finite(self._pool.passes.non_finite),
             ],
         }

@@ -21,7 +21,7 @@ from tf_crobust.store.ownership import OwnedFolder
 
 log = logging.getLogger(__name__)
 
-_JOB = f"{journal.FOLDER}/job.json"
+_JOB = results.UNFINISHED
 _PRODUCTS = (*results.ARRAYS, results.WITNESSES, results.PROOFS, report.PAGE)
 # Models and data are known by their fingerprints, and no verdict depends on the batch size.
 _FREE_SETTINGS = ("model", "surrogate", "data", "batch_size")

@@ -20,9 +20,10 @@ from tf_crobust.attacks.given import Given
 from tf_crobust.attacks.pool import Pool, slots_for
 from tf_crobust.attacks.runner import Runner
 from tf_crobust.attacks.standard import STANDARD, served_by
+from tf_crobust.bounds import search
 from tf_crobust.config import ATTACK_VERSION, AttackConfig, ModelConfig
 from tf_crobust.errors import UserError
-from tf_crobust.evaluation import certification, diagnostics
+from tf_crobust.evaluation import certification, diagnostics, guidance
 from tf_crobust.evaluation.chunk import Chunk
 from tf_crobust.evaluation.findings import Findings, chunks
 from tf_crobust.evaluation.scope import Scope
@@ -30,11 +31,11 @@ from tf_crobust.models import identity, surrogates
 from tf_crobust.models.attacked import model_for_attacks
 from tf_crobust.models.classifier import Classifier
 from tf_crobust.models.protocol import Loaded, Passes
-from tf_crobust.results import Results
+from tf_crobust.results import Results, low_effort
 from tf_crobust.runtime import hardware
 from tf_crobust.runtime.progress import announce, duration
 from tf_crobust.store import files, spool
-from tf_crobust.threat import ThreatModel
+from tf_crobust.threat import NORMS, ThreatModel
 
 log = logging.getLogger(__name__)
 
@@ -90,20 +91,20 @@ class Measurement:
         pool, is_chief = self._pool(scope), hardware.is_chief(self.strategy)
         self._announce(pool, scope)
         findings, parts = Findings(scope, pool, job.images, job.labels), chunks(job.images.shape)
+        bounding = self._bounding(scope)
         for part in parts:
             if len(parts) > 1:
                 log.info("Examples %d onwards, of %d", part.start + 1, len(job.labels))
             examples = spool.read(job.images, part), job.labels[part]
             runner = Runner(pool, *examples, job.threat, config, part.start, journal, is_chief)
-            chunk = Chunk(runner, scope)
+            chunk = Chunk(runner, scope, bounding)
             chunk.measure(self.attacks, self.prove)
             findings.add(chunk)
         fields = findings.fields()
-        defense = job.model.run_setting("defense")
         of_setting = [
+            *low_effort(self.identity["settings"]),
             *job.warnings,
             *diagnostics.of_levels(config.pixel_levels),
-            *diagnostics.of_missing_proofs(defense, config.certify, scope.searched),
         ]
         of_models = [*self.classifier.warnings, *surrogates.warnings_of(self.surrogate)]
         fields["warnings"] = [*of_setting, *of_models, *fields["warnings"]]
@@ -124,6 +125,15 @@ class Measurement:
             command=job.command,
             search_precision="bfloat16" if pool.model.quick_logits else "float32",
         )
+
+    def _bounding(self, scope: Scope) -> dict[str, guidance.Bounding]:
+        """Proofs that were asked for guide the attacks by themselves."""
+        threat, first_class = self.job.threat, self.classifier.config.background_class
+        if self.prove or not (scope.standard_threats - {threat.norm} and threat.limits.any()):
+            return {}
+        prover = guidance.guiding_prover(self.classifier, threat)
+        threats = ("rt", "composition")
+        return {t: guidance.Bounding(prover, first_class, t) for t in threats} if prover else {}
 
     def _pool(self, scope: Scope) -> Pool:
         job, config = self.job, self.job.config
@@ -187,6 +197,13 @@ def examine(job: Job, strategy: tf.distribute.Strategy) -> Measurement:
 def _refuse_misfits(job: Job, attacks: dict[str, Any]) -> None:
     if "l2" in job.config.threats and job.threat.norm != "l2":
         raise UserError("The threat l2 needs a budget in that norm: give --norm=l2 and --epsilon.")
+    if job.config.certify and set(job.config.threats) - set(NORMS):
+        needed = search.fewest_cells(job.threat.limits, job.images.shape[1:])
+        if min(needed, job.config.cells) > search.MOST_OPEN_CELLS:
+            raise UserError(
+                f"A proof for {job.threat} needs at least {needed:,} cells at once, and the limit "
+                f"is {search.MOST_OPEN_CELLS:,}: lower --max_translation or --max_rotation."
+            )
     for given in (attack for attack in attacks.values() if isinstance(attack, Given)):
         transforms = getattr(given.transforms, "shape", ())
         if given.images.shape != job.images.shape or transforms not in ((), (len(job.labels), 3)):

@@ -1,7 +1,7 @@
 """Which figures and witnesses an evaluation owes, worked out from its settings alone."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -79,6 +79,12 @@ class Scope:
         )
         narrower = [threat for threat in parts if threat != widest and threat in self.searched]
         return {"standard": widest, **{f"standard_{threat}": threat for threat in narrower}}
+
+    def drawn(self, withheld: Collection[str]) -> list[str]:
+        """The curves whose threats have a figure."""
+        return [
+            curve for curve, threat in self.curves.items() if f"robust_{threat}" not in withheld
+        ]
 
     def budgets_at(self, curve: str, percent: int) -> ThreatModel:
         """The budgets at one point of a curve."""

@@ -6,25 +6,26 @@ from typing import Any
 
 import numpy as np
 
-from tf_crobust import user_code
 from tf_crobust.attacks import membership
 from tf_crobust.attacks.pool import Pool, slots_for
 from tf_crobust.attacks.witnesses import Witnesses
-from tf_crobust.config import DataConfig, ModelConfig
+from tf_crobust.config import ModelConfig
 from tf_crobust.data.arrays import as_unit, clean_examples
-from tf_crobust.data.sources import open_split
 from tf_crobust.errors import UserError
-from tf_crobust.evaluation import certification, figures_check
+from tf_crobust.evaluation import certification, figures_check, recorded
 from tf_crobust.models import identity
 from tf_crobust.models.classifier import Classifier
 from tf_crobust.models.loading import load
 from tf_crobust.results import RECORD, Results
+from tf_crobust.results.arrays import MisfitError
 from tf_crobust.runtime import hardware
 from tf_crobust.store import files, records, spool
 from tf_crobust.threat import ThreatModel
 
 # Another batch size or device rounds otherwise, by about this share of the largest score.
 _ROUNDING = 1e-5
+# Another library, or another kind of file, may differ by this share.
+_OTHER_FILE_ROUNDING = 1e-3
 _RANDOM_DRAWS = 256
 
 
@@ -61,13 +62,17 @@ def verify(
 
     Args:
         results_dir: an evaluation's folder, or the results themselves.
-        model: if it has moved, was never a file, or is built by a function of yours.
+        model: if it has moved, was never a file, or is a program, such as a SavedModel.
         images: with `labels`, if the evaluation was of arrays.
         dataset: if the data set has moved.
     """
-    if isinstance(results_dir, Results):
-        return _verify(results_dir, model, images, labels, dataset)
-    found = Results.load(results_dir)
+    try:
+        if isinstance(results_dir, Results):
+            results_dir.check_arrays()
+            return _verify(results_dir, model, images, labels, dataset)
+        found = Results.load(results_dir)
+    except MisfitError as error:
+        return Verification(0, [str(error)])
     with records.naming_damage(files.join(results_dir, RECORD)):
         return _verify(found, model, images, labels, dataset)
 
@@ -76,32 +81,26 @@ def _verify(
     found: Results, model: Any, images: Any, labels: Any, dataset: str | None
 ) -> Verification:
     settings = found.settings
-    if model is None and not settings["model"]:
-        raise UserError("These results do not say where the model is: give --model.")
-    if model is None and user_code.NAME.fullmatch(settings["model"]):
-        raise UserError(
-            f"The model was built by {settings['model']}, and code that a stored record names is "
-            "never run. If you trust it, name it again with --model."
-        )
+    config = records.pick(ModelConfig, settings)
+    loaded = (
+        recorded.read_model(found)
+        if model is None
+        else load(model, config.signature, settings["certify"], config.output_key)
+    )
     if images is None:
-        images, labels = read_examples(found, dataset)
+        images, labels = recorded.read_examples(found, dataset)
     images, labels = clean_examples(images, labels)
     if files.fingerprint(images, labels) != found.fingerprints["examples_fingerprint"]:
         raise UserError("These are not the examples that were evaluated: check --dataset.")
-    config = records.pick(ModelConfig, settings)
-    loaded = load(
-        settings["model"] if model is None else model,
-        config.signature,
-        settings["certify"],
-        config.output_key,
-    )
     with hardware.full_precision():
         classifier = Classifier(loaded, config, images, labels, settings["batch_size"])
-        if _is_another_model(found, classifier):
+        if (is_same := _is_same_model(found, classifier)) is False:
             raise UserError(f"{loaded.name} is not the model that was evaluated: check --model.")
         pool = Pool(classifier.judge(), slots_for(settings["batch_size"], images.shape))
         problems = list(figures_check.problems_of_settings(found, labels))
         problems = problems or list(_problems(found, pool, images, labels))
+        if not (is_same or problems):
+            problems += _other_margins(found, pool, images, labels)
         if found.proofs and not problems:
             problems += certification.faults_of_proofs(
                 found.proofs, classifier, images, labels, found.threat
@@ -112,38 +111,60 @@ def _verify(
         else 0
     )
     count = sum(len(part.example) for part in found.witnesses.values())
-    return Verification(count, problems, list(_unchecked(found, classifier)), proofs)
+    return Verification(count, problems, list(_unchecked(found, classifier, is_same)), proofs)
 
 
-def _is_another_model(found: Results, classifier: Classifier) -> bool:
-    """One model may come as another kind of file, and then its witnesses alone must speak."""
+def _is_same_model(found: Results, classifier: Classifier) -> bool | None:
+    """None if the fingerprints cannot tell, as when the model comes as another kind of file."""
     kind = str(found.fingerprints["model_fingerprint"]).split(":")[0]
-    if kind == "outputs" or not classifier.fingerprint.startswith(kind):
-        return False
-    return (
-        identity.same_model(found.fingerprints, classifier.fingerprints("model"), "model") is False
-    )
+    if not classifier.fingerprint.startswith(f"{kind}:"):
+        return None
+    is_same = identity.same_model(found.fingerprints, classifier.fingerprints("model"), "model")
+    # A function's fingerprint holds rounded outputs, which other hardware may round otherwise.
+    return None if kind == "outputs" and not is_same else is_same
 
 
-def _unchecked(found: Results, classifier: Classifier) -> Iterator[str]:
+def _unchecked(found: Results, classifier: Classifier, is_same: bool | None) -> Iterator[str]:
     yield "the account of the work: passes, stages, details, proving, seconds, warnings, training."
     if classifier.randomised:
         yield "the clean verdicts, as the model is randomised."
+    if not is_same:
+        compared = "margins" if found.details and not classifier.randomised else "verdicts"
+        yield (
+            "that this is the very model that was evaluated, as its fingerprint cannot show that. "
+            f"It gives the stored {compared} on the examples and the witnesses."
+        )
     if not found.fingerprints["search_fingerprint"]:
         yield "that the attacks used the whole budgets and effort, which have no fingerprint."
 
 
-def read_examples(found: Results, dataset: str | None) -> tuple[np.ndarray, np.ndarray]:
-    """The images and labels that the results are of, from `dataset` if they have moved."""
-    data = found.settings["data"] or {"source": {}, "split": "test", "held_out": None}
-    fields = {**data["source"], **({"dataset": dataset} if dataset else {})}
-    if not fields:
-        raise UserError("These results do not say where the examples are: give --dataset.")
-    config = records.build(DataConfig, fields)
-    source = open_split(config, data["split"], found.class_names, found.threat.fill)
-    if data.get("indices") is not None:
-        return source.chosen(data["split"], np.array(data["indices"]), data["held_out"])
-    return source.first(data["split"], found.num_examples, data["held_out"])
+def _other_margins(
+    found: Results, pool: Pool, images: np.ndarray, labels: np.ndarray
+) -> Iterator[str]:
+    """Whether the model gives the stored margins, on the clean images and on the witnesses."""
+    if not found.details or pool.model.randomised:
+        return
+    margin, size = _margins(pool, images, labels)
+    tolerance = _OTHER_FILE_ROUNDING * np.median(size)
+    fault = "have another margin than the stored one, so this is another model"
+    differs = ~np.isclose(margin, found.details["clean_margin"], _OTHER_FILE_ROUNDING, tolerance)
+    yield from _listed("model", fault, differs)
+    if found.settings["pixel_levels"]:  # The stored margin may then be that of a rounded copy.
+        return
+    met = [
+        (w.example, _margins(pool, w.image, labels[w.example])[0]) for w in found.witnesses.values()
+    ]
+    differs = np.zeros(len(labels), bool)
+    for threat in found.searched:
+        stored = found.details[f"{threat}_margin"]
+        unmatched = found.verdicts["clean"] & ~found.verdicts[f"robust_{threat}"]
+        for examples, margin in met:
+            is_stored = np.isclose(margin, stored[examples], _OTHER_FILE_ROUNDING, tolerance)
+            unmatched[examples[is_stored]] = False
+        differs |= unmatched
+    yield from _listed(
+        "model", "have no witness with the stored margin, so this is another model", differs
+    )
 
 
 def _problems(found: Results, pool: Pool, images: np.ndarray, labels: np.ndarray) -> Iterator[str]:
@@ -155,7 +176,7 @@ def _problems(found: Results, pool: Pool, images: np.ndarray, labels: np.ndarray
         )
     inside = {}
     for name, part in found.witnesses.items():
-        if not _well_formed(part, images):
+        if part.image.shape[1:] != images.shape[1:]:
             yield f"{name}: the arrays do not fit these examples."
             return
         terms = found.witness_sets[name]
@@ -168,24 +189,19 @@ def _problems(found: Results, pool: Pool, images: np.ndarray, labels: np.ndarray
     yield from figures_check.problems_of_figures(found, images, inside)
 
 
-def _well_formed(part: Witnesses, images: np.ndarray) -> bool:
-    count = len(part.example)
-    shapes = [(count,), (count, 3), (count, *images.shape[1:])]
-    return (
-        [array.shape for array in part] == shapes
-        and part.example.dtype.kind in "iu"
-        and bool(((part.example >= 0) & (part.example < len(images))).all())
-    )
-
-
-def _relative_margin(pool: Pool, images: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    margins = np.zeros(len(labels))
+def _margins(pool: Pool, images: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """[2, N]: each image's margin, and the size of its largest score."""
+    found = np.zeros((2, len(labels)))
     for block in spool.slices(images):
         points = as_unit(spool.read(images, block)).astype(np.float32)
         scores, margin = pool.decide(points, labels[block])
         sizes = np.where(np.abs(scores) < 1e29, np.abs(scores), 0)
-        margins[block] = margin / np.maximum(sizes.max(axis=1), 1e-30)
-    return margins
+        found[:, block] = margin, np.maximum(sizes.max(axis=1), 1e-30)
+    return found
+
+
+def _relative_margin(pool: Pool, images: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    return np.divide(*_margins(pool, images, labels))
 
 
 def _fool(pool: Pool, part: Witnesses, labels: np.ndarray) -> np.ndarray:

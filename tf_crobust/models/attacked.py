@@ -1,17 +1,16 @@
 """Make of a model the copy that attacks can do their best on."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tf_crobust import losses, norms
 from tf_crobust.models import graphs
-from tf_crobust.models.adapter import agree
 from tf_crobust.models.classifier import TINY, Classifier
 from tf_crobust.models.half_precision import in_bfloat16
-from tf_crobust.models.protocol import Model, Scores
+from tf_crobust.models.outputs import agree
+from tf_crobust.models.protocol import Copies, Guide, Model, Scores
 from tf_crobust.runtime import hardware, steps
 from tf_crobust.runtime.batching import traced
 from tf_crobust.threat import ThreatModel
@@ -26,45 +25,68 @@ def model_for_attacks(classifier: Classifier, threat: ThreatModel, quick: bool =
     Args:
         quick: also make a copy in bfloat16.
     """
-    flat, sample, warnings = classifier.flat, classifier.sample, classifier.warnings
-    if flat is not None and not classifier.randomised:
-        is_true = agree(
-            classifier.run(classifier.graph, sample), classifier.run(flat, sample), 1e-2
-        )
-        flat = flat if is_true else None
-    if flat is not None and graphs.computes_in_half(flat):
-        warnings.append(
-            "The model computes in half precision, so verdicts near the boundary may differ "
-            "on other hardware; export it in float32."
-        )
-    headless = graphs.without_head(flat) if flat is not None else None
+    copies, warnings = _copies_of(classifier), classifier.warnings
+    is_headless = copies.head is not None
     if classifier.head != "logits":
-        warnings.append(_warning_of_head(classifier.head, headless is not None))
+        warnings.append(_warning_of_head(classifier.head, is_headless))
+    if copies.no_gradient:
+        warnings.append(f"The model cannot be differentiated: {copies.no_gradient}.")
+    saturates = bool(copies.head and copies.head.is_sigmoid and classifier.num_outputs > 1)
+    can_tie = saturates or bool(copies.head and not copies.head.is_exact)
 
-    def logits_of(graph: Any) -> Scores:
-        return _logits_of(classifier, graph or classifier.graph, headless is not None)
+    def logits_of(scores: Scores) -> Scores:
+        logits = _logits_of(classifier, scores, is_headless)
+        return _with_ties_of(classifier, logits) if can_tie else logits
 
-    flat = headless or flat
-    stepped = _margins_around_a_step(classifier, logits_of(flat), threat)
-    if flat is not None and (bypassed := graphs.with_bypasses(flat)):
-        detoured = _margins_around_a_step(classifier, logits_of(bypassed[0]), threat)
+    logits = logits_of(copies.plain)
+    stepped, is_bypassing = _margins_around_a_step(classifier, logits, threat), False
+    if copies.bypassing:
+        bypassing = logits_of(copies.bypassing)
+        detoured = _margins_around_a_step(classifier, bypassing, threat)
         if detoured is not None and (stepped is None or detoured[1].mean() >= stepped[1].mean()):
-            if bypassed[1] and (stepped is None or detoured[1].mean() > stepped[1].mean()):
+            if copies.steps and (stepped is None or detoured[1].mean() > stepped[1].mean()):
                 warnings.append(
-                    f"The model has steps with no useful gradient ({', '.join(bypassed[1])}). The "
+                    f"The model has steps with no useful gradient ({', '.join(copies.steps)}). The "
                     "attacks bypassed them, and each break was confirmed on the model as given."
                 )
-            flat, stepped = bypassed[0], detoured
-    logits = logits_of(flat)
+            logits, stepped, is_bypassing = bypassing, detoured, True
     attacked = logits if stepped is not None else lambda images: tf.stop_gradient(logits(images))
     compiles = hardware.wants_xla() and (
         _margins_around_a_step(classifier, attacked, threat, xla=True) is not None
     )
-    model = dataclasses.replace(classifier.judge(), logits=attacked, compiles=compiles)
+    guides = _towards_saturation(attacked, compiles) if saturates else ()
+    model = dataclasses.replace(
+        classifier.judge(), logits=attacked, compiles=compiles, guides=guides
+    )
     if not quick or stepped is None or classifier.randomised:
         return model
-    graph = in_bfloat16(flat) if flat is not None else classifier.adapter.trace_quick()
-    return _with_quick(model, classifier, logits_of(graph), threat, stepped) if graph else model
+    halved = copies.quick(is_bypassing)
+    return _with_quick(model, classifier, logits_of(halved), threat, stepped) if halved else model
+
+
+def _copies_of(classifier: Classifier) -> Copies:
+    """As functions of our pixels."""
+    adapter, flat, sample = classifier.adapter, classifier.flat, classifier.sample
+    if adapter.model.copies:
+        rows = np.resize(sample, (adapter.fixed_batch or max(2, len(sample)), *sample.shape[1:]))
+        return adapter.model.copies(adapter.prepare(tf.constant(rows)).numpy()).after(
+            adapter.prepare
+        )
+    if flat is None or not (
+        classifier.randomised
+        or agree(classifier.run(classifier.graph, sample), classifier.run(flat, sample), 1e-2)
+    ):
+        return Copies(classifier.graph)
+    if graphs.computes_in_half(flat):
+        classifier.warnings.append(
+            "The model computes in half precision, so verdicts near the boundary may differ "
+            "on other hardware; export it in float32."
+        )
+    plain, head = graphs.up_to_logits(flat)
+    bypassing, bypassed = graphs.with_bypasses(plain) or (None, [])
+    return Copies(
+        plain, bypassing, bypassed, lambda chosen: in_bfloat16(bypassing if chosen else plain), head
+    )
 
 
 def _with_quick(
@@ -82,19 +104,17 @@ def _with_quick(
 
 
 def _warning_of_head(head: str, is_removed: bool) -> str:
-    return f"The model returns {head.replace('_', '-')} in place of logits. " + (
-        "The attacks used the logits behind them."
-        if is_removed
-        else "The attacks used their logarithms, which fail where they saturate; export the "
-        "logits if you can."
+    used = "the logits behind them" if is_removed else "their logarithms"
+    return (
+        f"The model returns {head.replace('_', '-')} in place of logits. The attacks used {used}."
     )
 
 
-def _logits_of(classifier: Classifier, graph: Any, is_headless: bool) -> Scores:
+def _logits_of(classifier: Classifier, copy: Scores, is_headless: bool) -> Scores:
     head = "logits" if is_headless else classifier.head
 
     def logits(images: tf.Tensor) -> tf.Tensor:
-        scores = tf.ensure_shape(graph(images), [None, classifier.graph.outputs[0].shape[1]])
+        scores = tf.reshape(copy(images), [-1, classifier.num_outputs])
         if head == "probabilities":
             both = scores if scores.shape[1] > 1 else tf.concat([1 - scores, scores], axis=1)
             return tf.math.log(both + TINY)
@@ -103,6 +123,31 @@ def _logits_of(classifier: Classifier, graph: Any, is_headless: bool) -> Scores:
         return scores if scores.shape[1] > 1 else tf.pad(scores, [[0, 0], [1, 0]])
 
     return lambda images: classifier.in_data_order(logits(images))
+
+
+def _with_ties_of(classifier: Classifier, logits_of: Scores) -> Scores:
+    """Logits that tie wherever the model's own scores do, with the slopes of the plain ones."""
+
+    def logits(images: tf.Tensor) -> tf.Tensor:
+        plain, scores = logits_of(images), tf.stop_gradient(classifier.decide(images))
+        is_top, fixed = scores == tf.reduce_max(scores, 1, True), tf.stop_gradient(plain)
+        return tf.where(is_top, tf.reduce_max(fixed, 1, True), fixed) + (plain - fixed)
+
+    return logits
+
+
+def _towards_saturation(logits_of: Scores, compiles: bool) -> tuple[Guide, ...]:
+    """Two sigmoids tie where a rival's rounds to 1, and where the winner's rounds to 0."""
+
+    def moving(winner: bool) -> Scores:
+        def logits(images: tf.Tensor) -> tf.Tensor:
+            plain = logits_of(images)
+            is_winner = plain == tf.reduce_max(plain, 1, True)
+            return tf.where(is_winner == winner, plain, tf.stop_gradient(plain))
+
+        return logits
+
+    return Guide("rising", moving(False), compiles), Guide("falling", moving(True), compiles)
 
 
 def _margins_around_a_step(

@@ -13,7 +13,8 @@ from tf_crobust.config import ModelConfig
 from tf_crobust.data.arrays import as_unit
 from tf_crobust.errors import UserError
 from tf_crobust.models import conventions, graphs, identity
-from tf_crobust.models.adapter import Adapter, agree
+from tf_crobust.models.adapter import Adapter
+from tf_crobust.models.outputs import agree
 from tf_crobust.models.protocol import Loaded, Model, Passes
 from tf_crobust.runtime.batching import in_batches
 from tf_crobust.store import files, spool
@@ -41,7 +42,7 @@ class Classifier:
         batch_size: int = 128,
         passes: Passes | None = None,
     ) -> None:
-        self.warnings = list(model.warnings)
+        self.warnings = list[str]()
         pixels = math.prod(images.shape[1:])
         self.passes, self._batch_size = (
             passes or Passes(),
@@ -52,20 +53,21 @@ class Classifier:
         self._images, self._labels = as_unit(spool.read(images, spaced)), labels[spaced]
         self.sample = self._images[: min(_PROBED, max(2, _PROBED_PIXELS // pixels))]
         self.sample_labels = self._labels[: len(self.sample)]
-        self._trace(Adapter(model, config, images.shape[1:]))
+        self._trace(Adapter.fitted(model, config, self.sample))
         if not config.states_scale and self._takes_255():
             self.warnings.append("The model takes pixels from 0 to 255, so they were scaled up.")
-            self._trace(
-                Adapter(model, dataclasses.replace(config, input_range=255), images.shape[1:])
-            )
+            scaled = dataclasses.replace(config, input_range=255)
+            self._trace(dataclasses.replace(self.adapter, config=scaled))
         scores = self.run(self.graph, self.sample)
         self.randomised = not agree(scores, self.run(self.graph, self.sample), 1e-5)
-        self.num_classes = max(2, scores.shape[1])
+        self.num_outputs, self.num_classes = scores.shape[1], max(2, scores.shape[1])
         self.head = _kind_of_head(scores)
         if labels.max() + config.background_class >= self.num_classes:
             raise UserError(
                 f"The labels go up to {labels.max()}, but the model has {self.num_classes} "
                 f"classes, numbered from 0 to {self.num_classes - 1}."
+                + f" {conventions.COUNTING_FROM_ONE}"
+                * bool(labels.min())
             )
         self._refuse_training_mode(scores)
         if self.randomised and (layers := graphs.augmentations(self.graph)):
@@ -73,10 +75,10 @@ class Classifier:
                 f"The model's {', '.join(layers)} is still switched on, as Keras 3's export "
                 "leaves it. Export a function that calls the model with training=False."
             )
-        self._outputs = (
-            "random" if self.randomised else files.fingerprint(scores.argmax(1), scores.round(2))
+        outputs = files.fingerprint(scores.argmax(1), scores.round(2))
+        self.fingerprint = (
+            model.fingerprint or f"outputs:{'random' if self.randomised else outputs}"
         )
-        self.fingerprint = model.fingerprint or f"outputs:{self._outputs}"
 
     @property
     def config(self) -> ModelConfig:
@@ -87,8 +89,6 @@ class Classifier:
         """What a record keeps of the model in that role."""
         on_file = self.fingerprint.startswith("files:")
         graph = None if on_file else identity.graph_fingerprint(self.flat)
-        if structure := self.adapter.model.structure:
-            graph = f"code:{files.fingerprint(structure, self._outputs)}"
         return {f"{role}_fingerprint": self.fingerprint, f"{role}_graph": graph}
 
     def sample_logits(self) -> tuple[np.ndarray, np.ndarray]:
@@ -103,10 +103,18 @@ class Classifier:
         self, class_orders: Mapping[str, np.ndarray] | None = None
     ) -> None:
         """Stops if a stranger's model does clearly better with a flag that was not given."""
-        if self.adapter.model.record is None:
-            conventions.refuse_better_convention(
-                self._sample_logits, self._images, self._labels, self.config, class_orders or {}
-            )
+        if self.adapter.model.record is None and (better := self.better_convention(class_orders)):
+            raise UserError(f"{better[1]} {conventions.remedy(better[0])}")
+
+    def better_convention(
+        self, class_orders: Mapping[str, np.ndarray] | None = None
+    ) -> tuple[str, str] | None:
+        """The flags with which it does clearly better, and a sentence that says so."""
+        layout, sample = self.adapter.layout, (self._images, self._labels)
+        is_flat = max(layout.shape) == self._images[0].size and not layout.channels_first
+        return conventions.better_convention(
+            self._sample_logits, *sample, self.config, class_orders or {}, is_flat
+        )
 
     def decide(self, images: tf.Tensor) -> tf.Tensor:
         """The model's own scores, with a second class added to a single output."""

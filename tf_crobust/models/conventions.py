@@ -9,7 +9,6 @@ import tensorflow as tf
 
 from tf_crobust import losses
 from tf_crobust.config import ModelConfig
-from tf_crobust.errors import UserError
 
 _Statistics = tuple[tuple[float, ...], tuple[float, ...]]
 _IMAGENET: _Statistics = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
@@ -17,20 +16,40 @@ _CIFAR10: _Statistics = ((0.4914, 0.4822, 0.4465), (0.247, 0.243, 0.261))
 _MNIST: _Statistics = ((0.1307,), (0.3081,))
 _CAFFE_MEAN = (103.939, 116.779, 123.68)
 _WORST_LOSS = 50.0
-_BACKGROUND = "--background_class"
+_BACKGROUND, _FROM_ONE, _CHANNELS_FIRST = (
+    "--background_class",
+    "--first_label=1",
+    "--channels_first",
+)
+COUNTING_FROM_ONE = f"If the labels count from 1, give {_FROM_ONE}, or subtract 1 from them."
+# Factors on the logits, among which the one of least loss is taken.
+_SHARPNESS = np.geomspace(0.1, 1000, 41, dtype=np.float32)
 
 
 class Fit(NamedTuple):
-    """How well a model does on each image of a sample."""
+    """How well a model does on each image of a sample.
+
+    Args:
+        calibrated: the loss once the logits are scaled to suit the sample, so that their size
+            plays no part.
+    """
 
     right: np.ndarray
     loss: np.ndarray
+    calibrated: np.ndarray
 
     @classmethod
     def of(cls, logits: np.ndarray, labels: np.ndarray) -> "Fit":
         """From the model's logits on the sample."""
-        loss = np.nan_to_num(losses.cross_entropy(logits, labels), nan=_WORST_LOSS)
-        return cls(losses.margin(logits, labels).numpy() < 0, np.minimum(loss, _WORST_LOSS))
+
+        def loss_of(logits: np.ndarray) -> np.ndarray:
+            loss = np.nan_to_num(losses.cross_entropy(logits, labels), nan=_WORST_LOSS)
+            return np.minimum(loss, _WORST_LOSS)
+
+        margin = losses.margin(logits, labels).numpy()
+        unit = np.median(np.nan_to_num(abs(margin), posinf=0)).astype(np.float32) or 1
+        calibrated = min((loss_of(logits * (factor / unit)) for factor in _SHARPNESS), key=np.mean)
+        return cls(margin < 0, loss_of(logits), calibrated)
 
     def is_more_often_right(self, other: "Fit", least: float = 0.0) -> bool:
         """By more than chance explains, and by at least that share of the sample."""
@@ -38,34 +57,44 @@ class Fit(NamedTuple):
         return lead > max(least * len(self.right), 3 * np.sqrt(differing))
 
     def clearly_beats(self, other: "Fit") -> bool:
-        """A ReLU network decides alike at any scale, and then only its loss shows the right one."""
+        """A ReLU network decides much alike at any scale, and then its loss shows the right one.
+
+        Larger logits alone lower the loss of any model that is mostly right, so that counts only
+        if the accuracy is no lower, and the loss stays lower once both are calibrated.
+        """
         gain = other.loss - self.loss
         needed = max(0.1, 0.45 * other.loss.mean(), 3 * gain.std() / np.sqrt(len(gain)))
         is_surer = gain.mean() > needed and self.right.mean() > 0.5
+        is_better = self.calibrated.mean() < 0.95 * other.calibrated.mean() - 0.005
         return self.is_more_often_right(other, 0.05) or (
-            is_surer and not other.is_more_often_right(self)
+            is_surer and is_better and self.right.sum() >= other.right.sum()
         )
 
     def __str__(self) -> str:
         return f"{self.right.mean():.0%} right, loss {self.loss.mean():.2f}"
 
 
-def refuse_better_convention(
+def better_convention(
     logits_of: Callable[[np.ndarray], np.ndarray],
     images: np.ndarray,
     labels: np.ndarray,
     config: ModelConfig,
     class_orders: Mapping[str, np.ndarray],
-) -> None:
-    """Stops, and names the flags, if something that was left unsaid fits the model better.
+    is_flat: bool = False,
+) -> tuple[str, str] | None:
+    """The flags that were left unsaid and fit the model better, and a sentence that says so.
 
     Args:
         logits_of: the model under `config`, from pixels in [0, 1].
         class_orders: for the flag of each other order, the new number of each class.
+        is_flat: the model takes each image as one row, which does not show the order of its axes.
     """
     logits = logits_of(images)
     as_given, others = Fit.of(logits, labels), {}
-    for flags, pixels in _other_pixels(images, config):
+    readings = dict(_other_pixels(images, config))
+    if is_flat and images.shape[3] > 1:
+        readings[_CHANNELS_FIRST] = images.transpose(0, 3, 1, 2).reshape(images.shape)
+    for flags, pixels in readings.items():
         try:
             others[flags] = Fit.of(logits_of(pixels), labels)
         except tf.errors.OpError:  # The model checks its input, and this is not its kind.
@@ -74,21 +103,35 @@ def refuse_better_convention(
         others[flags] = Fit.of(logits, order[labels])
     if not config.background_class and labels.max() + 1 < logits.shape[1]:
         others[_BACKGROUND] = Fit.of(logits, labels + 1)
-    better = {flags: fit for flags, fit in others.items() if fit.clearly_beats(as_given)}
+    if labels.min():
+        others[_FROM_ONE] = Fit.of(logits, labels - 1)
+    # An untrained network may give one answer to everything, which can be the commonest label.
+    commonest = np.bincount(labels).max()
+    least = commonest if commonest < len(labels) else 0
+    better = {
+        flags: fit
+        for flags, fit in others.items()
+        if fit.clearly_beats(as_given) and fit.right.sum() > least + np.sqrt(least)
+    }
     if not better:
-        return
+        return None
     most_right = max(better.values(), key=lambda fit: fit.right.sum())
     level = [flags for flags, fit in better.items() if not most_right.is_more_often_right(fit)]
     best = min(level, key=lambda flags: better[flags].loss.mean())
-    raise UserError(
+    return best, (
         f"On a sample, the model does clearly better with {best} ({better[best]}) than as it was "
-        f"given ({as_given}). {_remedy(best)}"
+        f"given ({as_given})."
     )
 
 
-def _remedy(flags: str) -> str:
+def remedy(flags: str) -> str:
+    """What to do about the flags that `better_convention` found."""
     if flags == _BACKGROUND:
         return "Its first output seems to be a background class, which shifts every label by one."
+    if flags == _FROM_ONE:
+        return COUNTING_FROM_ONE
+    if flags == _CHANNELS_FIRST:
+        return "It seems to take one whole channel after another: give that flag."
     if flags.startswith("--class_order"):
         return "Keras and torchvision sort class folders as text (1, 10, 2): give --class_order."
     if flags.startswith("--channel_order"):

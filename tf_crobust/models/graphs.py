@@ -8,10 +8,12 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
+from tf_crobust.models.protocol import Head
 from tf_crobust.runtime import thin_convolution
 
 _PASSING = ("Identity", "EnsureShape", "Cast", "StopGradient")
 _SHAPING = ("Reshape", "Squeeze", "ExpandDims")
+_READING_SHAPE = ("Shape", "Size", "Rank")
 _HEADS = ("Softmax", "Sigmoid", "LogSoftmax")
 _STAIRS = ("Round", "Rint", "Floor", "Ceil", "Sign")
 _BARRIERS = ("StopGradient", "PreventGradient", "IdentityN")
@@ -32,22 +34,30 @@ def frozen(function: Any) -> Any | None:
         return None
 
 
-def behind_head(scores: tf.Tensor) -> tf.Tensor | None:
-    """What enters a final softmax or sigmoid, or the logarithm of one."""
-    tensor = scores
-    while tensor.op.type in (*_PASSING, *_SHAPING, "Log"):
+def up_to_logits(flat: Any) -> tuple[Any, Head | None]:
+    """The graph without the softmax or sigmoid at its end, if it has one."""
+    tensor, is_exact = flat.outputs[0], True
+    while True:
+        is_exact &= tensor.dtype in (tf.float32, tf.float64)
+        if tensor.op.type not in (*_PASSING, *_SHAPING, "Log"):
+            break
         tensor = tensor.op.inputs[0]
-    return tensor.op.inputs[0] if tensor.op.type in _HEADS else None
-
-
-def without_head(flat: Any) -> Any | None:
-    """The graph up to its logits; None if it does not end in a softmax or a sigmoid."""
-    logits = behind_head(flat.outputs[0])
-    if logits is None:
-        return None
+    if tensor.op.type not in _HEADS:
+        return flat, None
     with flat.graph.as_default():
-        logits = tf.reshape(logits, [-1, flat.outputs[0].shape[1]])
-    return imported(flat.graph.as_graph_def(), flat.inputs[0], logits)
+        logits = tf.reshape(tensor.op.inputs[0], [-1, flat.outputs[0].shape[1]])
+    headless = imported(flat.graph.as_graph_def(), flat.inputs[0], logits)
+    return headless, Head(tensor.op.type == "Sigmoid", is_exact)
+
+
+def other_types(flat: Any) -> list[str]:
+    """The types other than float32 that anything computed from the pixels passes through."""
+    moving, found = {flat.inputs[0].name}, set()
+    for op in flat.graph.get_operations():
+        if op.type not in _READING_SHAPE and any(tensor.name in moving for tensor in op.inputs):
+            moving.update(output.name for output in op.outputs)
+            found |= {output.dtype.name for output in op.outputs}
+    return sorted(found - {"float32"})
 
 
 def computes_in_half(flat: Any) -> bool:
@@ -89,7 +99,7 @@ def with_bypasses(flat: Any) -> tuple[Any, list[str]] | None:
 
     with flat.graph.as_default():
         for op in flat.graph.get_operations():
-            if op.type in ("Shape", "Size", "Rank") or not any(t.name in moving for t in op.inputs):
+            if op.type in _READING_SHAPE or not any(t.name in moving for t in op.inputs):
                 continue
             moving.update(output.name for output in op.outputs)
             for place, output in enumerate(op.outputs):

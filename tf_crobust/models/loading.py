@@ -11,10 +11,10 @@ import tensorflow as tf
 
 from tf_crobust import user_code
 from tf_crobust.errors import UserError, first_line
-from tf_crobust.models import onnx_backend, shipped, torch_backend
+from tf_crobust.models import shipped
 from tf_crobust.models.protocol import Loaded
 from tf_crobust.runtime import compat, hardware
-from tf_crobust.store import files, saving
+from tf_crobust.store import files, keras_files, saving
 
 _PICKLES = (".pt", ".pth", ".pt2", ".pkl", ".ckpt", ".bin", ".pth.tar")
 _BUILD = """
@@ -40,9 +40,7 @@ def load(
         return model
     if isinstance(model, str) and not files.gfile.exists(model):
         if model in shipped.names():
-            return dataclasses.replace(
-                _of_keras(shipped.load(model)), path=model, record=shipped.record(model)
-            )
+            return load_shipped(model)
         if user_code.NAME.fullmatch(model):
             return dataclasses.replace(
                 load(_built(model), signature, with_layers, output_key), path=model
@@ -51,13 +49,13 @@ def load(
         in_run = files.join(model, saving.KERAS_FILE)
         is_run = with_layers and files.gfile.exists(in_run)
         return _load_path(in_run if is_run else os.fspath(model), signature, output_key)
-    # Whoever has a PyTorch module has imported PyTorch.
-    if "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module):
-        return torch_backend.of_module(model, output_key)
-    if isinstance(model, keras.Model) and hasattr(model, "has_threat"):  # A defence.
-        return dataclasses.replace(_of_keras(model.network), record=model.record())
     if isinstance(model, keras.Model):
         return _of_keras(model)
+    torch = sys.modules.get("torch")  # Whoever has a module has imported PyTorch.
+    if torch and isinstance(model, torch.nn.Module | torch.export.ExportedProgram):
+        from tf_crobust.models import torch_backend
+
+        return torch_backend.of_module(model, output_key)
     if getattr(model, "signatures", None):
         return _of_signature(model, signature, "The model")
     if callable(model):
@@ -65,6 +63,12 @@ def load(
     raise UserError(
         f"model must be a path, a Keras or PyTorch model, or a function; got {model!r}."
     )
+
+
+def load_shipped(name: str) -> Loaded:
+    """One of the models that come with the package."""
+    loaded = _of_keras(shipped.load(name))
+    return dataclasses.replace(loaded, path=name, record=shipped.record(name))
 
 
 def _built(name: str) -> Any:
@@ -86,12 +90,10 @@ def _load_path(path: str, signature: str | None, output_key: str | None) -> Load
         )
     path = files.absolute(path).removesuffix("/saved_model.pb")
     inner = files.join(path, saving.SAVED_MODEL)
-    if path.endswith(".keras"):
-        loaded = _of_keras(saving.load_keras(path))
-    elif path.lower().endswith((".h5", ".hdf5")):
-        loaded = _of_keras(saving.load_hdf5(path))
+    if path.lower().endswith((".keras", ".h5", ".hdf5")):
+        loaded = _of_keras(keras_files.load_whole(path))
     elif path.lower().endswith(".onnx"):
-        loaded = onnx_backend.of_file(path, output_key)
+        loaded = _load_onnx(path, output_key)
     elif path.lower().endswith((*_PICKLES, ".safetensors")):
         raise UserError(
             f"{path} is not opened: a PyTorch file can run any code as it loads, or holds weights "
@@ -115,7 +117,19 @@ def _load_path(path: str, signature: str | None, output_key: str | None) -> Load
         raise UserError(
             f"{path} is not a SavedModel, a Keras or ONNX file, or a run: check --model."
         )
-    return dataclasses.replace(loaded, path=path, record=saving.record_of_model(path))
+    return dataclasses.replace(
+        loaded, path=path, record=saving.record_of_model(path) or loaded.record
+    )
+
+
+def _load_onnx(path: str, output_key: str | None) -> Loaded:
+    try:
+        from tf_crobust.models import onnx_backend
+    except ImportError as error:
+        raise UserError(
+            'ONNX models need the onnx extra: pip install ".[onnx]" in the checkout.'
+        ) from error
+    return onnx_backend.of_file(path, output_key)
 
 
 def _served_versions(path: str) -> list[str]:
@@ -125,6 +139,10 @@ def _served_versions(path: str) -> list[str]:
 
 
 def _of_keras(network: keras.Model) -> Loaded:
+    compat.refuse_other_backend()
+    if hasattr(network, "has_threat"):  # A defence, or one that was saved whole.
+        return dataclasses.replace(_of_keras(network.network), record=network.record())
+
     def call(images: tf.Tensor) -> Any:
         with compat.in_float32(network):
             return network(images, training=False)

@@ -1,100 +1,159 @@
 """An ONNX file. ONNX Runtime gives every score, and a PyTorch copy of the graph the gradients."""
 
-import re
+import dataclasses
+import functools
+import os
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import onnx
+import onnxruntime
 import tensorflow as tf
 
 from tf_crobust.errors import UserError, first_line
-from tf_crobust.models.adapter import agree
-from tf_crobust.models.protocol import Loaded
-from tf_crobust.models.torch_backend import TorchFunction, class_scores, with_gradient
+from tf_crobust.models import onnx_graphs
+from tf_crobust.models.outputs import agree, name_of_scores
+from tf_crobust.models.protocol import Copies, Loaded, on_host
 from tf_crobust.store import files
 
-_WITHOUT_SLOPE = re.compile(r"Round|Floor|Ceil|Sign|ArgM..|Hardmax|.*Quant.*|QLinear.*|.*Integer")
-_PROBED_SIDE = 64
+# How far the float32 copy's scores may lie from the file's, as a share of the largest.
+_TOLERANCE, _ROUNDED_TOLERANCE = 2e-2, 0.25
 
 
 def of_file(path: str, output_key: str | None) -> Loaded:
-    """A graph that cannot be differentiated gets a warning, and gradients of zero."""
+    """Any file that ONNX Runtime can run on the CPU."""
     try:
-        import onnx
-        import onnxruntime
-    except ImportError as error:
-        raise UserError(
-            'ONNX models need the onnx extra: pip install "tf_crobust[onnx]".'
-        ) from error
-    try:
-        graph = (
-            onnx.load(path)
-            if files.is_local(path)
-            else onnx.load_from_string(files.read_bytes(path))
-        )
-        content, options = graph.SerializeToString(), onnxruntime.SessionOptions()
+        model = _read(path)
+        session = _Session(model, output_key)
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"ONNX Runtime cannot load {path}: {first_line(error)}.") from error
+    return Loaded(
+        on_host(session.scores),
+        session.spec,
+        fingerprint=f"files:{files.fingerprint(model.SerializeToString())}",
+        copies=functools.partial(_copies, model, session),
+    )
+
+
+def _read(path: str) -> onnx.ModelProto:
+    """With all its external data, which ONNX Runtime would look for in the working folder."""
+    model = onnx.load_from_string(files.read_bytes(path))
+    for tensor in filter(onnx.external_data_helper.uses_external_data, _tensors_in(model)):
+        if not files.is_local(path):
+            raise UserError(f"{path} keeps its weights in other files: copy them all to a disk.")
+        onnx.external_data_helper.load_external_data_for_tensor(tensor, os.path.dirname(path))
+        tensor.data_location = onnx.TensorProto.DEFAULT
+        del tensor.external_data[:]
+    return model
+
+
+def _tensors_in(message: Any) -> Iterator[onnx.TensorProto]:
+    if isinstance(message, onnx.TensorProto):
+        yield message
+        return
+    for field, value in message.ListFields():
+        if field.message_type is not None:
+            for part in [value] if hasattr(value, "ListFields") else value:
+                yield from _tensors_in(part)
+
+
+class _Session:
+    """Runs a graph. One that is made for a single image gets its images one at a time."""
+
+    def __init__(self, model: onnx.ModelProto, output_key: str | None) -> None:
+        options = onnxruntime.SessionOptions()
         # Idle threads that spin would take the cores from PyTorch's.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.log_severity_level = 4
-        session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
-    except Exception as error:
-        raise UserError(f"ONNX Runtime cannot load {path}: {first_line(error)}.") from error
-    if len(inputs := session.get_inputs()) != 1:
-        raise UserError(f"{path} has {len(inputs)} inputs; it must take images alone.")
-    names = [output.name for output in session.get_outputs()]
-    kind = inputs[0].type.removeprefix("tensor(").removesuffix(")")
-    shape = [side if isinstance(side, int) and side > 0 else None for side in inputs[0].shape]
-    spec = tf.TensorSpec(shape, tf.as_dtype({"float": "float32"}.get(kind, kind)))
+        self._session = onnxruntime.InferenceSession(
+            model.SerializeToString(), options, ["CPUExecutionProvider"]
+        )
+        if len(inputs := self._session.get_inputs()) != 1:
+            raise UserError(f"The ONNX graph has {len(inputs)} inputs; it must take images alone.")
+        self._input, self.output = inputs[0].name, output_key
+        kind = inputs[0].type.removeprefix("tensor(").removesuffix(")")
+        dtype = tf.as_dtype({"float": "float32"}.get(kind, kind))
+        shape = [side if isinstance(side, int) and side > 0 else None for side in inputs[0].shape]
+        # Dynamic quantisation takes its scale from the whole batch, and so mixes the images.
+        mixes = any(node.op_type.startswith("DynamicQuantize") for node in model.graph.node)
+        self._one_at_a_time = shape[:1] == [1] or (mixes and shape[:1] == [None])
+        shape = [None, *shape[1:]] if self._one_at_a_time else shape
+        self.spec = tf.TensorSpec(shape or None, dtype)
 
-    def scores(images: np.ndarray) -> np.ndarray:
-        outputs = dict(zip(names, session.run(None, {inputs[0].name: images}), strict=True))
-        return np.asarray(class_scores(outputs, output_key), np.float32)
+    def scores(self, images: np.ndarray) -> np.ndarray:
+        """The class scores in float32, for pixels of any type."""
+        images = images.round() if self.spec.dtype.is_integer else images
+        images = images.astype(self.spec.dtype.as_numpy_dtype)
+        if not self._one_at_a_time:
+            try:
+                return self._run(images)
+            except UserError:
+                raise
+            except Exception:  # A free batch axis may still meet a Reshape to one row.
+                self._run(images[:1])
+                self._one_at_a_time = True
+        rows = [self._run(image[None]) for image in images]
+        return np.concatenate([row if row.ndim > 1 else row.reshape(1, -1) for row in rows])
 
-    fingerprint = f"files:{files.fingerprint(content)}"
+    def _run(self, images: np.ndarray) -> np.ndarray:
+        names = [output.name for output in self._session.get_outputs()]
+        outputs = dict(zip(names, self._session.run(None, {self._input: images}), strict=True))
+        self.output = name_of_scores(outputs, self.output)
+        if not np.issubdtype(getattr(outputs[self.output], "dtype", object), np.number):
+            raise UserError(f"The ONNX output {self.output} holds no scores: see --output_key.")
+        return outputs[self.output].astype(np.float32)
+
+
+def _copies(model: onnx.ModelProto, whole: _Session, sample: np.ndarray) -> Copies:
+    """ONNX Runtime gives the logits, and a copy that is seen to match them gives the gradients."""
+    assert whole.output is not None
+    cut, head = onnx_graphs.up_to_logits(model, whole.output)
+    scores = _Session(cut, None).scores if head else whole.scores
     try:
-        exact, quick = _in_torch(graph, spec, scores, output_key)
-    except _NoGradientError as cause:
-        warning = f"The ONNX graph cannot be differentiated ({cause}), so attacks had no gradient."
-        call = with_gradient(scores, lambda images, _: np.zeros_like(images))
-        return Loaded(call, spec, fingerprint=fingerprint, warnings=(warning,))
-    return Loaded(
-        exact.in_graph(scores), spec, fingerprint=fingerprint, quick_call=quick.in_graph()
-    )
+        copies, replaced = _in_torch(cut, sample, scores)
+    except Exception as error:
+        return Copies(on_host(scores), head=head, no_gradient=first_line(error))
+    if replaced:  # The plain copy already passes over them.
+        bypassing = copies.bypassing or copies.plain
+        quick = functools.partial(_always, copies.quick(copies.bypassing is not None))
+        steps = ["quantisation", *copies.steps]
+        copies = Copies(on_host(scores), bypassing, steps, quick, None, copies.no_gradient)
+    return dataclasses.replace(copies, head=head)
 
 
-class _NoGradientError(Exception):
-    pass
+def _always(value: Any, _: bool) -> Any:
+    return value
 
 
-def _in_torch(
-    graph: Any, spec: tf.TensorSpec, scores: Any, output_key: str | None
-) -> list[TorchFunction]:
-    """The copy in float32 and in bfloat16, once it is seen to give the file's own scores."""
+def _in_torch(model: onnx.ModelProto, sample: np.ndarray, scores: Any) -> tuple[Copies, list[str]]:
     import onnx2pytorch
+    import torch
 
-    names = [output.name for output in graph.graph.output]
-    key = str(names.index(output_key)) if output_key in names else None
-    key = key or (str(names.index("logits")) if "logits" in names else None)
-    sides = [side or _PROBED_SIDE for side in spec.shape[1:]]
-    sample = np.random.default_rng(0).random([spec.shape[0] or 2, *sides]).astype(spec.dtype.name)
-    stairs = sorted(
-        {node.op_type for node in graph.graph.node if _WITHOUT_SLOPE.fullmatch(node.op_type)}
-    )
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            module = (
-                onnx2pytorch.ConvertModel(graph, experimental=True).eval().requires_grad_(False)
-            )
-            copies = [TorchFunction(module, key, quick) for quick in (False, True)]
-            copied = copies[0].scores(sample)
-            has_slope = (
-                copies[0].gradient(sample, np.random.default_rng(1).normal(size=copied.shape)).any()
-            )
-    except Exception as error:
-        raise _NoGradientError(", ".join([first_line(error), *stairs])) from error
-    if stairs and not has_slope:
-        raise _NoGradientError(f"its {', '.join(stairs)} has no slope")
-    if not agree(scores(sample), copied, 1e-3):
-        kinds = sorted({node.op_type for node in graph.graph.node})
-        raise _NoGradientError(f"PyTorch computes one of {', '.join(kinds)} in another way")
-    return copies
+    from tf_crobust.models.torch_copies import copies_of
+    from tf_crobust.models.torch_function import TorchFunction
+
+    smooth, replaced = onnx_graphs.in_float32(model)
+    with warnings.catch_warnings(action="ignore"):
+        module = onnx2pytorch.ConvertModel(smooth, experimental=True).eval().requires_grad_(False)
+
+    def together(inputs: torch.Tensor) -> torch.Tensor:
+        return module(inputs).reshape(len(inputs), -1)
+
+    def one_at_a_time(inputs: torch.Tensor) -> torch.Tensor:
+        return torch.cat([together(image[None]) for image in inputs])
+
+    expected, like = scores(sample).reshape(len(sample), -1), torch.zeros(0)
+    failure = "PyTorch computes one of its ops in another way"
+    for forward in (together, one_at_a_time):
+        try:
+            copied = TorchFunction(forward, like).scores(sample)
+        except Exception as error:
+            failure = first_line(error)
+            continue
+        if agree(expected, copied, _ROUNDED_TOLERANCE if replaced else _TOLERANCE):
+            return copies_of(forward, like, sample, scores), replaced
+    raise ValueError(failure)

@@ -1,8 +1,8 @@
 """What a back end makes of a model, and all that attacks then know of it."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -11,6 +11,64 @@ import tensorflow as tf
 Scores = Callable[[tf.Tensor], tf.Tensor]
 # A randomised model is wrong on an image if it errs in this share of so many draws.
 VERDICT_DRAWS, WRONG_SHARE = 16, 0.25
+
+
+def on_host(function: Callable[..., np.ndarray]) -> Callable[..., tf.Tensor]:
+    """A function from NumPy arrays to a float32 one, as a function of tensors."""
+
+    def call(*tensors: tf.Tensor) -> tf.Tensor:
+        if tf.executing_eagerly():  # TensorFlow would wrap an error in one of its own.
+            return tf.constant(function(*(tensor.numpy() for tensor in tensors)))
+        return tf.numpy_function(function, tensors, tf.float32)
+
+    return call
+
+
+class Head(NamedTuple):
+    """The softmax or sigmoid that ends a model. It `is_exact` unless its output is then rounded."""
+
+    is_sigmoid: bool
+    is_exact: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Copies:
+    """Forms of a model that are easier to attack. All end before its `head`, if it has one.
+
+    Args:
+        plain: with the model's own gradients.
+        bypassing: with gradients that pass straight through its `steps`.
+        quick: makes `bypassing` (for True) or `plain` in bfloat16, where that can be done.
+        no_gradient: why none of them can be differentiated, if that is so.
+    """
+
+    plain: Scores
+    bypassing: Scores | None = None
+    steps: Sequence[str] = ()
+    quick: Callable[[bool], Scores | None] = lambda bypassing: None
+    head: Head | None = None
+    no_gradient: str | None = None
+
+    def after(self, prepare: Scores) -> "Copies":
+        """The copies, with their input passed through `prepare` first."""
+
+        def prepared(copy: Scores | None) -> Any:
+            return copy and (lambda images: copy(prepare(images)))
+
+        return dataclasses.replace(
+            self,
+            plain=prepared(self.plain),
+            bypassing=prepared(self.bypassing),
+            quick=lambda bypassing: prepared(self.quick(bypassing)),
+        )
+
+
+class Guide(NamedTuple):
+    """Other logits whose gradients an attack also follows. `name` opens the name of that stage."""
+
+    name: str
+    logits: Scores
+    compiles: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,10 +80,8 @@ class Loaded:
         spec: that input, where the model declares it.
         record: the record of the run that made the model, if it is ours.
         network: the Keras model, if its layers are known.
-        quick_call: `call` in bfloat16, from a back end whose graph is hidden from TensorFlow.
-        warnings: what the back end has to tell a reader of the figures.
+        copies: makes them from a sample of its input, if its graph is hidden from TensorFlow.
         channels_first: whether its library takes (N, C, H, W) unless the model says otherwise.
-        structure: a digest of what it computes apart from its weights, where the graph is hidden.
     """
 
     call: Callable[[Any], Any]
@@ -34,10 +90,8 @@ class Loaded:
     fingerprint: str | None = None
     record: dict[str, Any] | None = None
     network: keras.Model | None = None
-    quick_call: Callable[[Any], Any] | None = None
-    warnings: tuple[str, ...] = ()
+    copies: Callable[[np.ndarray], Copies] | None = None
     channels_first: bool = False
-    structure: str | None = None
 
     @property
     def name(self) -> str:
@@ -82,6 +136,7 @@ class Model:
         compiles: whether XLA can compile `logits`.
         quick_logits: `logits` in bfloat16, if the hardware has it and it steers as well.
         quick_error: how far a margin by `quick_logits` may lie from the true one.
+        guides: further gradients, which lead to errors that those of `logits` miss.
     """
 
     decide: Scores
@@ -92,6 +147,7 @@ class Model:
     compiles: bool = False
     quick_logits: Scores | None = None
     quick_error: float = 0.0
+    guides: tuple[Guide, ...] = ()
 
     def __call__(self, images: tf.Tensor) -> tf.Tensor:
         return self.logits(images)

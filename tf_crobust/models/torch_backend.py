@@ -1,146 +1,89 @@
-"""A PyTorch module, called from TensorFlow's graph. Its gradients are PyTorch's own."""
+"""A PyTorch module, or a function around one. It runs in eval mode, and is left as it was."""
 
-import contextlib
-import threading
-from collections.abc import Callable, Iterator, Mapping
+import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+import torch
 
-from tf_crobust.errors import UserError
-from tf_crobust.models.protocol import Loaded
+from tf_crobust.models.outputs import agree, class_scores
+from tf_crobust.models.protocol import Copies, Loaded, on_host
+from tf_crobust.models.torch_copies import copies_of
+from tf_crobust.models.torch_function import Forward, TorchFunction
+from tf_crobust.models.torch_settings import in_eval_mode
 from tf_crobust.store import files
 
 
 def of_module(module: Any, output_key: str | None) -> Loaded:
-    """The module in eval mode, on its own device. It is left as it was."""
-    weights = [
-        tensor.detach().cpu()
-        for tensor in module.state_dict().values()
-        if hasattr(tensor, "detach")
-    ]
-    digest = files.fingerprint(*(tensor.double().numpy() for tensor in weights))
-    forwards = {type(part).__qualname__: type(part).forward for part in module.modules()}
-    code = [f.__code__.co_code for f in forwards.values() if hasattr(f, "__code__")]
-    return Loaded(
-        TorchFunction(module, output_key).in_graph(),
-        fingerprint=f"torch:{digest}",
-        quick_call=TorchFunction(module, output_key, quick=True).in_graph(),
-        channels_first=True,
-        structure=files.fingerprint(repr(module), *code),
-    )
+    """A module of any kind: plain, quantised, TorchScript or from `torch.export`."""
+    if isinstance(module, torch.export.ExportedProgram):
+        module = module.module()
+    tensors = [t for t in module.state_dict().values() if isinstance(t, torch.Tensor)]
+    weights = (t.dequantize() if t.is_quantized else t.detach() for t in tensors)
+    digest = files.fingerprint(*(tensor.cpu().double().numpy() for tensor in weights))
+    like = next((tensor for tensor in tensors if tensor.is_floating_point()), None)
+    loaded = of_function(module, output_key, like, _exported_input(module))
+    return dataclasses.replace(loaded, fingerprint=f"torch:{digest}")
 
 
-class TorchFunction:
-    """A module as a function of NumPy arrays, with its gradient.
+def of_function(
+    model: Callable[[Any], Any],
+    output_key: str | None,
+    like: torch.Tensor | None = None,
+    spec: tf.TensorSpec | None = None,
+) -> Loaded:
+    """Anything that takes PyTorch's tensors, of the type and on the device of `like`."""
+    like = torch.zeros(0) if like is None else like
 
-    Args:
-        quick: compute in bfloat16 wherever PyTorch thinks that safe.
-    """
+    def forward(inputs: torch.Tensor) -> torch.Tensor:
+        # A model that calls `squeeze()` would lose the axis of a batch of one.
+        is_doubled = len(inputs) == 1 and spec is None
+        with in_eval_mode(model):
+            outputs = model(torch.cat([inputs, inputs]) if is_doubled else inputs)
+        scores = class_scores(outputs, output_key)
+        return scores[:1] if is_doubled else scores
 
-    def __init__(self, module: Any, output_key: str | None, quick: bool = False) -> None:
-        self._module, self._output_key, self._quick = module, output_key, quick
-        self._lock, self._channels_last = threading.Lock(), True
-        self._last: tuple[np.ndarray, Any, Any] | None = None
-        self._expects_gradient = False
+    def copies(sample: np.ndarray) -> Copies:
+        parts = model.modules() if isinstance(model, torch.nn.Module) else ()
+        is_script = any(isinstance(part, torch.jit.ScriptModule) for part in parts)
+        return copies_of(_unscripted(forward, like, sample) if is_script else forward, like, sample)
 
-    def scores(self, images: np.ndarray) -> np.ndarray:
-        """The class scores. While gradients are being asked for, it keeps what they need."""
-        with self._lock:
-            inputs, outputs = self._forward(images, self._expects_gradient)
-            self._last = (images.copy(), inputs, outputs) if self._expects_gradient else None
-            self._expects_gradient = False
-            return outputs.detach().float().cpu().numpy()
+    scores = on_host(TorchFunction(forward, like).scores)
+    return Loaded(scores, spec, copies=copies, channels_first=True)
 
-    def gradient(self, images: np.ndarray, slope: np.ndarray) -> np.ndarray:
-        """A slope in the scores, carried back to the images. It is zero if there is no way back."""
-        import torch
 
-        with self._lock:
-            last, self._last, self._expects_gradient = self._last, None, True
-            inputs, outputs = (
-                last[1:]
-                if last and np.array_equal(last[0], images)
-                else self._forward(images, True)
-            )
-            if not outputs.requires_grad:
-                return np.zeros_like(images)
-            slopes = torch.tensor(slope).to(outputs).reshape(outputs.shape)
-            [found] = torch.autograd.grad(outputs, inputs, slopes, materialize_grads=True)
-            return np.ascontiguousarray(found.float().cpu().numpy())
+def _exported_input(module: Any) -> tf.TensorSpec | None:
+    """The shape that an exported graph declares, with None where it is free."""
+    nodes = module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ()
+    inputs = [node.meta.get("val") for node in nodes if node.op == "placeholder"]
+    if len(inputs) != 1 or not isinstance(inputs[0], torch.Tensor):
+        return None
+    return tf.TensorSpec([side if isinstance(side, int) else None for side in inputs[0].shape])
 
-    def in_graph(
-        self, scores: Callable[[np.ndarray], np.ndarray] | None = None
-    ) -> Callable[..., Any]:
-        """As a differentiable function of tensors. `scores` takes the place of its own."""
-        return with_gradient(scores or self.scores, self.gradient)
 
-    def _forward(self, images: np.ndarray, with_gradient: bool) -> tuple[Any, Any]:
-        import torch
+def _unscripted(forward: Forward, like: torch.Tensor, sample: np.ndarray) -> Forward:
+    """TorchScript hides its calls, so they are traced into Python, once for each shape."""
+    from torch.fx.experimental.proxy_tensor import make_fx
 
-        tensors = [*self._module.parameters(), *self._module.buffers()]
-        like = next((tensor for tensor in tensors if tensor.is_floating_point()), torch.zeros(0))
-        inputs = torch.tensor(images).to(like).requires_grad_(with_gradient)
+    @functools.cache
+    def traced(shape: torch.Size) -> Forward:
+        inputs = torch.tensor(np.resize(sample, shape)).to(like)
         with (
-            torch.set_grad_enabled(with_gradient),
-            torch.autocast(like.device.type, torch.bfloat16, self._quick),
-            torch.backends.cudnn.flags(torch.backends.cudnn.enabled, allow_tf32=False),
-            _in_eval_mode(self._module),
+            torch._C.DisableTorchFunction(),
+            torch.no_grad(),
+            torch.autocast(like.device.type, enabled=False),
+            torch.jit.optimized_execution(False),
         ):
-            if self._channels_last and inputs.ndim == 4:
-                # Convolutions are quicker so, but a module that calls `view` may refuse it.
-                with contextlib.suppress(RuntimeError):
-                    return inputs, self._picked(inputs.clone(memory_format=torch.channels_last))
-                self._channels_last = False
-            return inputs, self._picked(inputs.clone())
+            return make_fx(forward)(inputs)
 
-    def _picked(self, inputs: Any) -> Any:
-        return class_scores(self._module(inputs), self._output_key)
+    def in_python(inputs: torch.Tensor) -> torch.Tensor:
+        return traced(inputs.shape)(inputs.contiguous())
 
-
-def class_scores(outputs: Any, key: str | None) -> Any:
-    """The one of a model's outputs that `--output_key` names, or that alone can be meant."""
-    if isinstance(outputs, tuple | list):
-        outputs = outputs._asdict() if hasattr(outputs, "_asdict") else dict(enumerate(outputs))
-    if not isinstance(outputs, Mapping):
-        return outputs
-    outputs = {str(name): output for name, output in outputs.items() if output is not None}
-    fitting = [name for name, output in outputs.items() if getattr(output, "ndim", 0) == 2]
-    key = key or ((fitting or list(outputs))[0] if 1 in (len(fitting), len(outputs)) else "logits")
-    if key not in outputs:
-        raise UserError(
-            f"The model returns {', '.join(outputs)}: name the class scores with --output_key."
-        )
-    return outputs[key]
-
-
-def with_gradient(
-    scores: Callable[[np.ndarray], np.ndarray], gradient: Callable[..., np.ndarray]
-) -> Callable[[tf.Tensor], tf.Tensor]:
-    """Two functions of NumPy arrays as one differentiable function of tensors."""
-
-    @tf.custom_gradient
-    def call(images: tf.Tensor) -> Any:
-        def backward(slope: tf.Tensor) -> tf.Tensor:
-            return tf.ensure_shape(
-                tf.numpy_function(gradient, [images, slope], images.dtype), images.shape
-            )
-
-        if tf.executing_eagerly():  # TensorFlow would wrap an error in one of its own.
-            return tf.constant(scores(images.numpy())), backward
-        return tf.numpy_function(scores, [images], tf.float32), backward
-
-    return call
-
-
-@contextlib.contextmanager
-def _in_eval_mode(module: Any) -> Iterator[None]:
-    training = [part for part in module.modules() if part.training]
-    if training:
-        module.eval()
     try:
-        yield
-    finally:
-        for part in training:
-            part.training = True
+        scores = [TorchFunction(call, like).scores(sample) for call in (forward, in_python)]
+    except Exception:  # Such as a branch on the pixels, which a trace cannot hold.
+        return forward
+    return in_python if agree(*scores) else forward

@@ -2,6 +2,7 @@
 
 from tf_crobust.networks.centring import centring_cnn, steep_centring_cnn
 from tf_crobust.networks.convolutional import half_width_cnn, small_cnn, strided_cnn
+from tf_crobust.networks.input_scale import with_input_scale
 from tf_crobust.networks.interval import interval_cnn, wide_interval_cnn
 from tf_crobust.networks.residual import compact_resnet, wide_resnet
 
@@ -15,4 +16,5 @@ __all__ = [
     "strided_cnn",
     "wide_interval_cnn",
     "wide_resnet",
+    "with_input_scale",
 ]

@@ -3,14 +3,14 @@
 from typing import Any
 
 from tf_crobust import results
-from tf_crobust.report import comparison_figures, standings, table_files
+from tf_crobust.report import comparison_figures, standings, table_files, words
 from tf_crobust.report.entries import Group, Sources, read_groups
 from tf_crobust.report.page import PAGE, render
 from tf_crobust.report.tables import Table
 from tf_crobust.store import files, jobs, saving
 from tf_crobust.store.ownership import OwnedFolder
 
-RECORD, CSV, MARKDOWN, LATEX = "report.json", "table.csv", "table.md", "table.tex"
+COMPARISON, CSV, MARKDOWN, LATEX = "report.json", "table.csv", "table.md", "table.tex"
 FIGURES = ("figure1.png", "figure2.png", "figure3.png")
 PRODUCTS = (PAGE, CSV, MARKDOWN, LATEX, *FIGURES)
 
@@ -32,8 +32,8 @@ def compare(result_dirs: Sources, output_dir: files.PathLike | None = None) -> s
         groups = read_groups(result_dirs)
         record, owned = {"format": 1}, OwnedFolder(output_dir)
         jobs.refuse_taken(output_dir, [results.RECORD, saving.RUN_RECORD])
-        if not jobs.holds_same_job(output_dir, RECORD, record, (), PRODUCTS):
-            owned.write_json(RECORD, record)
+        if not jobs.holds_same_job(output_dir, COMPARISON, record, (), PRODUCTS):
+            owned.write_json(COMPARISON, record)
         tables = [standings.headline(group) for group in groups]
         owned.write_csv(CSV, *table_files.as_records(tables))
         owned.write_bytes(MARKDOWN, table_files.as_markdown(tables))
@@ -59,6 +59,7 @@ def _section(group: Group) -> dict[str, Any]:
     }
     return {
         "group": group,
+        "budgets": words.budgets(group.sample.threat),
         "warnings": warned,
         "threats": standings.by_threat(group),
         "attacks": standings.by_attack(group),

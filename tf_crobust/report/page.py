@@ -50,7 +50,8 @@ def _opening(name: str, found: Results) -> dict[str, Any]:
         "name": name,
         "found": found,
         "data": words.data(found),
-        "warnings": [*words.of_effort(found), *tables.named_only(found), *found.cautions],
+        "budgets": words.budgets(found.threat),
+        "warnings": [*tables.named_only(found), *found.cautions],
         "bars": [
             {
                 "title": title,
@@ -58,9 +59,10 @@ def _opening(name: str, found: Results) -> dict[str, Any]:
                 "attacked": attacked.get(threat),
                 "proved": found.certified.get(threat),
                 "is_clean": threat == "clean",
+                "withheld": found.withheld.get(f"robust_{threat}"),
             }
             for threat, title in words.THREAT_TITLES.items()
-            if threat in attacked or threat in found.certified
+            if threat in {*attacked, *found.certified} or f"robust_{threat}" in found.withheld
         ],
     }
 

@@ -56,7 +56,7 @@ def as_markdown(tables: Sequence[Standings]) -> str:
         header, rows = table.as_table(
             "**{figure}** <sub>{span}</sub>", "{figure} <sub>{span}</sub>"
         )
-        lines = [header, ["---", *["--:"] * (len(header) - 1)]]
+        lines = [list(map(escaped, header)), ["---", *["--:"] * (len(header) - 1)]]
         lines += [[escaped(title), *rest] for title, *rest in rows]
         grid = "\n".join(f"| {' | '.join(line)} |" for line in lines)
         parts += [escaped(table.group.heading), grid, *table.notes]
@@ -106,8 +106,7 @@ def as_records(tables: Sequence[Standings]) -> tuple[list[str], list[dict[str, A
                 name: cell for name, cell in zip(table.columns, row.cells, strict=True) if cell
             }
             record = {
-                # A spreadsheet would run a name that begins like a formula.
-                "model": re.sub(r"^(?=[=+\-@\t\r])", "'", row.line.title),
+                "model": row.line.title,
                 "defense": row.line.defense,
                 "beta": row.line.beta,
                 "seeds": len(row.line.entries),

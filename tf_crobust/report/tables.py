@@ -35,23 +35,28 @@ def percent(fraction: float | None) -> str:
     return "not searched" if fraction is None else f"{100 * fraction:.2f}%"
 
 
-def _with_interval(name: str, fraction: float | None, count: int) -> list[str]:
+def _figure(found: Results, key: str, fraction: float | None) -> str:
+    return "no figure" if key in found.withheld else percent(fraction)
+
+
+def _with_interval(found: Results, key: str, fraction: float | None) -> list[str]:
     if fraction is None:
-        return [name, percent(None), ""]
-    low, high = interval(fraction, count)
-    return [name, percent(fraction), f"{100 * low:.1f}–{100 * high:.1f}"]
+        return [_figure(found, key, None), ""]
+    low, high = interval(fraction, found.num_examples)
+    return [percent(fraction), f"{100 * low:.1f}–{100 * high:.1f}"]
 
 
 def by_threat(found: Results) -> Table:
     """Each threat's accuracy with its interval, and the proved one if there are proofs."""
-    figures = {THREAT_NAMES[name]: value for name, value in found.robust_accuracy.items()}
-    figures = {"clean": found.accuracy["clean"], **figures}
-    rows = [_with_interval(name, value, found.num_examples) for name, value in figures.items()]
+    rows = [
+        [THREAT_NAMES.get(name, name), *_with_interval(found, f"robust_{name}", value)]
+        for name, value in {"clean": found.accuracy["clean"], **found.robust_accuracy}.items()
+    ]
     if not found.certified:
         return Table(["Threat", "Accuracy", "95% interval"], rows)
     proved = [found.certified.get(name) for name in ("clean", *found.robust_accuracy)]
     for row, figure in zip(rows, proved, strict=True):
-        row += ["", ""] if figure is None else _with_interval("", figure, found.num_examples)[1:]
+        row += ["", ""] if figure is None else _with_interval(found, "", figure)
     return Table(["Threat", "Under attack", "95% interval", "Proved", "95% interval"], rows)
 
 
@@ -72,9 +77,7 @@ def by_outcome(found: Results) -> Table:
 def by_attack(found: Results, title: Callable[[str], str] = str) -> Table:
     """Each named attack's accuracy with its interval."""
     attacks = {name: value for name, value in found.accuracy.items() if name != "clean"}
-    rows = [
-        _with_interval(title(name), value, found.num_examples) for name, value in attacks.items()
-    ]
+    rows = [[title(name), *_with_interval(found, name, value)] for name, value in attacks.items()]
     return Table(["Attack", "Accuracy", "95% interval"], rows)
 
 
@@ -124,7 +127,7 @@ def comparison(models: Mapping[str, Results], counted: bool = False) -> Table:
             name,
             *[found.num_examples] * counted,
             percent(found.accuracy["clean"]),
-            *(percent(found.searched.get(t)) for t in threats),
+            *(_figure(found, f"robust_{t}", found.searched.get(t)) for t in threats),
         ]
         for name, found in models.items()
     ]
@@ -150,7 +153,7 @@ def as_text(found: Results) -> str:
     if "standard" in found.witness_sets:
         tables.insert(0, by_stage(found))
     notes = named_only(found)
-    notes += map(_warning, [*words.of_effort(found), *found.cautions])
+    notes += map(_warning, found.cautions)
     return "\n\n".join([_heading(found), *(str(table) for table in tables if table.rows), *notes])
 
 

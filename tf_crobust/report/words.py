@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Iterator
 from typing import Any
 
 from tf_crobust.results import Results
@@ -18,12 +17,16 @@ THREAT_TITLES = {
 }
 _STAGES = {
     "grid": "Grid of rotations and shifts",
+    "scan": "Scan of rotations and shifts",
     "shifts": "Shifts alone",
-    "rt_refined": "Between the grid's points",
+    "rt_refined": "Between the scan's points",
+    "bounds_for_rt": "Bounds over transforms",
+    "bounds_for_composition": "Bounds over transforms and noise",
+    "fitting": "Fitting a network to the answers",
     "restarts": "Noise, from many starts",
     "joint_restarts": "Transform and noise, from many starts",
-    "warp_at_failed_proof": "The transform where a proof failed",
-    "noise_at_failed_proof": "Noise, where a proof failed",
+    "warp_at_failed_proof": "The transform where a bound failed",
+    "noise_at_failed_proof": "Noise, where a bound failed",
     "joint": "Transform and noise together",
     "joint_from_grey": "Transform and noise, from grey",
     "pgd": "Noise by PGD",
@@ -33,6 +36,12 @@ _STAGES = {
     "square_brief": "Noise without gradients, briefly",
     "given": "Images that were handed in",
     "standard": "The standard attack",
+}
+_GUIDES = {
+    "transfer": "by the surrogate",
+    "fitted": "by a fitted network",
+    "rising": "towards a tie at 1",
+    "falling": "towards a tie at 0",
 }
 
 
@@ -55,8 +64,11 @@ def threat(name: str, budgets: ThreatModel) -> str:
 
 def stage_name(name: str) -> str:
     """A stage or an attack, in words. One of a user's own keeps its name."""
-    if name.startswith("transfer_"):
-        return f"{stage_name(name.removeprefix('transfer_'))}, by the surrogate"
+    guide, _, guided = name.partition("_")
+    if guide in _GUIDES and guided:
+        return f"{stage_name(guided)}, {_GUIDES[guide]}"
+    if name.startswith("decisions_after_"):
+        return "By the answers alone (RayS)"
     if name.startswith("square_after_"):
         return "Without gradients, where they failed"
     if parts := re.fullmatch(r"(pgd|aaa|apgd|square)_(comp|union)_rt(_kl)?", name):
@@ -83,10 +95,10 @@ def data(found: Results) -> str:
     return f"{which} {origin['split']} images of {os.path.basename(dataset)}"
 
 
-def of_effort(found: Results) -> Iterator[str]:
-    """A warning if the search was lighter than the default."""
-    is_scaled = any(
-        not re.fullmatch(r"pgd(_.*)?|rt|none", name) for name in found.settings["attacks"]
+def budgets(threat: ThreatModel) -> str:
+    """All the limits, in one line."""
+    return (
+        f"Noise of {NORMS[threat.norm]} size up to ε = {threat.epsilon:.4g}, rotation up to "
+        f"±{threat.max_rotation:g}°, shifts up to ±{threat.max_translation:g} px, "
+        f"fill {threat.fill:g}"
     )
-    if (effort := found.settings["effort"]) < 1 and is_scaled:
-        yield f"The attacks ran at {effort:.0%} of their usual effort: the figures may be too high."

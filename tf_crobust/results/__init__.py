@@ -7,10 +7,12 @@ from tf_crobust.results.record import (
     FORMAT,
     PROOFS,
     RECORD,
+    UNFINISHED,
     VERDICTS,
     WITNESSES,
     Results,
     interval,
+    low_effort,
     older_attacks,
 )
 
@@ -21,9 +23,11 @@ __all__ = [
     "FORMAT",
     "PROOFS",
     "RECORD",
+    "UNFINISHED",
     "VERDICTS",
     "WITNESSES",
     "Results",
     "interval",
+    "low_effort",
     "older_attacks",
 ]

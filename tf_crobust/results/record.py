@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import json
 import re
 from typing import Any
 
@@ -12,6 +13,7 @@ from tf_crobust.attacks.witnesses import Witnesses
 from tf_crobust.bounds.proofs import Proofs
 from tf_crobust.config import ATTACK_VERSION
 from tf_crobust.errors import UserError
+from tf_crobust.results import arrays as checks
 from tf_crobust.store import files, records
 from tf_crobust.store.ownership import OwnedFolder
 from tf_crobust.threat import THREATS, ThreatModel
@@ -19,6 +21,7 @@ from tf_crobust.threat import THREATS, ThreatModel
 FORMAT = 1
 RECORD, VERDICTS, EXHIBITS, WITNESSES = "results.json", "verdicts.npz", "exhibits.npz", "witnesses"
 PROOFS, DETAILS = "proofs.npz", "details.npz"
+UNFINISHED = "progress/job.json"
 ARRAYS = (VERDICTS, EXHIBITS, DETAILS)
 _UNTELLING_NAMES = ("", "saved_model", "model.keras")
 _ARRAY_FIELDS = ("verdicts", "exhibits", "witnesses", "details")
@@ -38,8 +41,10 @@ class Results:
         results.robust_accuracy["composition"]
 
     Args:
-        accuracy: a fraction for `clean` and for each attack that was asked for by name.
-        robust_accuracy: for each threat the worst case over all breaks; None if not searched.
+        accuracy: a fraction for `clean` and for each attack that was asked for by name; None if
+            it is withheld.
+        robust_accuracy: for each threat the worst case over all breaks; None if it was not
+            searched, or is withheld.
         witness_sets: for each set of witnesses, the threat and the budgets that it stays within.
         training: the settings and seconds of the run that made the model, if it is ours.
         verdicts: per example: `label`, `clean`, each attack, and `robust_` and `certified_` with
@@ -53,10 +58,12 @@ class Results:
             less the true one; `_predicted`, the class; and for a threat `_stage`, what broke it.
         date: the day on which it finished, and `command` the command line, if it had one.
         search_precision: `bfloat16` if `standard` searched in that. Breaks are checked in float32.
+        withheld: for each attack or `robust_THREAT` whose search was too weak for a figure, how
+            many examples it `broke`, and the `cause`.
     """
 
     num_examples: int
-    accuracy: dict[str, float]
+    accuracy: dict[str, Any]
     robust_accuracy: dict[str, float | None]
     passes: dict[str, int]
     warnings: list[str]
@@ -82,12 +89,14 @@ class Results:
     date: str | None = None
     command: str | None = None
     search_precision: str = "float32"
+    withheld: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
 
     def __repr__(self) -> str:
         figures = {"clean": self.accuracy["clean"], **self.searched}
         figures |= {f"proved {threat}": figure for threat, figure in self.certified.items()}
-        shown = ", ".join(f"{name} {figure:.1%}" for name, figure in figures.items())
-        return f"<Results of {self.num_examples:,} examples: {shown}>"
+        shown = [f"{name} {figure:.1%}" for name, figure in figures.items()]
+        shown += [f"no figure for {name.removeprefix('robust_')}" for name in self.withheld]
+        return f"<Results of {self.num_examples:,} examples: {', '.join(shown)}>"
 
     def _repr_html_(self) -> str:
         return _report().as_html(self)
@@ -132,23 +141,26 @@ class Results:
 
     @property
     def cautions(self) -> list[str]:
-        """The warnings, and one more if the attacks have since grown stronger."""
+        """The warnings, with those that results from an earlier release lack."""
         if self.attack_version >= ATTACK_VERSION:
             return self.warnings
-        return [*self.warnings, older_attacks(self.attack_version)]
+        return [*low_effort(self.settings), *self.warnings, older_attacks(self.attack_version)]
 
     def save(self, folder: files.PathLike, page: bool = True) -> None:
-        """Writes the arrays, then the record, which marks them as whole, and then the page."""
+        """Writes the arrays, then the record, which marks them as whole, and then the page.
+
+        A folder that holds other results is refused.
+        """
+        self.check_arrays()
         owned = OwnedFolder(folder)
         arrays = {f"{WITNESSES}/{name}.npz": w.as_arrays() for name, w in self.witnesses.items()}
         arrays |= {VERDICTS: self.verdicts, EXHIBITS: self.exhibits, DETAILS: self.details}
         arrays |= {PROOFS: self.proofs.as_arrays()} if self.proofs else {}
         owned.refuse_foreign(RECORD, *arrays, *[_report().PAGE] * page)
+        self._refuse_other_work(folder)
         for name, content in arrays.items():
             owned.write_arrays(name, content)
-        record = {name: value for name, value in vars(self).items() if name not in _ARRAY_FIELDS}
-        del record["proofs"]
-        owned.write_json(RECORD, {"format": FORMAT, **record})
+        owned.write_json(RECORD, self._record())
         if page:
             _report().write_page({self.model_name: self}, owned.path(_report().PAGE))
 
@@ -159,34 +171,80 @@ class Results:
         if not files.gfile.exists(path):
             raise UserError(f"{folder} holds no finished evaluation: it has no {RECORD}.")
         with records.naming_damage(path):
-            found = records.pick(cls, records.read(path) | {name: {} for name in _ARRAY_FIELDS})
-            found._check_figures()
-            names = list(found.witness_sets)
+            record = records.read(path) | {name: {} for name in _ARRAY_FIELDS} | {"proofs": None}
+            found = records.pick(cls, record)
+            found._check_record()
         if not arrays:
             return found
-        details = files.join(folder, DETAILS)
-        return dataclasses.replace(
-            found,
-            details=files.read_arrays(details)
-            if found.date and files.gfile.exists(details)
-            else {},
-            proofs=_read_proofs(files.join(folder, PROOFS)) if found.proving else None,
-            verdicts=files.read_arrays(files.join(folder, VERDICTS)),
-            exhibits=files.read_arrays(files.join(folder, EXHIBITS)),
-            witnesses={
-                name: _read_witnesses(files.join(folder, WITNESSES, f"{name}.npz"))
-                for name in names
-            },
-        )
 
-    def _check_figures(self) -> None:
-        for name, figure in [
-            *self.accuracy.items(),
-            *self.searched.items(),
-            *self.certified.items(),
-        ]:
+        def read(name: str) -> dict[str, np.ndarray]:
+            return files.read_arrays(files.join(folder, name))
+
+        has_details = found.date and files.gfile.exists(files.join(folder, DETAILS))
+        with records.naming_damage(folder):
+            proofs = read(PROOFS) if found.proving else {}
+            checks.check_proofs(proofs, found.num_examples)
+            found = dataclasses.replace(
+                found,
+                details=read(DETAILS) if has_details else {},
+                proofs=Proofs.from_arrays(proofs) if proofs else None,
+                verdicts=read(VERDICTS),
+                exhibits=read(EXHIBITS),
+                witnesses={
+                    name: Witnesses.from_arrays(read(f"{WITNESSES}/{name}.npz"))
+                    for name in found.witness_sets
+                },
+            )
+        found.check_arrays()
+        return found
+
+    def check_arrays(self) -> None:
+        """Refuses arrays that lack their shape or their type."""
+        count = self.num_examples
+        checks.check_columns("verdicts", self.verdicts, count)
+        checks.check_columns("details", self.details, count)
+        checks.check_exhibits(self.exhibits)
+        checks.check_proofs(self.proofs.as_arrays() if self.proofs else {}, count)
+        for name, witnesses in self.witnesses.items():
+            checks.check_set_name(name)
+            checks.check_witnesses(name, witnesses.as_arrays(), count)
+
+    def _record(self) -> dict[str, Any]:
+        left_out = (*_ARRAY_FIELDS, "proofs")
+        fields = {name: value for name, value in vars(self).items() if name not in left_out}
+        return json.loads(json.dumps({"format": FORMAT, **fields}))
+
+    def _refuse_other_work(self, folder: files.PathLike) -> None:
+        """Only these very results, or the stopped evaluation that they finish, may be replaced."""
+        own, job = self._record(), files.join(folder, UNFINISHED)
+        if files.gfile.exists(files.join(folder, RECORD)):
+            is_free = Results.load(folder, arrays=False)._record() == own
+        elif files.gfile.exists(job):
+            begun = records.read(job)
+            is_free = begun["settings"]["threat"] == own["settings"]["threat"] and all(
+                begun["fingerprints"][name] == own["fingerprints"][name]
+                for name in ("model_fingerprint", "examples_fingerprint")
+            )
+        else:
+            is_free = not files.gfile.exists(files.join(folder, _report().COMPARISON))
+        if not is_free:
+            raise UserError(f"{folder} already holds other results: choose another folder.")
+
+    def _check_record(self) -> None:
+        named = {name: value for name, value in self.accuracy.items() if name not in self.withheld}
+        for name, figure in [*named.items(), *self.searched.items(), *self.certified.items()]:
             if not (isinstance(figure, int | float) and 0 <= figure <= 1):
                 raise ValueError(f"the figure for {name} is {figure!r}, and no fraction")
+        for name in self.witness_sets:
+            checks.check_set_name(name)
+
+
+def low_effort(settings: dict[str, Any]) -> list[str]:
+    """A warning if the search was lighter than the default."""
+    is_scaled = any(not re.fullmatch(r"pgd(_.*)?|rt|none", name) for name in settings["attacks"])
+    if (effort := settings["effort"]) >= 1 or not (is_scaled or settings["curves"]):
+        return []
+    return [f"The attacks ran at {effort:.0%} of their usual effort: the figures may be too high."]
 
 
 def older_attacks(version: int | None) -> str:
@@ -201,13 +259,3 @@ def older_attacks(version: int | None) -> str:
 def _report() -> Any:
     """The package that draws results. It is built on this one, so it is loaded late."""
     return importlib.import_module("tf_crobust.report")
-
-
-def _read_proofs(path: str) -> Proofs:
-    with records.naming_damage(path):
-        return Proofs.from_arrays(files.read_arrays(path))
-
-
-def _read_witnesses(path: str) -> Witnesses:
-    with records.naming_damage(path):
-        return Witnesses.from_arrays(files.read_arrays(path))

@@ -9,8 +9,19 @@ from unittest import mock
 import keras
 import tensorflow as tf
 
+from tf_crobust.errors import UserError
+
 KERAS_3 = not keras.__version__.startswith("2.")
 register = keras.saving.register_keras_serializable(package="tf_crobust")
+
+
+def refuse_other_backend() -> None:
+    """Keras chooses its back end once, as it is imported, and our graphs need TensorFlow."""
+    if (backend := keras.backend.backend()) != "tensorflow":
+        raise UserError(
+            f"Keras is running on {backend}, and tf_crobust needs it on TensorFlow: set "
+            "KERAS_BACKEND=tensorflow before Python starts. A .keras file opens on any back end."
+        )
 
 
 def all_layers(network: keras.Model) -> list[keras.layers.Layer]:

@@ -9,7 +9,7 @@ import hashlib
 import io
 import json
 import os
-import shutil
+import re
 import tempfile
 import uuid
 import zipfile
@@ -21,7 +21,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.lib import format as npy
 
-from tf_crobust.errors import UserError, first_line
+from tf_crobust.errors import UserError, explaining_full_tmpdir, first_line
 from tf_crobust.store import spool
 
 PathLike = str | os.PathLike[str]
@@ -102,19 +102,21 @@ def read_bytes(path: PathLike) -> bytes:
 
 
 @contextlib.contextmanager
+def scratch_folder() -> Iterator[str]:
+    """A temporary folder. Having no room in it is explained."""
+    with explaining_full_tmpdir(), tempfile.TemporaryDirectory(prefix="crobust-") as folder:
+        yield folder
+
+
+@contextlib.contextmanager
 def staged(path: PathLike) -> Iterator[str]:
-    """A local name for a library to write a file or folder to; it then moves to `path` whole."""
-    with _draft_of(path) as draft, tempfile.TemporaryDirectory() as scratch:
-        local = os.path.join(scratch, os.path.basename(os.fspath(path).rstrip("/")))
+    """A local name for a library to write a file to; it then moves to `path` whole."""
+    with scratch_folder() as scratch:
+        local = os.path.join(scratch, os.path.basename(path))
         yield local
-        if os.path.isfile(local):
+        with _draft_of(path) as draft:
             gfile.copy(local, draft)
             gfile.rename(draft, path, overwrite=True)
-            return
-        from tf_crobust.store.ownership import OwnedFolder  # Which is built on this module.
-
-        with OwnedFolder(path).replacing_together(last="") as whole:
-            shutil.copytree(local, whole, dirs_exist_ok=True)
 
 
 def write_json(path: PathLike, value: Any) -> None:
@@ -186,11 +188,16 @@ def _read_array(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> np.ndarray:
 
 
 def write_csv(path: PathLike, columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
-    """Writes these columns of the rows, under a header."""
+    """Writes these columns of the rows, under a header. No cell of text can pass for a formula."""
+
+    def as_text(cell: Any) -> Any:
+        if not isinstance(cell, str):
+            return cell
+        return re.sub(r"^(?=\s*[=+\-@]|\t)", "'", cell.replace("\r", " "))
+
     text = io.StringIO()
-    writer = csv.DictWriter(text, columns, extrasaction="ignore", lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(rows)
+    lines = [columns, *([row.get(name) for name in columns] for row in rows)]
+    csv.writer(text, lineterminator="\n").writerows(map(as_text, line) for line in lines)
     write_bytes(path, text.getvalue())
 
 

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import re
-import tempfile
 import urllib.parse
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -44,7 +43,9 @@ class OwnedFolder:
         self.root = os.fspath(root) or "."
 
     def path(self, name: str) -> str:
-        """The whole path of a name."""
+        """The whole path of a name, which must lie within the folder."""
+        if ".." in re.split(r"[/\\]", name):
+            raise UserError(f"{name} lies outside {self.root}.")
         return files.join(self.root, name)
 
     def owns(self, name: str) -> bool:
@@ -121,7 +122,7 @@ class OwnedFolder:
         Args:
             last: the file that makes the others usable. It is there only with a whole set.
         """
-        with tempfile.TemporaryDirectory() as local:
+        with files.scratch_folder() as local:
             yield local
             names = sorted(OwnedFolder(local)._files_below(""), key=lambda name: name == last)
             self.refuse_foreign(*names)

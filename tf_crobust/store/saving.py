@@ -1,18 +1,16 @@
-"""Write a network as a SavedModel or a `.keras` file, and read one back."""
+"""Write a network as a SavedModel or a `.keras` file, and find the record of its run."""
 
 import contextlib
 import io
 import json
 import os
-import tempfile
 from collections.abc import Sequence
 from typing import Any
 
-import h5py
 import keras
 import tensorflow as tf
 
-from tf_crobust.errors import UserError, first_line
+from tf_crobust.errors import UserError
 from tf_crobust.runtime import compat, hardware
 from tf_crobust.store import files, records
 from tf_crobust.store.ownership import OwnedFolder, claim_file
@@ -59,52 +57,6 @@ def save_keras(network: keras.Model, path: files.PathLike) -> None:
     """Writes a float32 `.keras` file."""
     with compat.in_float32(network), files.staged(claim_file(path)) as local:
         network.save(local)
-
-
-def load_keras(path: files.PathLike) -> keras.Model:
-    """Loads a `.keras` file in safe mode, which runs no code from it."""
-    content = files.read_bytes(path)
-    with tempfile.TemporaryDirectory() as scratch:
-        local = os.path.join(scratch, KERAS_FILE)
-        with open(local, "wb") as file:
-            file.write(content)
-        # Keras 2 would hand anything else to its HDF5 loader, which has no safe mode.
-        if not content.startswith(b"PK"):
-            raise UserError(f"{path} is not a .keras archive: save it again with model.save().")
-        try:
-            return keras.models.load_model(local, compile=False, safe_mode=True)
-        except Exception as error:
-            raise UserError(
-                f"Keras {keras.__version__} cannot load {path} in safe mode "
-                f"({first_line(error)}). Export it as a SavedModel, or build it in a function."
-            ) from error
-
-
-def load_hdf5(path: files.PathLike) -> keras.Model:
-    """Loads a whole model from an `.h5` file. One that holds code is refused."""
-    with tempfile.TemporaryDirectory() as scratch:
-        local = os.path.join(scratch, "model.h5")
-        files.gfile.copy(path, local)
-        try:
-            with h5py.File(local) as content:
-                layout = content.attrs.get("model_config")
-            if layout is None:
-                raise ValueError("it holds weights alone")
-            json.loads(layout, object_hook=_refuse_code)
-            return keras.models.load_model(local, compile=False)
-        except Exception as error:
-            raise UserError(
-                f"Keras {keras.__version__} cannot load {path} ({first_line(error)}). "
-                "Build the model in your own code, and export it as a SavedModel."
-            ) from error
-
-
-def _refuse_code(entry: dict[str, Any]) -> dict[str, Any]:
-    """Keras 2 has no safe mode for HDF5."""
-    kind, module = entry.get("class_name"), str(entry.get("module") or "keras")
-    if kind in ("Lambda", "__lambda__", "TFOpLambda") or module.split(".")[0] != "keras":
-        raise ValueError(f"its {kind} would run code from the file")
-    return entry
 
 
 def is_saved_model(path: files.PathLike) -> bool:

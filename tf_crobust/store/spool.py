@@ -8,6 +8,8 @@ from typing import IO, Any
 
 import numpy as np
 
+from tf_crobust.errors import explaining_full_tmpdir
+
 BLOCK_BYTES = 16 << 20
 IN_MEMORY_BYTES = 32 << 20
 
@@ -31,11 +33,12 @@ class Spool:
         """Adds rows of the spool's shape."""
         if rows.shape[1:] != self._empty.shape[1:]:
             raise ShapeError(f"{rows.shape[1:]} follows {self._empty.shape[1:]}")
-        self._file.write(np.ascontiguousarray(rows, self._empty.dtype).tobytes())
+        with explaining_full_tmpdir():
+            self._file.write(np.ascontiguousarray(rows, self._empty.dtype).tobytes())
 
     def array(self) -> np.ndarray:
         """All the rows. It ends the spool."""
-        with self._file as file:
+        with explaining_full_tmpdir(), self._file as file:
             size = file.tell()
             file.seek(0)
             content: Any = (

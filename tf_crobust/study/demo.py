@@ -43,7 +43,8 @@ def run_demo(
         log.info("Training the %s model, and attacking it", title)
         passes = min(epochs, _NATURAL_EPOCHS) if defense == "natural" else epochs
         run_dir = files.join(output_dir, f"{defense}-{passes}-epochs")
-        config = TrainConfig(DataConfig(_DATASET), _THREAT, defense, 3.0, network="strided_cnn")
+        config = TrainConfig(DataConfig(_DATASET), _THREAT, defense, network="strided_cnn")
+        config = config if defense == "natural" else dataclasses.replace(config, beta=3.0)
         train(dataclasses.replace(config, epochs=passes, train_examples=train_examples), run_dir)
         found[title] = evaluate_dataset(
             run_dir,
@@ -74,10 +75,11 @@ def as_text(found: dict[str, Results]) -> str:
         figures = [
             each.accuracy["clean"],
             each.accuracy[_PAPERS_ATTACK],
-            each.searched["composition"],
+            each.robust_accuracy["composition"],
         ]
+        shown = ["-" if figure is None else f"{figure:.0%}" for figure in figures]
         proved = f"{each.certified['composition']:.0%}" if each.certified else "-"
-        return [title, f"{each.threat.epsilon:g}", *map("{:.0%}".format, figures), proved]
+        return [title, f"{each.threat.epsilon:g}", *shown, proved]
 
     header = ["Model", "Noise", "Clean", "The paper's attack", "Our attack", "Proved"]
     return (

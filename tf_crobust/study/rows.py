@@ -12,7 +12,7 @@ from tf_crobust.data.sources import open_split
 from tf_crobust.results import stability
 from tf_crobust.store import files, jobs, saving
 from tf_crobust.training import recipes, run
-from tf_crobust.training.plan import Plan, make_plan
+from tf_crobust.training.plan import Plan, make_plan, refuse_unused_settings
 
 RECORD = "study.json"
 
@@ -77,6 +77,9 @@ class Study:
             (*run.PRODUCTS, *report.PRODUCTS),
             run.MOVABLE_SETTINGS,
         )
+        if not self.begun:
+            refuse_unused_settings(config, [*dict.fromkeys(point[0] for point in grid.points())])
+            self.plan.refuse_unfit()
         self.rows = [self._row(*point) for point in grid.points_of_shard()]
 
     def _row(self, defense: str, beta: float, seed: int) -> Row:

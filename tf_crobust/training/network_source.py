@@ -9,15 +9,16 @@ from tf_crobust import networks, user_code
 from tf_crobust.config import FACTORY, WIDE_RESNET
 from tf_crobust.errors import UserError, first_line
 from tf_crobust.runtime import compat
-from tf_crobust.store import files, saving
+from tf_crobust.store import files, keras_files, saving
 
 
 def make_network(
     name: str, image_shape: tuple[int, ...], num_classes: int, dropout: float, epsilon: float = 0.3
 ) -> keras.Model:
     """A built float32 network, checked against the data."""
+    compat.refuse_other_backend()
     if name.endswith(".keras"):
-        network = saving.load_keras(name)
+        network = keras_files.load_network(name)
     elif FACTORY.fullmatch(name):
         network = _call_factory(name, image_shape, num_classes)
     elif size := WIDE_RESNET.fullmatch(name):
@@ -54,7 +55,7 @@ def keras_file_of(model: str) -> str:
 
 def copy_weights(path: str, network: keras.Model, may_widen: bool) -> None:
     """Starts a network from a `.keras` file. With `may_widen`, its extra units start dead."""
-    weights, wanted = saving.load_keras(path).get_weights(), network.get_weights()
+    weights, wanted = keras_files.load_network(path).get_weights(), network.get_weights()
     both_end_dense = all([a.ndim for a in part[-4:]] == [2, 1, 2, 1] for part in (weights, wanted))
     if widens := may_widen and both_end_dense and len(wanted[-2]) > len(weights[-2]):
         weights = _with_dead_units(weights, len(wanted[-2]))

@@ -1,18 +1,26 @@
 """From a config to everything that a run needs: its data, its settings and its model."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_crobust import __version__, defenses, warp
-from tf_crobust.config import OWN_SETTINGS, TrainConfig
+from tf_crobust import __version__, defenses, networks, warp
+from tf_crobust.config import (
+    CERTIFIED_SETTINGS,
+    DEFENSE_SETTINGS,
+    FACTORY,
+    ModelConfig,
+    TrainConfig,
+)
 from tf_crobust.data import Examples, Pipeline, Source, open_source
+from tf_crobust.defenses import network_check
 from tf_crobust.errors import UserError
 from tf_crobust.runtime import compat, hardware
-from tf_crobust.store import files
+from tf_crobust.store import files, saving
 from tf_crobust.training import recipes
 from tf_crobust.training.network_source import copy_weights, keras_file_of, make_network
 from tf_crobust.training.revival import revive_dead_units
@@ -90,16 +98,29 @@ class Plan:
         config, shape = self.config, self.source.image_shape
         keras.utils.set_random_seed(config.seed)
         with self.strategy.scope():
-            network = self.new_network()
-            revives = bool(config.init_from) and config.defense == "certified"
-            if config.init_from and keras_file_of(config.init_from) != config.network:
-                copy_weights(keras_file_of(config.init_from), network, may_widen=revives)
-            if revives:
+            network = self._starting_network()
+            if config.init_from and config.defense == "certified":
                 revive_dead_units(network, self._warped_sample(), config.seed)
             model = self.wrap(compat.with_precision(network, self.precision))
             schedule = recipes.learning_rate_schedule(config, shape[2] > 1, self.total_steps)
             model.compile(recipes.make_optimizer(config, schedule))
         return model
+
+    def refuse_unfit(self) -> None:
+        """Examines a network or weights that the user brought, unless a run of ours made them."""
+        config = self.config
+        origin = keras_file_of(config.init_from) if config.init_from else str(config.network)
+        if origin.endswith(".keras") and saving.record_of_model(origin):
+            return
+        if origin.endswith(".keras") or FACTORY.fullmatch(origin):
+            sample = self.source.read("train", 0, min(network_check.EXAMPLES, self.examples.size))
+            network_check.refuse_unfit(self._starting_network(), *sample)
+
+    def _starting_network(self) -> keras.Model:
+        config, network = self.config, self.new_network()
+        if config.init_from and keras_file_of(config.init_from) != config.network:
+            copy_weights(keras_file_of(config.init_from), network, config.defense == "certified")
+        return with_stated_input(network, config, self.source.image_shape)
 
     def new_network(self) -> keras.Model:
         """An untrained float32 network."""
@@ -116,9 +137,10 @@ class Plan:
         """The config's defence around a network."""
         config = self.config
         assert config.pgd_steps is not None and config.weight_decay is not None
-        names = ("rt_draws", *OWN_SETTINGS.get(config.defense, ()))
+        kind = defenses.named(config.defense)
+        names = [name for name in ("rt_draws", *CERTIFIED_SETTINGS) if name in kind.settings]
         own = {name: value for name in names if (value := getattr(config, name)) is not None}
-        return defenses.named(config.defense)(
+        return kind(
             network,
             config.threat,
             beta=config.beta,
@@ -136,6 +158,25 @@ class Plan:
         return warp.warp(
             batch["images"], batch["transforms"][:, 0], self.config.threat.fill
         ).numpy()
+
+
+def with_stated_input(
+    network: keras.Model, config: TrainConfig, image_shape: Sequence[int]
+) -> keras.Model:
+    """The network behind the scale and the order of colours that the config states, if any."""
+    if config.model_config == ModelConfig():
+        return network
+    return networks.with_input_scale(network, image_shape, **vars(config.model_config))
+
+
+def refuse_unused_settings(config: TrainConfig, names: Sequence[str]) -> None:
+    """Stops a new job that is given a setting which none of these defences takes."""
+    taken = {setting for name in names for setting in defenses.named(name).settings}
+    for setting in DEFENSE_SETTINGS:
+        if setting not in taken and getattr(config, setting) != getattr(TrainConfig, setting):
+            raise UserError(
+                f"--{setting} is no setting of the defence {' or '.join(names)}: leave it out."
+            )
 
 
 def make_plan(config: TrainConfig, strategy: tf.distribute.Strategy | None = None) -> Plan:

@@ -11,12 +11,12 @@ from tf_crobust.config import WITHOUT_BETA, DataConfig, TrainConfig
 from tf_crobust.defenses import Defense
 from tf_crobust.errors import UserError
 from tf_crobust.runtime import hardware
-from tf_crobust.store import files, jobs, records, saving
+from tf_crobust.store import files, jobs, keras_files, records, saving
 from tf_crobust.store.ownership import OwnedFolder
 from tf_crobust.threat import ThreatModel
 from tf_crobust.training import checkpoints, history, recipes
 from tf_crobust.training.network_source import make_network
-from tf_crobust.training.plan import Plan, make_plan
+from tf_crobust.training.plan import Plan, make_plan, refuse_unused_settings, with_stated_input
 from tf_crobust.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -45,6 +45,8 @@ def train(
 
     train(TrainConfig(DataConfig("mnist_5k"), ThreatModel(0.3), defense="all"), "runs/all")
     """
+    if not files.gfile.exists(files.join(output_dir, saving.RUN_RECORD)):
+        refuse_unused_settings(config, [config.defense])
     plan = make_plan(config, strategy)
     return run_plan(plan, plan.build_model(), output_dir, checkpoint_seconds)
 
@@ -64,6 +66,8 @@ def run_plan(
         )
         owned = OwnedFolder(output_dir)
         owned.refuse_foreign(saving.KERAS_FILE)
+        if not begun:
+            plan.refuse_unfit()
         if is_chief:
             owned.sweep_drafts()
             if not begun:
@@ -75,7 +79,7 @@ def run_plan(
         trainer.restore()
         if files.gfile.exists(exported):
             if trainer.progress.step < plan.total_steps:  # Its checkpoints were cleared away.
-                return saving.load_keras(exported)
+                return keras_files.load_network(exported)
             log.info("%s has already finished.", output_dir)
         else:
             log.info(_describe(plan))
@@ -110,6 +114,7 @@ def export_run(run_dir: files.PathLike, output_dir: files.PathLike) -> int:
     network = make_network(
         str(config.network), shape, data["num_classes"], recipes.dropout_rate(config)
     )
+    network = with_stated_input(network, config, shape)
     network.set_weights(checkpoint.weights)
     saving.export_saved_model(network, output_dir, shape, _trained(record, checkpoint.progress))
     return checkpoint.progress.step

@@ -159,10 +159,9 @@ class BetaHyperModel(keras_tuner.HyperModel):
         return run_job(job, output_dir, plan.strategy)
 
     def _scored(self, candidate: Candidate, found: Results) -> Trial:
-        clean, robust = (
-            found.accuracy["clean"],
-            found.searched[found.threat.key(self.search.objective)],
-        )
+        # A network that has collapsed to one answer gets no figure, and must not win.
+        clean = found.accuracy["clean"]
+        robust = found.searched.get(found.threat.key(self.search.objective), 0.0)
         shortfall = self.search.min_clean_accuracy - clean
         status, score = ("below_floor", -shortfall) if shortfall > 0 else ("scored", robust)
         tried = candidate.beta, candidate.learning_rate, candidate.epochs

@@ -16,6 +16,7 @@ from tf_crobust.runtime import hardware
 from tf_crobust.store import files, jobs, saving
 from tf_crobust.store.ownership import OwnedFolder
 from tf_crobust.training import run
+from tf_crobust.training.plan import refuse_unused_settings
 from tf_crobust.tuning import heartbeats, trials, tuner
 from tf_crobust.tuning.hypermodel import BetaHyperModel
 from tf_crobust.tuning.trials import Candidate, Trial
@@ -78,9 +79,14 @@ def tune(
     """
     if strategy and hardware.is_multi_worker(strategy):
         raise UserError("A search spreads over hosts by KERASTUNER_ORACLE_IP, not by TF_CONFIG.")
+    is_new = not files.gfile.exists(files.join(output_dir, RECORD))
+    if is_new:
+        refuse_unused_settings(config, [config.defense])
     is_worker = tuner.role() == "worker"
     hardware.share_gpu_memory()
     hypermodel = BetaHyperModel(config, output_dir, search, strategy, checkpoint_seconds)
+    if is_new:
+        hypermodel.plan.refuse_unfit()
     record = hypermodel.plan.record() | {"search": dataclasses.asdict(search)}
     del record["settings"]["beta"]
 

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from tf_crobust.errors import check_choice
-from tf_crobust.store import saving
+from tf_crobust.store import keras_files
 
 _FOLDER = Path(__file__).parent
 
@@ -23,7 +23,7 @@ def load(name: str) -> keras.Model:
     cr.models.load("mnist_certified").predict(images / 255)
     """
     check_choice("The model's name", name, names())
-    return saving.load_keras(_FOLDER / f"{name}.keras")
+    return keras_files.load_network(_FOLDER / f"{name}.keras")
 
 
 def card(name: str) -> dict[str, Any]:

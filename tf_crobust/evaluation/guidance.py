@@ -1,0 +1,60 @@
+"""Let the prover's bounds show the attacks where to look, when no proofs were asked for."""
+
+import dataclasses
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from tf_crobust.attacks.context import Context
+from tf_crobust.attacks.pool import Arrays
+from tf_crobust.attacks.pooled import PooledAttack
+from tf_crobust.bounds.layers import UnsupportedError
+from tf_crobust.bounds.proofs import claim_of
+from tf_crobust.bounds.prover import Method, Prover
+from tf_crobust.bounds.search import Outcome, prove
+from tf_crobust.evaluation import certification
+from tf_crobust.models.classifier import Classifier
+from tf_crobust.threat import ThreatModel
+
+# Most searches that fail at a transform have done so within this many cells.
+_CELLS = 3200
+# Bounds are of use if they prove a cell of this half-width for at least half of a sample.
+_TRIAL_CELL, _TRIAL_EXAMPLES = np.array([0.1, 0.02, 0.02]), 8
+
+
+def guiding_prover(classifier: Classifier, threat: ThreatModel) -> Prover | None:
+    """None if the prover cannot read the model, or if its bounds are too loose to guide."""
+    try:
+        prover = certification.prover_for(classifier)
+    except UnsupportedError:
+        return None
+    images, logits = (part[:_TRIAL_EXAMPLES] for part in classifier.sample_logits())
+    answers = (logits.argmax(axis=1) + classifier.config.background_class) % logits.shape[1]
+    claims = [claim_of("composition", *pair, threat) for pair in zip(images, answers, strict=True)]
+    bounds = [prover.bound(Method.INTERVALS, c, np.zeros((1, 3)), _TRIAL_CELL) for c in claims]
+    return prover if np.mean(np.concatenate(bounds) < 0) >= 0.5 else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Bounding(PooledAttack):
+    """A short search for a proof. It returns where each example's bound fails, or NaN."""
+
+    prover: Prover = dataclasses.field(repr=False)
+    first_class: int
+    threat: str = "rt"
+
+    def search(self, context: Context, examples: np.ndarray) -> np.ndarray:
+        def failure(example: int) -> np.ndarray:
+            label = context.labels[example] + self.first_class
+            claim = claim_of(self.threat, context.clean(np.array(example)), label, context.threat)
+            attempt = prove(self.prover, claim, context.scaled(_CELLS))
+            fails = attempt.outcome == Outcome.FAILS_AT_A_TRANSFORM
+            return attempt.transform if fails else np.full(3, np.nan, np.float32)
+
+        def work(block: slice) -> Arrays:
+            with ThreadPoolExecutor(certification.SEARCHES_AT_ONCE) as pool:
+                return {"transform": np.array(list(pool.map(failure, examples[block])))}
+
+        transforms = np.full((len(context.labels), 3), np.nan, np.float32)
+        transforms[examples] = context.in_blocks(examples, work, most=16)["transform"]
+        return transforms

@@ -1,0 +1,47 @@
+"""Find the class scores among all that a model returns, in any library's tensors."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tf_crobust.errors import UserError
+
+
+def class_scores(outputs: Any, key: str | None) -> Any:
+    """The output that `key` names, or that alone can be meant."""
+    if isinstance(outputs, tuple | list):
+        outputs = outputs._asdict() if hasattr(outputs, "_asdict") else dict(enumerate(outputs))
+    if not isinstance(outputs, Mapping):
+        return outputs
+    outputs = {str(name): output for name, output in outputs.items() if output is not None}
+    return outputs[name_of_scores(outputs, key)]
+
+
+def name_of_scores(outputs: Mapping[str, Any], key: str | None) -> str:
+    """`key`, or else `logits`, or else the name of the only output that could hold scores."""
+    fitting = [name for name, output in outputs.items() if could_be_scores(output)] or [*outputs]
+    key = key or (fitting[0] if len(fitting) == 1 and "logits" not in outputs else "logits")
+    if key not in outputs:
+        raise UserError(
+            f"The model returns {', '.join(sorted(outputs))}: "
+            "name the class scores with --output_key."
+        )
+    return key
+
+
+def could_be_scores(output: Any) -> bool:
+    """Whether it holds floats, with at most one axis besides the batch's that is longer than 1."""
+    if "float" not in str(getattr(output, "dtype", "")):
+        return False
+    if getattr(output.shape, "rank", 0) is None:
+        return True
+    return len(output.shape) > 0 and sum(side != 1 for side in output.shape[1:]) <= 1
+
+
+def agree(first: np.ndarray, second: np.ndarray, tolerance: float = 1e-4) -> bool:
+    """Whether two sets of scores differ by no more than that share of the largest."""
+    scale = np.abs(first[np.isfinite(first)]).max(initial=0)
+    return first.shape == second.shape and np.allclose(
+        first, second, rtol=0, atol=tolerance * scale, equal_nan=True
+    )

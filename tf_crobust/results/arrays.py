@@ -1,0 +1,78 @@
+"""Check the shape and the type of every array in an evaluation's results."""
+
+import re
+from collections.abc import Mapping
+
+import numpy as np
+
+from tf_crobust.errors import UserError
+
+# A side that is None may have any length.
+Shape = tuple[int | None, ...]
+_KINDS = {"b": "true or false", "iu": "whole numbers", "f": "floats", "U": "text"}
+
+
+class MisfitError(UserError):
+    """An array that is not what the format says, as in an edited or truncated file."""
+
+
+def check_array(name: str, array: np.ndarray, kind: str, shape: Shape) -> None:
+    """`kind` lists the NumPy kinds of element that are allowed."""
+    sides = zip(shape, array.shape, strict=False)
+    fits = array.ndim == len(shape) and all(due in (None, side) for due, side in sides)
+    if not fits or array.dtype.kind not in kind:
+        due = ", ".join("any" if side is None else str(side) for side in shape)
+        raise MisfitError(
+            f"{name} must be {_KINDS[kind]} of shape ({due}), but is {array.dtype} {array.shape}."
+        )
+
+
+def check_columns(file: str, columns: Mapping[str, np.ndarray], count: int) -> None:
+    """Verdicts or details: one entry for each example."""
+    kinds = {"margin": "f", "predicted": "iu", "stage": "U"} if file == "details" else {}
+    for name, column in columns.items():
+        kind = "iu" if name == "label" else kinds.get(name.rpartition("_")[2], "b")
+        check_array(f"{file}: {name}", column, kind, (count,))
+
+
+def check_witnesses(name: str, arrays: Mapping[str, np.ndarray], count: int) -> None:
+    """One set of witnesses, under the names that files use."""
+    index = arrays["index"]
+    check_array(f"{name}: index", index, "iu", (None,))
+    check_array(f"{name}: transform", arrays["transform"], "f", (len(index), 3))
+    check_array(f"{name}: image", arrays["image"], "f", (len(index), None, None, None))
+    if ((index < 0) | (index >= count)).any():
+        raise MisfitError(f"{name}: the arrays do not fit these examples.")
+
+
+def check_exhibits(exhibits: Mapping[str, np.ndarray]) -> None:
+    """The pictures and the map of the page."""
+    forms: dict[str, tuple[str, Shape]] = {
+        "clean": ("f", (None,) * 4),
+        "predicted": ("iu", (None,)),
+        "confidence": ("f", (None, 2)),
+        "transforms": ("f", (None, 3)),
+        "margin": ("f", (None,)),
+        "examples": ("iu", (None,)),
+    }
+    for name, array in exhibits.items():
+        if form := forms.get(name.rpartition("_")[2]):
+            check_array(f"exhibits: {name}", array, *form)
+
+
+def check_proofs(arrays: Mapping[str, np.ndarray], count: int) -> None:
+    """The arrays of `proofs.npz`."""
+    forms: dict[str, tuple[str, Shape]] = {"transform": ("f", (count, 3)), "nodes": ("iu", (None,))}
+    for name, array in arrays.items():
+        search, _, part = name.rpartition("_")
+        check_array(f"proofs: {name}", array, *forms.get(part, ("iu", (count,))))
+        if part == "ends":
+            is_rising = (np.diff(array.astype(np.int64), prepend=0) >= 0).all()
+            if not is_rising or array[-1] != arrays[f"{search}_nodes"].size:
+                raise MisfitError(f"proofs: {name} does not divide the nodes among the examples.")
+
+
+def check_set_name(name: str) -> None:
+    """A set of witnesses is stored under its name, which must not lead out of the folder."""
+    if not re.fullmatch(r"\w+", name):
+        raise UserError(f"{name!r} cannot name a set of witnesses: the results were edited.")
