@@ -10,6 +10,7 @@ from scipy import ndimage
 from sklearn.neural_network import MLPClassifier
 
 import tf_crobust as cr
+from tf_crobust import defenses
 
 ROOT = Path(__file__).parents[1]
 SHAPE = (14, 14, 1)
@@ -89,15 +90,15 @@ def scipy_warp(image, transform, fill=0.0):
 def train_config(dataset, **changes):
     settings = {
         "network": NETWORK,
-        "beta": 1.0,
         "epochs": 2,
         "batch_size": 40,
-        "pgd_steps": 2,
         "learning_rate": 0.005,
         "validation_examples": 40,
         "precision": "float32",
         "threat": THREAT,
     }
+    taken = defenses.named(changes.get("defense", "all")).settings
+    settings |= {name: value for name, value in (("beta", 1.0), ("pgd_steps", 2)) if name in taken}
     data = dataset if isinstance(dataset, cr.DataConfig) else cr.DataConfig(dataset)
     return cr.TrainConfig(data, **{**settings, **changes})
 

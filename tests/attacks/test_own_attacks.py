@@ -58,8 +58,16 @@ def test_a_try_outside_the_threat_does_not_count(cheat):
             return cheat(images, np.tile(np.float32([90, 0, 0]), (len(images), 1)))
 
     found = evaluate(attacks=[Cheat()])
-    assert found.accuracy["cheat"] == found.accuracy["clean"]
+    assert found.accuracy["cheat"] is found.robust_accuracy["composition"] is None
+    assert found.withheld["cheat"]["broke"] == 0
     assert "lie outside its threat" in found.warnings[0]
+
+
+def test_a_threat_keeps_its_figure_if_another_attack_has_searched_it():
+    found = evaluate(attacks=[OneStep(2), "pgd"])
+    assert found.accuracy["one_step"] is None
+    assert found.robust_accuracy["linf"] == found.accuracy["pgd"]
+    assert cr.verify(found, digit_logits, *support.digits())
 
 
 def test_a_stopped_attack_resumes_after_its_finished_batches(tmp_path):

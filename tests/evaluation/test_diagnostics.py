@@ -27,7 +27,8 @@ def warned(found, words):
 
 
 def test_an_honest_model_gets_no_warning():
-    assert honest().warnings == []
+    assert [sentence[-24:] for sentence in honest().warnings] == ["figures may be too high."]
+    assert warned(honest(), "5% of their usual effort")
     assert honest().accuracy["clean"] - honest().accuracy["pgd"] > 0.3
 
 

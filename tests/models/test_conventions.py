@@ -55,6 +55,31 @@ def test_a_cnn_trained_on_another_scale(mean, std, flags, options):
     assert run(**options).accuracy["clean"] == right.mean()
 
 
+def test_a_model_of_modest_confidence_is_not_told_to_enlarge_its_pixels():
+    images, labels = support.digits("test", 200)
+    images, labels = images[labels < 2], labels[labels < 2]
+    flat = images.reshape(len(images), -1) / 255
+    kernel = np.float32(flat[labels == 1].mean(0) - flat[labels == 0].mean(0))[:, None] / 8
+    bias = -np.median(flat @ kernel).astype(np.float32)
+
+    def linear(batch):
+        return tf.reshape(batch, [-1, 196]) @ kernel + bias
+
+    found = cr.evaluate(linear, images, labels, THREAT, ["none"])
+    assert found.accuracy["clean"] == np.mean(((flat @ kernel)[:, 0] + bias > 0) == labels) > 0.9
+
+
+def test_a_flat_input_that_takes_one_channel_after_another():
+    grey, labels = support.digits()
+    images = np.concatenate([grey, grey // 2, np.roll(grey, 1, axis=0)], axis=3)
+    first = keras.Sequential([keras.Input([588]), keras.layers.Reshape([3, 196])])
+    network = keras.Model(first.inputs[0], digit_network(shape=[196])(first.outputs[0][:, 0]))
+    run = functools.partial(cr.evaluate, network, images, labels, THREAT, ["none"])
+    with pytest.raises(cr.UserError, match="better with --channels_first"):
+        run()
+    assert run(channels_first=True).accuracy == evaluate(attacks=["none"]).accuracy
+
+
 def test_a_model_that_takes_bgr():
     grey, labels = support.digits()
     images = np.concatenate([np.roll(grey, 1, axis=0), grey // 2, grey], axis=3)

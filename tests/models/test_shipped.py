@@ -56,20 +56,13 @@ def test_the_certified_model_has_proofs_that_verify(tmp_path):
     assert cr.verify(tmp_path, None, *examples)
 
 
+@pytest.mark.slow
 @needs_keras_3
-@pytest.mark.parametrize(
-    ("name", "attack", "certify", "warns"),
-    [
-        ("mnist_certified", "rt", False, True),
-        ("mnist_certified", "rt", True, False),
-        ("mnist_certified", "pgd", False, False),
-        ("mnist_composition", "rt", False, False),
-    ],
-)
-def test_a_certified_model_attacked_without_proofs_warns(name, attack, certify, warns):
+def test_the_bounds_of_a_certified_model_guide_the_attacks_by_default():
     examples = cr.data.open_source(cr.DataConfig("mnist_5k")).read("test", 0, 2)
-    found = cr.evaluate(name, *examples, attacks=[attack], certify=certify, cells=100)
-    assert any("--certify" in warning for warning in found.warnings) == warns
+    found = cr.evaluate("mnist_certified_small_noise", *examples, effort=0.05)
+    assert {"bounds_for_rt", "bounds_for_composition"} <= {stage["name"] for stage in found.stages}
+    assert found.certified == {}
 
 
 @each_model

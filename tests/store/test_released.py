@@ -67,7 +67,10 @@ def test_a_stopped_evaluation_finishes_and_is_not_ranked_with_an_older_one():
         cr.compare(["results", "stopped_results"], "page").split()
     )
     rows = list(csv.DictReader(Path("page/table.csv").read_text().splitlines()))
-    assert sorted((row["attack_version"], row["best_in"]) for row in rows) == [("2", ""), ("4", "")]
+    assert sorted((row["attack_version"], row["best_in"]) for row in rows) == [
+        ("2", ""),
+        (str(config.ATTACK_VERSION), ""),
+    ]
 
 
 @needs_keras_3

@@ -7,6 +7,7 @@ import numpy as np
 from tf_crobust.attacks.candidates import Candidates
 from tf_crobust.attacks.fitted import Fitting
 from tf_crobust.attacks.pooled import PooledAttack
+from tf_crobust.attacks.rays import RayS
 from tf_crobust.attacks.runner import Runner, Stage, survivors
 from tf_crobust.attacks.square import Square
 
@@ -28,8 +29,9 @@ class GradientAttack(PooledAttack):
         for guide in runner.pool.guides:
             standing, guided = survivors(examples, stages), runner.with_pool(guide=guide)
             stages.append(guided.run(self, standing, around, *shared, name=f"{guide.name}_{name}"))
-        blind = survivors(examples, stages)
-        blind = blind if runner.masked else blind[~stages[0].moved[blind]]
+        standing = survivors(examples, stages)
+        stuck = standing[~np.any([stage.moved[standing] for stage in stages], axis=0)]
+        blind = standing if runner.masked else stuck
         if not len(blind) or not runner.threat.epsilon:
             return stages
         guide = runner.run(Fitting(), np.arange(len(runner.labels))).value
@@ -39,8 +41,13 @@ class GradientAttack(PooledAttack):
         if best is not None and around is not None:
             around = around.copy()
             around[best.example] = best.transform
-        standing = survivors(blind, stages)
-        return stages + Square().stages(runner, standing, around, name, self.threat, best)
+        label = "square" if around is None else f"square_after_{name}"
+        stages.append(runner.run(Square(), survivors(blind, stages), around, name=label))
+        rays, label = RayS(moves=self.threat == "composition"), f"decisions_after_{name}"
+        return [
+            *stages,
+            runner.run(rays, survivors(blind, stages), around, best, stuck, name=label),
+        ]
 
     def best_points(self, stage: Stage) -> Candidates | None:
         """Each survivor's best point, if the attack keeps it."""

@@ -23,7 +23,7 @@ Weights = list[tf.Tensor]
 
 @dataclasses.dataclass(frozen=True)
 class Fitting(PooledAttack):
-    """Asks the model about images near the examples, and trains on its answers.
+    """Asks the model about images near the examples, and is trained to give the same scores.
 
     After the first round, half of the questions are attacks on the network so far, which lie near
     the model's boundaries (Papernot et al., 2017).
@@ -46,9 +46,11 @@ class Fitting(PooledAttack):
             if number:
                 points[::2] = _attacked(context, weights, points[::2], rng)
             images.append(_reduced(points).numpy())
-            answers.append(context.pool.decide(points, np.zeros(count, np.int32))[0].argmax(axis=1))
+            logits = np.nan_to_num(context.pool.logits(points), posinf=0, neginf=0)
+            answers.append(logits - logits.mean(axis=1, keepdims=True))
+            targets = np.concatenate(answers) / (answers[0].std() or np.float32(1))
             batches = rng.integers(count * len(images), size=(round(share * _STEPS), _BATCH))
-            weights = _trained(weights, np.concatenate(images), np.concatenate(answers), batches)
+            weights = _trained(weights, np.concatenate(images), targets, batches)
         return Guide("fitted", lambda points: _logits(weights, _reduced(points)), compiles=True)
 
 
@@ -116,7 +118,7 @@ def _trained(
         with tf.GradientTape() as tape:
             tape.watch(weights)
             logits = _logits(weights, tf.gather(images, batches[done]))
-            loss = tf.reduce_mean(losses.cross_entropy(logits, tf.gather(answers, batches[done])))
+            loss = tf.reduce_mean((logits - tf.gather(answers, batches[done])) ** 2)
         slopes = tape.gradient(loss, weights)
         means = [0.9 * mean + 0.1 * slope for mean, slope in zip(means, slopes, strict=True)]
         squares = [0.99 * old + 0.01 * slope**2 for old, slope in zip(squares, slopes, strict=True)]

@@ -80,6 +80,7 @@ class Pool:
         self._judged_size = self.size if self._judges else model.fixed_batch or self.size
         self._pads = bool(self._judges or model.fixed_batch)
         self._decide = traced(spread(self._decision, self._judges), static=self._pads)
+        self._logits = traced(lambda points: [model.logits(points)], static=bool(model.fixed_batch))
         self._calls: dict[Any, Callable[..., Tensors]] = {}
 
     def variant(self, quick: bool | None = None, guide: Guide | None = None) -> "Pool":
@@ -100,6 +101,12 @@ class Pool:
         return in_batches(
             self._decide, size, points, labels, pad=self._pads, on_batch=self.passes.add
         )
+
+    def logits(self, points: np.ndarray) -> np.ndarray:
+        """The logits of one draw of the copy that attacks work on."""
+        fixed = self.model.fixed_batch
+        size = fixed or max(self.size, useful_slots(points.shape) // 4)
+        return in_batches(self._logits, size, points, pad=bool(fixed), on_batch=self.passes.add)[0]
 
     def judge(self, points: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each point's margin and predicted class. It is wrong unless its margin is below zero."""

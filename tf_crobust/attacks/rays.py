@@ -5,35 +5,33 @@ import math
 
 import numpy as np
 
-from tf_crobust import losses
+from tf_crobust import warp
 from tf_crobust.attacks.candidates import Candidates
 from tf_crobust.attacks.context import Context
-from tf_crobust.attacks.grid import logits_at
 from tf_crobust.attacks.pool import Arrays
 from tf_crobust.attacks.pooled import PooledAttack, Unsearched
-from tf_crobust.attacks.slots import Start
 from tf_crobust.attacks.witnesses import transforms_of
 
-_QUERIES, _PROBES, _FIRST_RAYS = 20_000, 8, 24
-# A flip is kept if it shortens the ray by a share of itself, which falls from the first to the last.
+_QUERIES, _FIRST_RAYS, _TRANSFORMS = 20_000, 24, 48
+# A flip is kept if it shortens the ray by this share, which falls from the first to the last.
 _FIRST_TOLERANCE, _LAST_TOLERANCE = 1e-3, 2e-6
 # Continue while length − 10 × the last sweep's gain ≤ ε.
 _PATIENCE = 10
-_FLAT = "The model's scores do not move"
+_NO_GRADIENT = "The model gives no gradient for them"
 
 
 @dataclasses.dataclass(frozen=True)
 class RayS(PooledAttack):
     """Shortens the ray from an image to the nearest wrong answer, by flipping blocks of its signs.
 
-    It attacks only the examples whose scores do not move, and returns those for which it had no
-    boundary to follow, or was still on its way when its queries ran out.
+    It returns the examples for which it cannot stand in for a gradient attack.
 
     Args:
-        threat: `composition` if the transform was to be searched as well.
+        moves: search the transform as well.
     """
 
-    threat: str = "linf"
+    moves: bool = False
+    threat = "linf"
 
     def cost(self, effort: float) -> float:
         return effort * _QUERIES / 4
@@ -44,119 +42,136 @@ class RayS(PooledAttack):
         examples: np.ndarray,
         around: np.ndarray | None,
         best: Candidates | None,
+        stuck: np.ndarray,
     ) -> Unsearched:
-        """`best` has the points from which to start, if a search has left any."""
+        """`best` has any points to start from, and `stuck` those that no gradient moved."""
+        stuck, moves = np.intersect1d(stuck, examples), self.moves and context.threat.limits.any()
+        if context.threat.norm != "linf":
+            return Unsearched(stuck, f"{_NO_GRADIENT}, and only ℓ∞ can be searched without one.")
 
         def work(block: slice) -> Arrays:
-            rows = examples[block]
-            transforms, unsettled = transforms_of(rows, around), np.zeros(len(rows), bool)
-            is_flat = _has_flat_scores(context, rows, transforms)
-            if context.threat.norm == "linf" and is_flat.any():
-                rays = _Rays(context, rows[is_flat], transforms[is_flat])
-                unsettled[is_flat] = rays.shortened(best)
-            return {"flat": is_flat, "unsettled": unsettled}
+            rays = _Rays(context, examples[block], transforms_of(examples[block], around), moves)
+            return {"settled": rays.shortened(best)}
 
-        found = context.in_blocks(examples, work, _PROBES, 4 * context.side_by_side)
-        if context.threat.norm != "linf":
-            cause = f"{_FLAT}, and its answers alone can be searched only in the ℓ∞ norm."
-        elif self.threat == "composition" and context.threat.limits.any():
-            cause = f"{_FLAT}, so nothing shows which transform lets noise do the most harm."
-        else:
-            cause = (
-                f"{_FLAT}, and the search by its answers found no boundary to follow, or ran out "
-                "of queries, of which a higher --effort gives more."
-            )
-            return Unsearched(examples[found["unsettled"]], cause)
-        return Unsearched(examples[found["flat"]], cause)
-
-
-def _has_flat_scores(context: Context, examples: np.ndarray, transforms: np.ndarray) -> np.ndarray:
-    """Whether random noise of the full size mostly gives one and the same margin."""
-    corners = context.candidates(examples, transforms[:, None].repeat(_PROBES, 1), Start.CORNER)
-    margins = losses.margin(logits_at(context, corners), context.labels[corners.example]).numpy()
-    repeats = np.diff(np.sort(margins.reshape(-1, _PROBES)), axis=1) == 0
-    return repeats.mean(axis=1) >= 0.5
+        settled = context.in_blocks(examples, work, most=4 * context.side_by_side)["settled"]
+        if moves:  # Against models whose true figure is known, it fell several points short.
+            cause = "and without one no search finds the worst transform and noise together"
+            return Unsearched(stuck, f"{_NO_GRADIENT}, {cause}.")
+        cause = "and the search by its answers found no boundary, or needs a higher --effort"
+        return Unsearched(np.setdiff1d(stuck, examples[settled]), f"{_NO_GRADIENT}, {cause}.")
 
 
 class _Rays:
     """For each example, the `signs` of a ray, and the least `length` at which the model errs."""
 
-    def __init__(self, context: Context, examples: np.ndarray, transforms: np.ndarray) -> None:
-        self._context, self._examples, self._transforms = context, examples, transforms
-        self._centres = context.centres(examples, transforms).reshape(len(examples), -1)
+    def __init__(
+        self, context: Context, examples: np.ndarray, transforms: np.ndarray, moves: bool
+    ) -> None:
+        self._context, self._examples, self._moves = context, examples, moves
+        self._transforms, self._centres = transforms.copy(), context.centres(examples, transforms)
         self._signs, self._length = np.ones_like(self._centres), np.full(len(examples), np.inf)
         self._queries = np.zeros(len(examples), int)
         self._tolerance = np.full(len(examples), _FIRST_TOLERANCE)
 
     def shortened(self, best: Candidates | None) -> np.ndarray:
-        """Returns which examples stand without the search having come to rest."""
-        context, every = self._context, np.arange(len(self._examples))
+        """Returns the examples on which the search came to rest."""
+        context, pixels = self._context, self._signs[0].size
         self._start(best)
-        budget, rows = context.scaled(_QUERIES), every[np.isfinite(self._length)]
-        is_settled, sweeps = np.zeros(len(every), bool), 0
-        while len(rows := rows[~context.broken[self._examples[rows]]]):
+        rows = np.flatnonzero(np.isfinite(self._length))
+        is_settled, sweeps = np.zeros(len(self._examples), bool), 0
+        while len(rows := self._open(rows)):
             before = self._length.copy()
-            rows = self._sweep(rows, budget, sweeps)
-            length, gain = self._length[rows], before[rows] - self._length[rows]
+            rows = self._sweep(rows, sweeps)
+            length, tolerance = self._length[rows], self._tolerance[rows]
+            gain = before[rows] - length
             # Each pixel may still hold a gain that is too small to have been kept.
-            tolerance = self._tolerance[rows]
-            hidden = length * tolerance * self._signs.shape[1] / 4 * (tolerance > _LAST_TOLERANCE)
+            hidden = length * tolerance * pixels / 4 * (tolerance > _LAST_TOLERANCE)
             is_settled[rows] = length - _PATIENCE * gain - hidden > context.threat.epsilon
             self._tolerance[rows] = np.where(gain < hidden, tolerance / 8, tolerance)
             rows, sweeps = rows[~is_settled[rows]], sweeps + 1
-        return ~is_settled
+        return is_settled
+
+    def _open(self, rows: np.ndarray) -> np.ndarray:
+        has_queries = self._queries[rows] < self._context.scaled(_QUERIES)
+        return rows[has_queries & ~self._context.broken[self._examples[rows]]]
 
     def _start(self, best: Candidates | None) -> None:
-        """Takes the shortest ray among those to the best point so far and to other images."""
+        """Takes the shortest ray among those to the best point so far, to white and to images."""
         context, rows = self._context, np.arange(len(self._examples))
         draws = (context.uniform(self._examples, [_FIRST_RAYS]) + 1) / 2
         others = (draws * len(context.labels)).astype(int) % len(context.labels)
         if best is not None:
-            aims = best.image[np.searchsorted(best.example, self._examples)].reshape(len(rows), -1)
+            aims = best.image[np.searchsorted(best.example, self._examples)]
             self._try(rows, np.where(aims > self._centres, 1, -1))
         self._try(rows, np.ones_like(self._signs))
         for other in others.T:
-            aims = context.clean(other).reshape(len(rows), -1)
-            self._try(rows, np.where(aims > self._centres, 1, -1))
+            self._try(rows, np.where(context.clean(other) > self._centres, 1, -1))
 
-    def _sweep(self, rows: np.ndarray, budget: int, number: int) -> np.ndarray:
+    def _sweep(self, rows: np.ndarray, number: int) -> np.ndarray:
         """Flips halves, then quarters, down to single pixels. Returns the rows that got through."""
-        size = self._signs.shape[1]
+        size = self._signs[0].size
         # Later sweeps go along the columns too, and cut their blocks elsewhere.
         places = np.arange(size).reshape(self._context.image_shape)
         places = np.roll(places.transpose([(2, 0, 1), (2, 1, 0)][number % 2]).ravel(), number**2)
         for level in range(math.ceil(math.log2(size)) + 1):
+            if self._moves and len(rows):
+                self._move(rows, number, level)
             for block in np.array_split(places, min(size, 2**level)):
-                rows = rows[~self._context.broken[self._examples[rows]]]
-                if not len(rows := rows[self._queries[rows] < budget]):
+                if not len(rows := self._open(rows)):
                     return rows
                 signs = self._signs[rows]
-                signs[:, block] *= -1
+                signs.reshape(len(rows), -1)[:, block] *= -1
                 self._try(rows, signs)
         return rows
 
-    def _try(self, rows: np.ndarray, signs: np.ndarray) -> None:
+    def _move(self, rows: np.ndarray, *purpose: int) -> None:
+        """Tries other transforms, far and then near, with the signs moved along with the image."""
+        context, limits = self._context, self._context.threat.limits
+        draws = context.uniform(self._examples[rows], [_TRANSFORMS, 3], *purpose)
+        for reach, draw in zip(
+            np.geomspace(2, 0.02, _TRANSFORMS), draws.swapaxes(0, 1), strict=True
+        ):
+            transforms = np.float32(self._transforms[rows] + reach * limits * draw).clip(
+                -limits, limits
+            )
+            signs = warp.warp(self._signs[rows], transforms - self._transforms[rows]).numpy()
+            self._try(rows, np.where(signs == 0, self._signs[rows], np.sign(signs)), transforms)
+
+    def _try(
+        self, rows: np.ndarray, signs: np.ndarray, transforms: np.ndarray | None = None
+    ) -> None:
         """Keeps each ray on which the model errs sooner, and finds its length by bisection."""
-        epsilon = self._context.threat.epsilon
+        context, epsilon = self._context, self._context.threat.epsilon
+        centres = (
+            self._centres[rows]
+            if transforms is None
+            else context.centres(self._examples[rows], transforms)
+        )
         high = np.maximum(np.minimum(self._length[rows] * (1 - self._tolerance[rows]), 1), epsilon)
-        is_shorter = self._errs(rows, signs, high)
-        rows, signs, high = rows[is_shorter], signs[is_shorter], high[is_shorter]
-        self._signs[rows], self._length[rows] = signs, high
+        kept = self._errs(rows, centres, signs, high)
+        rows, high = rows[kept], high[kept]
+        self._centres[rows], self._signs[rows], self._length[rows] = (
+            centres[kept],
+            signs[kept],
+            high,
+        )
+        if transforms is not None:
+            self._transforms[rows] = transforms[kept]
         # Most flips gain little, so the steps down start small and grow until one is too far.
-        low, step = np.zeros(len(rows)), 4 * self._tolerance[rows]
-        while (open_ := (high > epsilon) & (high - low > self._tolerance[rows] * high)).any():
-            rows, signs, high, low, step = (a[open_] for a in (rows, signs, high, low, step))
+        changed, low, step = rows, np.zeros(len(rows)), 4 * self._tolerance[rows]
+        while (is_open := (high > epsilon) & (high - low > self._tolerance[rows] * high)).any():
+            rows, high, low, step = (part[is_open] for part in (rows, high, low, step))
             length = np.maximum(np.maximum(high * (1 - step), (low + high) / 2), epsilon)
-            errs = self._errs(rows, signs, length)
+            errs = self._errs(rows, self._centres[rows], self._signs[rows], length)
             high, low = np.where(errs, length, high), np.where(errs, low, length)
             self._length[rows], step = high, 4 * step
+        rows = changed[self._length[changed] <= epsilon]
+        points = np.float32(self._centres[rows] + epsilon * self._signs[rows]).clip(0, 1)
+        context.claim(self._examples[rows], self._transforms[rows], points)
 
-    def _errs(self, rows: np.ndarray, signs: np.ndarray, length: np.ndarray) -> np.ndarray:
-        context, examples = self._context, self._examples[rows]
-        points = (self._centres[rows] + length[:, None] * signs).clip(0, 1).astype(np.float32)
-        points = points.reshape(-1, *context.image_shape)
+    def _errs(
+        self, rows: np.ndarray, centres: np.ndarray, signs: np.ndarray, length: np.ndarray
+    ) -> np.ndarray:
+        points = np.float32(centres + length[:, None, None, None] * signs).clip(0, 1)
         self._queries[rows] += 1
-        errs = context.pool.judge(points, context.labels[examples])[0] >= 0
-        within = errs & (length <= context.threat.epsilon)
-        context.claim(examples[within], self._transforms[rows[within]], points[within])
-        return errs
+        return self._context.pool.judge(points, self._context.labels[self._examples[rows]])[0] >= 0

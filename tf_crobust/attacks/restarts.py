@@ -62,7 +62,6 @@ class Restarts(GradientAttack):
             return stages
         finish, name = masking.SquareWhereMasked(self.threat), f"square_after_{self.name}"
         standing = survivors(examples, stages)
-        standing = standing[stages[0].moved[standing]]  # The others have met all of Square.
         return [*stages, runner.run(finish, standing, *stages[0].value, name=name)]
 
     def best_points(self, stage: Stage) -> Candidates | None:
@@ -136,9 +135,11 @@ class _Search:
             return context.standing(start).arrays()
 
         self.best = Candidates(**context.in_blocks(examples, work))
+        moved_by_gradients = context.moved.copy()
         self.doubtful = masking.keeping_up(
             context, self.best, transforms_of(self.best.example, self.around)
         )
+        context.moved = moved_by_gradients
 
     def round(self, share: float) -> float:
         """Attacks that share of the survivors. Returns the share of those that it broke."""

@@ -144,7 +144,7 @@ class Runner:
         optional = {"curve": self.curve, "schedule": getattr(value, "schedule", None)}
         record |= {entry: text for entry, text in optional.items() if text}
         # Noise around a warp is a composition, whatever attack adds it.
-        is_warped = attack.threat == "linf" and any(isinstance(s, np.ndarray) for s in shared)
+        is_warped = attack.threat == "linf" and any(s is not None for s in shared[:1])
         within = "composition" if is_warped else attack.threat
         seen = context.margin, context.predicted, context.moved
         return Stage(examples, within, found, *seen, value, record)

@@ -22,6 +22,8 @@ _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 _MOST_PACE = 16
 # The queries between two pieces of work that a stopped evaluation keeps, and between two merges.
 _LEG, _SIDE_BY_SIDE_LEG = 1007, 31
+# An example whose scores have not moved after so many queries is given up.
+_TRIAL = 207
 # From here on the squares are a few pixels wide, as suits a point that gradients have polished.
 SMALL_SQUARES = 2001
 
@@ -51,23 +53,20 @@ class Square(PooledAttack):
         examples: np.ndarray,
         around: np.ndarray | None = None,
         name: str | None = None,
-        threat: str = "linf",
-        best: Candidates | None = None,
     ) -> list[Stage]:
-        """RayS follows it on the examples whose scores do not move.
-
-        Args:
-            name: of the attack that it is part of, which searches `threat` and has left `best`.
-        """
-        label = f"square_after_{name}" if name and around is not None else self.name
-        stage = runner.run(self, examples, around, name=label)
-        standing = survivors(examples, [stage])[: None if runner.threat.epsilon else 0]
+        """As a gradient attack's. RayS follows it on the examples whose scores never move."""
+        stage = runner.run(self, examples, around, name=name)
+        standing = survivors(examples, [stage])
+        if not len(flat := standing[~stage.moved[standing]]) or not runner.threat.epsilon:
+            return [stage]
         label = f"decisions_after_{name or self.name}"
-        return [stage, runner.run(RayS(threat), standing, around, best, name=label)]
+        return [stage, runner.run(RayS(), flat, around, None, flat, name=label)]
 
     def search(self, context: Context, examples: np.ndarray, around: np.ndarray | None) -> None:
+        queries = context.scaled(self.queries)
         start = context.candidates(examples, transforms_of(examples, around), Start.STRIPES)
-        go_on(context, start, 1, context.scaled(self.queries))
+        best = go_on(context, start, 1, min(queries, _TRIAL))
+        go_on(context, best.take(context.moved[best.example]), 1 + _TRIAL, queries - _TRIAL)
 
 
 def go_on(context: Context, best: Candidates, query: int, count: int) -> Candidates:

@@ -127,7 +127,9 @@ class Adapter:
     def _scores(self, inputs: tf.Tensor, fixed_rows: bool = False) -> tf.Tensor:
         """In float32. With `fixed_rows` they are checked, and shaped [N, K]."""
         scores = class_scores(self.model.call(inputs), self.config.output_key)
-        scores = tf.convert_to_tensor(scores.detach().cpu() if hasattr(scores, "detach") else scores)
+        scores = tf.convert_to_tensor(
+            scores.detach().cpu() if hasattr(scores, "detach") else scores
+        )
         if not fixed_rows:
             return tf.cast(scores, tf.float32)
         scores = tf.reshape(scores, [1, -1]) if len(inputs) == 1 else scores

@@ -22,7 +22,7 @@ _STAGES = {
     "rt_refined": "Between the scan's points",
     "bounds_for_rt": "Bounds over transforms",
     "bounds_for_composition": "Bounds over transforms and noise",
-    "fitting": "Fitting a network to the answers",
+    "fitting": "Fitting a network to the model",
     "restarts": "Noise, from many starts",
     "joint_restarts": "Transform and noise, from many starts",
     "warp_at_failed_proof": "The transform where a bound failed",
