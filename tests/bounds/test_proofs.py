@@ -84,7 +84,7 @@ def test_a_failed_proof_leads_the_attack_to_a_tiny_region(name, epsilon, stage, 
     image, network = trapped(1, np.eye(2), np.array([0.5, 0]))
     threat = cr.ThreatModel(epsilon, 10, 1)
     job = functools.partial(cr.evaluate, network, image[None], [0], threat, threats=[name])
-    assert job(effort=0.05).robust_accuracy[name] == 1
+    assert not len(job(effort=0.05).witnesses["standard"].example)
     found = job(effort=0.05, certify=True)
     assert found.robust_accuracy[name] == 0
     assert found.details[f"{name}_stage"].tolist() == [stage]
@@ -192,7 +192,7 @@ def test_an_edited_proof_fails(folder, tmp_path, edit, message):
 
 
 def test_a_proved_figure_without_proofs_fails(folder, tmp_path):
-    found = cr.Results.load(shutil.copytree(folder, tmp_path / "copy"))
+    found = cr.Results.load(folder)
     found.certified_accuracy["composition"] = found.robust_accuracy["composition"] + 1 / 12
     found.save(tmp_path / "copy")
     assert cr.verify(tmp_path / "copy").problems[0].startswith("certified_composition")
@@ -297,7 +297,7 @@ def always_training():
         (lambda: digit_network([layers.Activation(relu)]), "custom relu"),
         (lambda: digit_network([layers.UpSampling2D(1)]), "UpSampling2D"),
         (lambda: digit_network([layers.ReLU(threshold=0.1)]), "threshold"),
-        (lambda: digit_network(after=[layers.Activation("sigmoid")]), "not logits"),
+        (lambda: digit_network(after=[layers.Activation("sigmoid")] * 2), "sigmoid"),
         (
             lambda: keras.Sequential([keras.Input(SHAPE), layers.Flatten(), Dense(10)]),
             "has no rule",

@@ -36,7 +36,7 @@ def test_every_usual_form_reads_the_same(as_images, as_labels, tmp_path):
         (lambda x, y: {"x_test": x, "y_test": y[1:]}, "40 images"),
         (lambda x, y: {"x_test": x, "y_test": y - 0.5}, "whole numbers"),
         (lambda x, y: {"x_test": x, "y_test": y.astype(object)}, "plain arrays"),
-        (lambda x, y: {"images": x, "labels": y}, "x_test and y_test"),
+        (lambda x, y: {"pictures": x, "classes": y}, "x_test and y_test"),
         (lambda x, y: {"x_test": np.zeros((1, 2000, 5)), "y_test": [0]}, "1024 pixels"),
     ],
 )

@@ -84,9 +84,9 @@ def test_mistakes_are_named():
     with pytest.raises(cr.UserError, match="own loss"):
         compiled(loss="mse")
     images, labels = support.digits()
-    with pytest.raises(tf.errors.InvalidArgumentError, match="Pixels must be"):
+    with pytest.raises(cr.UserError, match="Pixels must be"):
         compiled(cr.Natural).fit(np.float32(images), labels, verbose=0)
-    with pytest.raises(tf.errors.InvalidArgumentError, match="Labels must"):
+    with pytest.raises(cr.UserError, match="labels go up to 10"):
         compiled(cr.Natural).fit(images, labels + 1, verbose=0)
 
 

@@ -125,7 +125,7 @@ def test_no_cell_of_the_table_is_a_formula_and_the_page_has_the_budgets_and_the_
         record["settings"]["own_attacks"] = {"+attack": {"threat": "linf"}}
         record["accuracy"]["+attack"] = 0.5
 
-    assert "5% of their usual effort" in cr.Results.load(folder).warnings[0]
+    assert "5% of their usual effort" in cr.Results.load(folder).warnings[-1]
     edit(folder, plant)
     cr.compare([folder], tmp_path / "page")
     with open(tmp_path / "page" / "table.csv", encoding="utf-8") as file:

@@ -17,12 +17,12 @@ THREAT = cr.ThreatModel(0.05, 5, 0.3)
 CONFIDENCE = 1000.0
 
 
-def measure(model, attacks=("pgd",), **options):
+def measure(model, attacks=("aaa",), **options):
     return support.evaluate(model, attacks, THREAT, **{"input_range": 1, **options})
 
 
 @functools.cache
-def plain(attack="pgd"):
+def plain(attack="aaa"):
     return measure(digit_logits, [attack], threats=["composition"])
 
 
@@ -197,11 +197,11 @@ DISGUISES = {
 def test_gradients_alone_reach_the_plain_networks_figure(disguise, tmp_path):
     found = measure(DISGUISES[disguise](tmp_path))
     assert not [stage for stage in found.stages if stage["name"].startswith(("fitted", "square"))]
-    assert plain().accuracy["clean"] - plain().accuracy["pgd"] > 0.2
+    assert plain().accuracy["clean"] - plain().accuracy["aaa"] > 0.2
     # Rounding changes the function a little, which may move an example or two.
     rounds = any(word in disguise for word in ("int8", "half", "rounding", "bytes", "script"))
     assert abs(found.accuracy["clean"] - plain().accuracy["clean"]) <= 0.03 * rounds
-    assert -0.08 * rounds <= found.accuracy["pgd"] - plain().accuracy["pgd"] <= 0.03 * rounds
+    assert -0.08 * rounds <= found.accuracy["aaa"] - plain().accuracy["aaa"] <= 0.03 * rounds
 
 
 @pytest.mark.parametrize("disguise", ["torch rounding", "onnx softmax"])
@@ -236,7 +236,7 @@ def test_sigmoids_that_can_be_driven_to_a_tie_are_broken(backend, tmp_path):
         )
         graph.graph.output[0].name = "scores"
         onnx.save(graph, model)
-    assert measure(model).accuracy == {"clean": plain().accuracy["clean"], "pgd": 0}
+    assert measure(model).accuracy == {"clean": plain().accuracy["clean"], "aaa": 0}
 
 
 def test_a_linear_file_in_float64_has_gradients(tmp_path):
@@ -251,11 +251,11 @@ def test_a_linear_file_in_float64_has_gradients(tmp_path):
     images = support.digits()[0]
     labels = (images.reshape(40, -1) / 255 @ w1 + b1).argmax(axis=1)
     found, expected = (
-        cr.evaluate(model, images, labels, THREAT, ["pgd"], input_range=1)
+        cr.evaluate(model, images, labels, THREAT, ["aaa"], input_range=1)
         for model in (path, lambda x: tf.reshape(x, [-1, 196]) @ w1 + b1)
     )
-    np.testing.assert_array_equal(found.verdicts["pgd"], expected.verdicts["pgd"])
-    assert found.warnings == []
+    np.testing.assert_array_equal(found.verdicts["aaa"], expected.verdicts["aaa"])
+    assert found.warnings == expected.warnings
 
 
 def test_external_data_comes_from_beside_the_file(tmp_path, monkeypatch):
@@ -314,7 +314,7 @@ def test_tf32_is_off_in_both_passes_and_every_setting_is_put_back():
     norm = torch.nn.BatchNorm1d(10).train()
     torch.set_float32_matmul_precision("high")
     try:
-        measure(lambda x: noting(norm(Network()(x))), pgd_steps=1)
+        measure(lambda x: noting(norm(Network()(x))))
         assert torch.get_float32_matmul_precision() == "high"
     finally:
         torch.set_float32_matmul_precision("highest")

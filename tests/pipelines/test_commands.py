@@ -79,13 +79,14 @@ def test_export_evaluate_verify_and_report(finished_run, tmp_path):
     assert "ε = 0.03137, ±12°" in output
     assert f"{record['accuracy']['rt']:.2%}" in output
     assert "7 of the 10 classes" in output
-    assert run("verify", f"--results_dir={results}")[0] == 0
+    assert "name it again with --model" in run("verify", f"--results_dir={results}")[1]
+    assert run("verify", f"--results_dir={results}", f"--model={model}")[0] == 0
     code, output = run("report", results, f"--output_dir={tmp_path / 'page'}")
     assert code == 0
     assert f"{100 * record['accuracy']['rt']:.1f}" in output
     record["accuracy"]["rt"] += 0.01
     (results / "results.json").write_text(json.dumps(record))
-    assert run("verify", f"--results_dir={results}")[0] == 1
+    assert run("verify", f"--results_dir={results}", f"--model={model}")[0] == 1
 
 
 @pytest.mark.slow

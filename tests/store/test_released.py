@@ -38,7 +38,7 @@ def test_results_open_whole_and_verify(folder):
         assert getattr(found, name) == stored[name]
     stored["settings"]["threat"]["norm"] = "linf"
     assert stored["settings"].items() <= found.settings.items()
-    assert cr.verify(folder).problems == []
+    assert cr.verify(folder, None if compat.KERAS_3 else found.settings["model"]).problems == []
 
 
 def test_finished_results_are_reread_and_say_that_the_attacks_have_changed():
@@ -61,7 +61,7 @@ def test_results_without_the_run_from_grey_are_of_the_first_version():
 def test_a_stopped_evaluation_finishes_and_is_not_ranked_with_an_older_one():
     found = released.evaluate("run", "stopped_results")
     assert found.accuracy == cr.Results.load("results").accuracy
-    assert cr.verify("stopped_results")
+    assert cr.verify("stopped_results", "run")
     assert not Path("stopped_results/progress").exists()
     assert "different versions" in " ".join(
         cr.compare(["results", "stopped_results"], "page").split()
@@ -122,7 +122,7 @@ def test_a_new_setting_takes_its_default_in_old_records(monkeypatch):
         monkeypatch.setattr(config, name, grown)
     monkeypatch.setattr("tf_crobust.evaluation.verification.ModelConfig", config.ModelConfig)
     assert cr.Results.load("results").settings["novelty"] == 7
-    assert cr.verify("results")
+    assert cr.verify("results", "run")
 
     def is_same_run(novelty):
         settings = dataclasses.asdict(
@@ -144,4 +144,4 @@ def test_a_setting_of_a_later_release_is_refused_and_a_new_entry_is_passed_over(
     with pytest.raises(cr.UserError, match="mixup is from a later release"):
         cr.export_run("stopped_run", "exported")
     edit("results/results.json", lambda record: record.update(remarks="none"))
-    assert cr.verify("results")
+    assert cr.verify("results", "run")

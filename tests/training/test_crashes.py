@@ -56,6 +56,6 @@ def test_a_disk_that_takes_no_more_gets_a_message_and_the_run_goes_on_later(digi
             cr.train(config, tmp_path)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert not list((tmp_path / "checkpoints").iterdir())
+    assert not list(tmp_path.glob("checkpoints/*"))
     cr.train(config, tmp_path)
     assert len(history(tmp_path)) == 3

@@ -103,8 +103,12 @@ def _logits(weights: Weights, images: tf.Tensor) -> tf.Tensor:
     """A convolution and a hidden layer, beside a linear model."""
     kernel, bias, hidden, hidden_bias, last, last_bias, shortcut = weights
     features = tf.nn.softplus(4 * (tf.nn.conv2d(images, kernel, 2, "SAME") + bias)) / 4
-    features = tf.nn.relu(tf.reshape(features, [-1, hidden.shape[0]]) @ hidden + hidden_bias)
-    return features @ last + last_bias + tf.reshape(images, [-1, shortcut.shape[0]]) @ shortcut
+    features = tf.nn.relu(_rows(features) @ hidden + hidden_bias)
+    return features @ last + last_bias + _rows(images) @ shortcut
+
+
+def _rows(values: tf.Tensor) -> tf.Tensor:
+    return tf.reshape(values, [tf.shape(values)[0], -1])
 
 
 @functools.partial(tf.function, autograph=False, reduce_retracing=True)

@@ -17,9 +17,9 @@ from tf_crobust.threat import ThreatModel
 # or by that many 32nds of a larger image's side.
 _SPACING, _SPACED_SIDE = 1.5, 32
 _FEWEST_POINTS, _MOST_POINTS = (11, 5, 5), 4096
-# A cell has room for a break if its margin would reach zero at this multiple of the slope that
-# the scan saw between 95% of its neighbouring points.
-_SLOPE_FACTOR, _SLOPE_QUANTILE = 3.0, 0.95
+# A cell has room for a break if its margin would reach zero at this multiple of the example's
+# slope, which is the 32nd steepest between neighbouring points of the scan.
+_SLOPE_FACTOR, _SLOPE_RANK = 3.0, 32
 # The most points for an example, for each point of the scan.
 _POINTS_PER_SCANNED = 24
 _SMALLEST_CELL = 0.01
@@ -110,7 +110,8 @@ class _Cells:
             for axis, (step, pixels) in enumerate(zip(spacing, self._pixels, strict=True))
             if step
         ]
-        slope = np.quantile(np.nan_to_num(np.hstack(slopes)), _SLOPE_QUANTILE, axis=1)
+        ranked = np.sort(np.nan_to_num(np.hstack(slopes)), axis=1)
+        slope = ranked[:, -1 - min(_SLOPE_RANK, ranked.shape[1] // 20)]
         # Scores that do not move say nothing of where a break lies, so every cell has room.
         factor = _SLOPE_FACTOR * max(1, context.config.effort) ** 0.25
         self._steepest = np.where(slope > 0, factor * slope, np.inf)

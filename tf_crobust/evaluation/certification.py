@@ -17,7 +17,7 @@ from tf_crobust.attacks.pool import Arrays
 from tf_crobust.attacks.runner import Runner
 from tf_crobust.bounds.checker import Checker
 from tf_crobust.bounds.layers import UnsupportedError
-from tf_crobust.bounds.network import SIGMOID_REACH, SIGMOID_SCALE, read_network
+from tf_crobust.bounds.network import SIGMOID_REACH, SIGMOID_SCALE
 from tf_crobust.bounds.proofs import Proofs, claim_of, searches_for
 from tf_crobust.bounds.prover import Claim, Prover
 from tf_crobust.bounds.search import Attempt, Outcome, prove
@@ -39,11 +39,12 @@ def prover_for(classifier: Classifier) -> Prover:
     """Refuses a model that cannot be bounded, or whose layers do not give its own margins."""
     adapter = classifier.adapter
     prover = Prover(_network_of(classifier), adapter.image_shape, adapter.prepare)
+    _refuse_other_types(classifier)
     images, logits = classifier.sample_logits()
     if classifier.config.background_class:
         logits = np.roll(logits, 1, axis=1)
     winners, scale = logits.argmax(axis=1).astype(np.int32), 1.0
-    if classifier.flat is not None and classifier.num_outputs > 1:
+    if classifier.num_outputs > 1:
         headless, head = graphs.up_to_logits(classifier.flat)
         if head and head.is_sigmoid:
             logits = classifier.run(headless, images).clip(-SIGMOID_REACH, SIGMOID_REACH)
@@ -142,8 +143,12 @@ def _network_of(classifier: Classifier) -> keras.Model:
         raise UnsupportedError(
             "a SavedModel or a function hides its layers, so give the Keras model or its file"
         )
-    network = adapter.model.network
-    read_network(network)  # A layer without a rule is the likelier cause, so it is named first.
+    return adapter.model.network
+
+
+def _refuse_other_types(classifier: Classifier) -> None:
+    """The layers' settings do not show every cast, but the graph that they trace does."""
+    adapter, network = classifier.adapter, _network_of(classifier)
     if classifier.flat is None:
         raise UnsupportedError("it keeps state, or TensorFlow cannot trace it")
     types = graphs.other_types(classifier.flat)
@@ -154,7 +159,6 @@ def _network_of(classifier: Classifier) -> keras.Model:
             f"it computes in {types[0]}, as under a mixed policy or with an Input of that type, "
             "and proofs are of float32. Build it in float32, and give it these weights"
         )
-    return network
 
 
 def _claim(

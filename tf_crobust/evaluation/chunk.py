@@ -78,6 +78,9 @@ class Chunk:
             self.outside[name] = int((self.unsearched[name] == OUTSIDE).sum())
         stages = self._run_standard(examples) if scope.standard_threats else []
         self.unsearched = withholding.by_column(scope, self.unsearched, stages, len(correct))
+        for threat, proved in self.proofs.proved.items() if self.proofs else ():
+            if f"robust_{threat}" in self.unsearched:
+                self.unsearched[f"robust_{threat}"][proved] = ""
         self._judge()
         for curve in scope.curves:
             self._descend(curve)

@@ -102,12 +102,12 @@ class Measurement:
             findings.add(chunk)
         fields = findings.fields()
         of_setting = [
-            *low_effort(self.identity["settings"]),
             *job.warnings,
             *diagnostics.of_levels(config.pixel_levels),
         ]
         of_models = [*self.classifier.warnings, *surrogates.warnings_of(self.surrogate)]
         fields["warnings"] = [*of_setting, *of_models, *fields["warnings"]]
+        fields["warnings"] += low_effort(self.identity["settings"])
         return Results(
             **fields,
             **self.identity,

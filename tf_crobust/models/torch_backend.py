@@ -37,6 +37,7 @@ def of_function(
 ) -> Loaded:
     """Anything that takes PyTorch's tensors, of the type and on the device of `like`."""
     like = torch.zeros(0) if like is None else like
+    parts = list(model.modules()) if isinstance(model, torch.nn.Module) else []
 
     def forward(inputs: torch.Tensor) -> torch.Tensor:
         # A model that calls `squeeze()` would lose the axis of a batch of one.
@@ -46,12 +47,16 @@ def of_function(
         scores = class_scores(outputs, output_key)
         return scores[:1] if is_doubled else scores
 
+    def one_at_a_time(inputs: torch.Tensor) -> torch.Tensor:
+        return torch.cat([forward(image[None]) for image in inputs])
+
     def copies(sample: np.ndarray) -> Copies:
-        parts = model.modules() if isinstance(model, torch.nn.Module) else ()
         is_script = any(isinstance(part, torch.jit.ScriptModule) for part in parts)
         return copies_of(_unscripted(forward, like, sample) if is_script else forward, like, sample)
 
-    scores = on_host(TorchFunction(forward, like).scores)
+    # Dynamic quantisation takes its scale from the whole batch, and so mixes the images.
+    mixes = any(".quantized.dynamic" in type(part).__module__ for part in parts)
+    scores = on_host(TorchFunction(one_at_a_time if mixes else forward, like).scores)
     return Loaded(scores, spec, copies=copies, channels_first=True)
 
 

@@ -144,7 +144,7 @@ class Results:
         """The warnings, with those that results from an earlier release lack."""
         if self.attack_version >= ATTACK_VERSION:
             return self.warnings
-        return [*low_effort(self.settings), *self.warnings, older_attacks(self.attack_version)]
+        return [*self.warnings, *low_effort(self.settings), older_attacks(self.attack_version)]
 
     def save(self, folder: files.PathLike, page: bool = True) -> None:
         """Writes the arrays, then the record, which marks them as whole, and then the page.

@@ -111,7 +111,7 @@ def scratch_folder() -> Iterator[str]:
 @contextlib.contextmanager
 def staged(path: PathLike) -> Iterator[str]:
     """A local name for a library to write a file to; it then moves to `path` whole."""
-    with scratch_folder() as scratch:
+    with explaining_failure(path), scratch_folder() as scratch:
         local = os.path.join(scratch, os.path.basename(path))
         yield local
         with _draft_of(path) as draft:

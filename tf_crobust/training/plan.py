@@ -117,13 +117,16 @@ class Plan:
             network_check.refuse_unfit(self._starting_network(), *sample)
 
     def _starting_network(self) -> keras.Model:
-        config, network = self.config, self.new_network()
+        config, network = self.config, self._bare_network()
         if config.init_from and keras_file_of(config.init_from) != config.network:
             copy_weights(keras_file_of(config.init_from), network, config.defense == "certified")
         return with_stated_input(network, config, self.source.image_shape)
 
     def new_network(self) -> keras.Model:
         """An untrained float32 network."""
+        return with_stated_input(self._bare_network(), self.config, self.source.image_shape)
+
+    def _bare_network(self) -> keras.Model:
         config, source = self.config, self.source
         assert config.network is not None
         dropout = recipes.dropout_rate(config)
