@@ -37,10 +37,13 @@ def test_answers_alone_reach_a_linear_models_closed_form():
 
 @pytest.mark.slow
 def test_the_few_examples_whose_softmax_saturates_out_of_sight_are_searched_too():
+    ordered = np.sort(digit_logits(support.digits()[0] / 255), axis=1)
+    least_lead = float(np.quantile(ordered[:, -1] - ordered[:, -2], 0.85))
+
     def model(images):
         logits = digit_logits(images)
         top = tf.math.top_k(logits, 2).values
-        is_sure = top[:, :1] - top[:, 1:] > 6
+        is_sure = top[:, :1] - top[:, 1:] > least_lead
         return tf.where(is_sure, 9 * tf.one_hot(tf.argmax(logits, 1), 10), logits)
 
     threat = cr.ThreatModel(0.15)

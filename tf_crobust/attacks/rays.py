@@ -45,7 +45,7 @@ class RayS(PooledAttack):
         stuck: np.ndarray,
     ) -> Unsearched:
         """`best` has any points to start from, and `stuck` those that no gradient moved."""
-        stuck, moves = np.intersect1d(stuck, examples), self.moves and context.threat.limits.any()
+        stuck, moves = np.intersect1d(stuck, examples), self.moves and any(context.threat.limits)
         if context.threat.norm != "linf":
             return Unsearched(stuck, f"{_NO_GRADIENT}, and only ℓ∞ can be searched without one.")
 

@@ -64,7 +64,7 @@ def sample_of(x: Any, y: Any, count: int) -> tuple[np.ndarray, np.ndarray] | Non
         batches = (x[place] for place in range(len(x)))
     else:
         return None
-    images, labels = [], []
+    images, labels = list[tf.Tensor](), list[tf.Tensor]()
     for data in batches:
         pixels, classes = _unpacked(data)[:2]
         if pixels.shape.rank != 4 or (images and pixels.shape[1:] != images[0].shape[1:]):

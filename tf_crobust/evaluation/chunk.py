@@ -123,7 +123,7 @@ class Chunk:
                 standing = survivors(examples, known)
                 transforms = self._failing_transforms(runner, threat, standing)
                 # A point of a curve may have narrower limits than the proof had.
-                failed = (abs(transforms) <= runner.threat.limits).all(axis=1)
+                failed = np.asarray((abs(transforms) <= runner.threat.limits).all(axis=1))
                 if failed[standing].any():
                     stages.append(runner.run(attack, standing[failed[standing]], transforms))
         return stages

@@ -120,18 +120,18 @@ class _Rewriter:
     ) -> str | None:
         kind = node.op_type
         if kind == "QuantizeLinear":
-            return self._quantised(*inputs[:3], axis=settings.get("axis", 1))
+            return self._quantised(inputs[:3], axis=settings.get("axis", 1))
         if kind == "DequantizeLinear":
-            return self._dequantised(*inputs[:3], axis=settings.get("axis", 1))
+            return self._dequantised(inputs[:3], axis=settings.get("axis", 1))
         if kind == "DynamicQuantizeLinear":
             self.constants |= {node.output[1]: np.ones((), "f"), node.output[2]: np.zeros((), "f")}
             return inputs[0]
         if kind in ("MatMulInteger", "ConvInteger"):
             axis = 0 if kind == "ConvInteger" else -1
-            factors = [self._dequantised(inputs[n], "", inputs[n + 2], axis) for n in (0, 1)]
+            factors = [self._dequantised([inputs[n], "", inputs[n + 2]], axis) for n in (0, 1)]
             return self._add(kind.removesuffix("Integer"), *factors, **settings)
         if kind == "DynamicQuantizeMatMul":
-            product = self._add("MatMul", inputs[0], self._dequantised(*inputs[1:4], axis=-1))
+            product = self._add("MatMul", inputs[0], self._dequantised(inputs[1:4], axis=-1))
             return self._add("Add", product, inputs[4]) if inputs[4] else product
         if kind == "QGemm" or kind.startswith("QLinear"):
             return self._quantised_op(
@@ -151,21 +151,23 @@ class _Rewriter:
         elif kind == "Conv":
             bias = inputs[8]
         axis = 0 if kind == "Conv" or settings.get("transB") else -1
-        operands = [self._dequantised(*inputs[first + 3 * n :][:3], axis) for n in range(count)]
+        operands = [self._dequantised(inputs[first + 3 * n :][:3], axis) for n in range(count)]
         if bias:
             scale = self._constant(self.constants[inputs[1]] * self.constants[inputs[4]])
-            operands.append(self._dequantised(bias, scale, "", 0))
+            operands.append(self._dequantised([bias, scale, ""], 0))
         result = self._add(kind, *operands, **settings)
-        return self._quantised(result, *output, axis=1) if output[0] else result
+        return self._quantised([result, *output], axis=1) if output[0] else result
 
-    def _dequantised(self, name: str, scale: str, zero: str, axis: int) -> str:
+    def _dequantised(self, operand: list[str], axis: int) -> str:
+        name, scale, zero = operand
         factor, shift = self._along(scale, 1, name, axis), self._along(zero, 0, name, axis)
         if name in self.constants:
             return self._constant((self.constants[name] - shift) * factor)
         shifted = self._add("Sub", self._add("Cast", name, to=_FLOAT), self._constant(shift))
         return self._add("Mul", shifted, self._constant(factor))
 
-    def _quantised(self, name: str, scale: str, zero: str, axis: int) -> str:
+    def _quantised(self, operand: list[str], axis: int) -> str:
+        name, scale, zero = operand
         factor, shift = self._along(scale, 1, name, axis), self._along(zero, 0, name, axis)
         limits = np.iinfo(self.constants[zero].dtype if zero else np.uint8)
         if name in self.constants:

@@ -91,4 +91,4 @@ def _unscripted(forward: Forward, like: torch.Tensor, sample: np.ndarray) -> For
         scores = [TorchFunction(call, like).scores(sample) for call in (forward, in_python)]
     except Exception:  # Such as a branch on the pixels, which a trace cannot hold.
         return forward
-    return in_python if agree(*scores) else forward
+    return in_python if agree(scores[0], scores[1]) else forward

@@ -171,8 +171,8 @@ class Results:
         if not files.gfile.exists(path):
             raise UserError(f"{folder} holds no finished evaluation: it has no {RECORD}.")
         with records.naming_damage(path):
-            record = records.read(path) | {name: {} for name in _ARRAY_FIELDS} | {"proofs": None}
-            found = records.pick(cls, record)
+            unread: dict[str, Any] = {name: {} for name in _ARRAY_FIELDS}
+            found = records.pick(cls, records.read(path) | unread | {"proofs": None})
             found._check_record()
         if not arrays:
             return found
