@@ -12,14 +12,13 @@ import tf_crobust as cr
 from benchmarks.record import RESULTS, Record
 from tf_crobust import defenses
 from tf_crobust.defenses.search import Search
-from tf_crobust.runtime import steps
 
 
 class RandomStart(defenses.Joint):
     def start(self, search: Search, centres: tf.Tensor) -> tf.Tensor:
         seed = tf.random.experimental.stateless_fold_in(search.seed, 1)
         noise = tf.random.stateless_uniform(tf.shape(centres), seed, -1.0, 1.0)
-        return steps.project(centres + search.epsilon * noise, centres, search.epsilon)
+        return search.norm.project(centres + search.epsilon * noise, centres, search.epsilon)
 
 
 class EvenSteps(defenses.Joint):

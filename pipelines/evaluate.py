@@ -12,7 +12,7 @@ from tf_crobust.threat import THREATS
 from . import shared_flags
 from .program import run_program
 
-_ATTACKS = (*config.STANDARDS, "paper", "none", *config.ATTACK_THREATS)
+_ATTACKS = ("standard", "paper", "none", *config.ATTACK_THREATS)
 
 FLAGS = shared_flags.Flags()
 FLAGS.text(
@@ -63,11 +63,7 @@ def prepare() -> Callable[[], None]:
     data, budgets = FLAGS.given_for(config.DataConfig), shared_flags.given_budgets(FLAGS)
     config.DataConfig(**{"dataset": "", **data})
     FLAGS.require("model")
-    if (
-        FLAGS["threats"].present
-        and not set(config.STANDARDS) & set(attacks.attacks)
-        and not attacks.certify
-    ):
+    if FLAGS["threats"].present and "standard" not in attacks.attacks and not attacks.certify:
         raise UserError("--threats steers only standard: add standard to --attacks, or drop it.")
 
     for name in ("cells", "attack_proved"):

@@ -43,7 +43,7 @@ def test_targeted_dlr_by_hand():
 
 def test_a_confident_model_still_gives_the_sign_of_cross_entropy():
     weights = tf.constant([[500.0, -500], [-100, 100]])
-    _, [signs] = steps.ascent_signs(
+    _, [signs] = steps.scaled_gradients(
         lambda x: x @ weights, lambda z: losses.log_odds_against(z, [0]), [tf.ones([1, 2])]
     )
-    assert signs.numpy().tolist() == [[-1, 1]]
+    assert np.sign(signs).numpy().tolist() == [[-1, 1]]

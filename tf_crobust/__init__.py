@@ -13,18 +13,13 @@ cr.evaluate("run/saved_model", images, labels, threat).robust_accuracy
 import importlib
 import os
 import platform
-import sys
 from typing import Any
-
-from tf_crobust import moved
 
 __version__ = "0.3.0"
 
 # TensorFlow leaves oneDNN off on older x86 CPUs, where it is still half as fast again for us.
 if platform.machine() in ("x86_64", "AMD64"):
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
-
-sys.meta_path.append(moved.MovedModules())
 
 # Loaded on first use, so that `--help` and flag errors need not wait for TensorFlow.
 _HOMES = {
@@ -66,7 +61,7 @@ __all__ = [*_HOMES, *_SUBMODULES]
 
 
 def __getattr__(name: str) -> Any:
-    if name in _SUBMODULES or name in moved.NEW_NAMES:
+    if name in _SUBMODULES:
         return importlib.import_module(f"{__name__}.{name}")
     if name in _HOMES:
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -54,7 +54,6 @@ GRID_SETTINGS = ("defenses", "betas", "seeds", "shard")
 
 # It rises whenever `standard` or one of its attacks changes; see docs/evaluation.md.
 ATTACK_VERSION = 5
-STANDARDS = ("standard", "standard_v3")
 PAPER_ATTACKS = ("aaa", "pgd", "rt", "aaa_union_rt", "pgd_union_rt", "aaa_comp_rt", "pgd_comp_rt")
 STUDY_ATTACKS = (*PAPER_ATTACKS, "pgd_comp_rt_kl", "joint")
 # The threat that each named attack stays within. Flags are checked against it before TensorFlow
@@ -279,7 +278,7 @@ class AttackConfig:
 
     def __post_init__(self) -> None:
         for field, choices in (
-            ("attacks", (*STANDARDS, "paper", "none", *ATTACK_THREATS)),
+            ("attacks", ("standard", "paper", "none", *ATTACK_THREATS)),
             ("threats", (*NORMS, *THREATS[1:])),
             ("curves", ("epsilon", "rotation")),
         ):
@@ -296,8 +295,6 @@ class AttackConfig:
                 for each in PAPER_ATTACKS if item == "paper" else [item]:
                     spelt_out += [] if each in spelt_out else [each]
             object.__setattr__(self, field, tuple(spelt_out))
-        if all(name in self.attacks for name in STANDARDS):
-            raise UserError(f"Run {' and '.join(STANDARDS)} in separate evaluations.")
         check_choice("precision", self.precision, ("auto", "float32"))
         check_range("pixel_levels", self.pixel_levels, 2, 65_536)
         check_choice("aaa_schedule", self.aaa_schedule, AAA_SCHEDULES)

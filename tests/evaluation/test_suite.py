@@ -145,13 +145,3 @@ def test_results_show_themselves_in_python_and_save_their_page(everything, tmp_p
     everything.save(tmp_path)
     assert "turns and shifts the image" in (tmp_path / "report.html").read_text(encoding="utf-8")
     np.testing.assert_equal(cr.Results.load(tmp_path).details, everything.details)
-
-
-@pytest.mark.slow
-def test_the_earlier_standard_is_there_by_name_and_is_no_stronger():
-    old, new = (
-        support.evaluate(attacks=[name], effort=0.2) for name in ("standard_v3", "standard")
-    )
-    assert {"aaa", "square_brief", "joint_from_grey"} <= {stage["name"] for stage in old.stages}
-    assert all(new.robust_accuracy[name] <= figure for name, figure in old.robust_accuracy.items())
-    assert cr.verify(old, support.digit_logits, *support.digits())

@@ -4,7 +4,6 @@ import dataclasses
 import inspect
 import json
 import re
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -21,16 +20,11 @@ from tf_crobust.attacks.pgd import PGD
 from tf_crobust.attacks.pooled import PooledAttack
 from tf_crobust.attacks.rt_refined import RefinedRT
 from tf_crobust.attacks.square import Square
-from tf_crobust.attacks.standard import standard
-from tf_crobust.attacks.standard_v3 import standard_v3
-from tf_crobust.config import STANDARDS, AttackConfig
+from tf_crobust.config import AttackConfig
 from tf_crobust.errors import UserError, check_choice
 from tf_crobust.store import files
 from tf_crobust.threat import NORMS, THREATS
 
-STANDARD_BY_NAME: dict[str, Callable[..., Any]] = dict(
-    zip(STANDARDS, (standard, standard_v3), strict=True)
-)
 _RESERVED = re.compile(
     r"clean|label|none|paper|(standard|robust_|certified_).*|(epsilon|rotation)_.*"
 )

@@ -14,7 +14,6 @@ from tf_crobust.store import files, spool
 
 STREAM_ABOVE_BYTES = 1 << 30
 SHUFFLE_BUFFER_BYTES = 256 << 20
-MAX_EVALUATED_PIXELS = 1 << 30
 
 
 class Examples(abc.ABC):
@@ -146,13 +145,6 @@ class Source(abc.ABC):
         for rows in np.split(places, np.flatnonzero(np.diff(blocks)) + 1):
             images, labels = self.read(split, int(rows[0]), int(rows[-1]) + 1)
             yield images[rows - rows[0]], labels[rows - rows[0]]
-
-
-def check_evaluated_size(count: int, image_shape: tuple[int, ...]) -> None:
-    """For a program that holds all of its images at once. Ours stream them, and have no limit."""
-    most = MAX_EVALUATED_PIXELS // math.prod(image_shape)
-    if count > most:
-        raise UserError(f"At most {most} images of this size can be held at once; got {count}.")
 
 
 def mixed_order(size: int) -> np.ndarray:

@@ -10,9 +10,8 @@ from tf_crobust.attacks.failed_proofs import AT_FAILED_PROOFS
 from tf_crobust.attacks.given import OUTSIDE
 from tf_crobust.attacks.pool import Arrays
 from tf_crobust.attacks.pooled import PooledAttack
-from tf_crobust.attacks.registry import STANDARD_BY_NAME
 from tf_crobust.attacks.runner import Runner, Stage, survivors
-from tf_crobust.attacks.standard import served_by
+from tf_crobust.attacks.standard import served_by, standard
 from tf_crobust.attacks.witnesses import Witnesses, merge
 from tf_crobust.bounds.proofs import Proofs
 from tf_crobust.bounds.search import Outcome
@@ -113,9 +112,7 @@ class Chunk:
         self, runner: Runner, examples: np.ndarray, threats: Collection[str]
     ) -> list[Stage]:
         """Its stages, and then attacks on what still stands where a bound fails."""
-        stages = STANDARD_BY_NAME[self.scope.standard](runner, examples, threats)
-        if self.scope.standard != "standard":
-            return stages
+        stages = standard(runner, examples, threats)
         runner = runner.with_pool(quick=True)
         for threat, attack in AT_FAILED_PROOFS.items():
             if served_by(threat, threats, runner.threat.norm):

@@ -138,7 +138,7 @@ class Measurement:
     def _pool(self, scope: Scope) -> Pool:
         job, config = self.job, self.job.config
         is_native = hardware.resolve_precision(config.precision, self.strategy) == "bfloat16"
-        quick = is_native and scope.standard == "standard" and bool(scope.standard_threats)
+        quick = is_native and bool(scope.standard_threats)
         model = model_for_attacks(self.classifier, job.threat, quick)
         surrogate = model_for_attacks(self.surrogate, job.threat) if self.surrogate else None
         size, passes = slots_for(config.batch_size, job.images.shape), self.classifier.passes

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tf_crobust.config import ATTACK_THREATS, ATTACK_VERSION, STANDARDS
+from tf_crobust.config import ATTACK_THREATS, ATTACK_VERSION
 from tf_crobust.store import records
 from tf_crobust.threat import ThreatModel
 
@@ -25,26 +25,27 @@ class Scope:
 
     Args:
         named: the threat of each attack that gets a figure of its own.
-        standard: the version of `standard` that runs, against `standard_threats`.
+        standard_threats: those that `standard` runs against.
         curves: the threat of each curve.
     """
 
     threat: ThreatModel
     named: dict[str, str]
-    standard: str
     standard_threats: set[str]
     curves: dict[str, str]
 
     @classmethod
     def of(cls, settings: dict[str, Any], attack_version: int = ATTACK_VERSION) -> "Scope":
         """From the settings as results store them."""
-        threat, names = records.build(ThreatModel, settings["threat"]), settings["attacks"]
+        threat, names = (
+            records.build(ThreatModel, settings["threat"]),
+            [name.replace("standard_v3", "standard") for name in settings["attacks"]],
+        )
         own = {name: attack["threat"] for name, attack in settings["own_attacks"].items()}
-        ours = [name for name in names if name not in (*own, *STANDARDS, "none")]
+        ours = [name for name in names if name not in (*own, "standard", "none")]
         ours += [part for name in ours if "_union_" in name for part in name.split("_union_")]
         named = {name: ATTACK_THREATS[name] for name in ours} | own
-        standard = [name for name in STANDARDS if name in names]
-        asked = set(map(threat.key, settings["threats"] if standard else ()))
+        asked = set(map(threat.key, settings["threats"] if "standard" in names else ()))
         curves = list(settings["curves"])
         if "epsilon" in curves and "composition" in asked and attack_version >= 4:
             curves.insert(curves.index("epsilon") + 1, "epsilon_composition")
@@ -52,7 +53,6 @@ class Scope:
         return cls(
             threat,
             {name: threat.key(within) for name, within in named.items()},
-            (standard or STANDARDS)[0],
             asked | set(curve_threats.values()),
             curve_threats,
         )

@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter
+from matplotlib.ticker import NullFormatter, PercentFormatter
 from PIL import Image
 
 from tf_crobust.report.words import THREAT_NAMES, THREAT_TITLES
 from tf_crobust.results import Results
-from tf_crobust.threat import ThreatModel
 
 BLUE, ORANGE = "#2463a8", "#d1620a"
 PALE_BLUE, GREY = "#a9c8ec", "#e3e7ed"
@@ -66,16 +65,6 @@ def overview(found: Results) -> Figure:
     return figure
 
 
-def curves(points: Mapping[str, Mapping[str, Sequence[float]]]) -> bytes:
-    """One picture of `Results.curves`, with a panel for each curve."""
-    figure, axes = canvas(len(points))
-    for panel, (name, curve) in zip(axes, points.items(), strict=True):
-        panel.plot(curve["budget"], curve["accuracy"], "o-", color=BLUE)
-        panel.set(xlabel=_budget_label(name), ylabel="Accuracy", title=name)
-        _percent_scale(panel)
-    return png(figure)
-
-
 def curves_by_budget(found: Results) -> list[bytes]:
     """Accuracy against each budget that was varied."""
     charts = []
@@ -104,21 +93,6 @@ def _draw_curves(panel: Any, found: Results, budget: str) -> None:
 
 def _budget_label(curve: str) -> str:
     return "Noise budget ε" if curve.startswith("epsilon") else "Largest rotation (°)"
-
-
-def breaking_transforms(transforms: np.ndarray, threat: ThreatModel) -> bytes:
-    """How the rotations and shifts of witnesses are spread."""
-    figure, (angles, shifts) = canvas(2)
-    turn, reach = threat.max_rotation or 1.0, threat.max_translation or 1.0
-    angles.hist(transforms[:, 0], np.linspace(-turn, turn, 13) * 12 / 11, color=BLUE, rwidth=0.9)
-    angles.set(xlabel="Rotation (°, counter-clockwise)", ylabel="Breaks")
-    angles.yaxis.set_major_locator(MaxNLocator(integer=True))
-    edges = np.linspace(-reach, reach, 6) * 5 / 4
-    *_, mesh = shifts.hist2d(*transforms[:, 1:].T, [edges, edges], cmap="Blues", vmin=0)
-    shifts.set(xlabel="Shift right (px)", ylabel="Shift down (px)", aspect="equal")
-    shifts.invert_yaxis()
-    figure.colorbar(mesh, label="Breaks", ticks=MaxNLocator(integer=True))
-    return png(figure)
 
 
 def weakness(transforms: np.ndarray, margin: np.ndarray) -> list[bytes]:

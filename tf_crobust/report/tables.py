@@ -9,7 +9,6 @@ import numpy as np
 from tf_crobust.report import words
 from tf_crobust.report.words import THREAT_NAMES
 from tf_crobust.results import Results, interval
-from tf_crobust.runtime.progress import duration as duration  # Released under this name.
 
 _NAMED_ONLY = "Only the named attacks ran. The default, standard, may find far lower figures."
 _MOST_CLASSES = 100

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import keras
 import tensorflow as tf
@@ -111,18 +110,6 @@ def without_autotuning(dataset: tf.data.Dataset) -> tf.data.Dataset:
     options = tf.data.Options()
     options.autotune.enabled = False
     return dataset.with_options(options)
-
-
-def arrays_without_autotuning() -> contextlib.AbstractContextManager[Any]:
-    """Spares a plain Keras model's `fit` that stall on arrays. The defences need no such help."""
-    if not KERAS_3:
-        return contextlib.nullcontext()
-    from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
-
-    plain = ArrayDataAdapter.get_tf_dataset
-    return mock.patch.object(
-        ArrayDataAdapter, "get_tf_dataset", lambda adapter: without_autotuning(plain(adapter))
-    )
 
 
 def scale_loss(optimizer: Any, loss: tf.Tensor) -> tf.Tensor:

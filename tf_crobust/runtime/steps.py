@@ -5,13 +5,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_crobust import norms
 from tf_crobust.runtime import hardware
 from tf_crobust.runtime.thin_convolution import tiled_gradients
 
 # Far above float16's underflow, with room to grow 256-fold before it overflows.
 _LOSS_SCALE = 256.0
-project = norms.BY_NAME["linf"].project
 
 
 def per_row(values: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
@@ -71,16 +69,6 @@ def scaled_gradients(
     """The logits, and the loss's gradients up to a positive factor per example, with no NaN."""
     logits, gradients = pulled_back(logits_of, lambda logits: slope_of(loss_of, logits), inputs)
     return logits, list(map(without_nan, gradients))
-
-
-def ascent_signs(
-    logits_of: Callable[..., tf.Tensor],
-    loss_of: Callable[[tf.Tensor], tf.Tensor],
-    inputs: Sequence[tf.Tensor],
-) -> tuple[tf.Tensor, list[tf.Tensor]]:
-    """The logits at `inputs`, and the sign of the loss's gradient for each input."""
-    logits, gradients = scaled_gradients(logits_of, loss_of, inputs)
-    return logits, [tf.sign(gradient) for gradient in gradients]
 
 
 def in_own_graph(function: Callable[[tf.Tensor], Any], points: tf.Tensor) -> Any:

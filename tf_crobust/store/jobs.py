@@ -10,7 +10,7 @@ import filelock
 
 from tf_crobust.errors import UserError
 from tf_crobust.store import files, records
-from tf_crobust.store.ownership import LEDGER, OwnedFolder
+from tf_crobust.store.ownership import LEDGER
 
 
 @contextlib.contextmanager
@@ -35,11 +35,6 @@ def locked(folder: files.PathLike, wait: bool = False) -> Iterator[None]:
         yield
     finally:
         lock.release()
-
-
-def sweep_drafts(folder: files.PathLike) -> None:
-    """Removes what a killed writer of ours left half done in a job's folder."""
-    OwnedFolder(folder).sweep_drafts()
 
 
 def refuse_taken(folder: files.PathLike, products: Collection[str]) -> None:

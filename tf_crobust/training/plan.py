@@ -26,7 +26,6 @@ from tf_crobust.training.network_source import copy_weights, keras_file_of, make
 from tf_crobust.training.revival import revive_dead_units
 
 _MONITORED_EXAMPLES, _REVIVAL_EXAMPLES = 256, 512
-RT_DRAWS = defenses.Defense.usual_rt_draws  # Of the TRADES defences.
 
 
 @dataclasses.dataclass(frozen=True)
