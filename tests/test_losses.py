@@ -46,4 +46,4 @@ def test_a_confident_model_still_gives_the_sign_of_cross_entropy():
     _, [signs] = steps.scaled_gradients(
         lambda x: x @ weights, lambda z: losses.log_odds_against(z, [0]), [tf.ones([1, 2])]
     )
-    assert np.sign(signs).numpy().tolist() == [[-1, 1]]
+    assert np.sign(signs).tolist() == [[-1, 1]]

@@ -1,12 +1,17 @@
-"""T(x; θ, dx, dy): rotate about the centre, then shift, in one bilinear resampling."""
+"""Apply transforms to images. All that moves pixels is done in one bilinear resampling."""
 
 import importlib.util
-import math
 import warnings
+from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tf_crobust.threat import ThreatModel, farthest_half_pixel
+from tf_crobust.threat import ThreatModel, Transform
+from tf_crobust.threat.family import in_reading_order, mapped
+from tf_crobust.threat.model import ROTATION_AND_TRANSLATION
+from tf_crobust.threat.translation import farthest_half_pixel
+
+Families = Sequence[Transform]
 
 
 def warp(images: tf.Tensor, transforms: tf.Tensor, fill: float = 0.0) -> tf.Tensor:
@@ -21,27 +26,35 @@ def warp(images: tf.Tensor, transforms: tf.Tensor, fill: float = 0.0) -> tf.Tens
         transforms: [N, 3], as (θ, dx, dy).
         fill: what lies outside the image.
     """
-    transforms = tf.cast(transforms, tf.float32)
-    return warp_many(images, transforms[:, None], fill)[:, 0]
+    return warp_many(images, tf.cast(transforms, tf.float32)[:, None], fill)[:, 0]
 
 
-def warp_in_range(images: tf.Tensor, transforms: tf.Tensor, fill: float) -> tf.Tensor:
-    """`warp`, clipped to [0, 1]: rounding can leave a blend of pixels a hair outside."""
-    return tf.clip_by_value(warp(images, transforms, fill), 0.0, 1.0)
+def transformed(images: tf.Tensor, transforms: tf.Tensor, threat: ThreatModel) -> tf.Tensor:
+    """As `warp`, for rows [N, P] with a column for each name in `threat.space.names`."""
+    return warp_in_range(images, tf.cast(transforms, tf.float32), threat.fill, threat.families)
 
 
-def warp_many(images: tf.Tensor, transforms: tf.Tensor, fill: float = 0.0) -> tf.Tensor:
-    """K warps of each image, for transforms [N, K, 3], without K copies of it: [N, K, H, W, C]."""
+def warp_in_range(
+    images: tf.Tensor, transforms: tf.Tensor, fill: float, families: Families
+) -> tf.Tensor:
+    """One transform of each image, clipped: rounding can leave a blend a hair outside [0, 1]."""
+    return tf.clip_by_value(warp_many(images, transforms[:, None], fill, families)[:, 0], 0.0, 1.0)
+
+
+def warp_many(
+    images: tf.Tensor,
+    transforms: tf.Tensor,
+    fill: float = 0.0,
+    families: Families = ROTATION_AND_TRANSLATION,
+) -> tf.Tensor:
+    """K transforms [N, K, P] of each image, without K copies of it: [N, K, H, W, C]."""
     images = tf.cast(images, tf.float32)
     _, height, width, channels = images.shape
-    theta, dx, dy = tf.unstack(transforms[..., None, None], num=3, axis=2)
-    cos, sin = tf.cos(theta * (math.pi / 180)), tf.sin(theta * (math.pi / 180))
-    centre_x, centre_y = (width - 1) / 2, (height - 1) / 2
-    across = tf.range(width, dtype=tf.float32) - centre_x - dx
-    down = tf.range(height, dtype=tf.float32)[:, None] - centre_y - dy
+    across, down = tf.range(width, dtype=tf.float32), tf.range(height, dtype=tf.float32)[:, None]
+    column, row = _source(transforms, families, across, down, height, width)
     # A frame of fill catches every read outside the image, so no corner needs a mask.
-    column = tf.clip_by_value(centre_x + cos * across - sin * down, -1.0, float(width))
-    row = tf.clip_by_value(centre_y + sin * across + cos * down, -1.0, float(height))
+    column = tf.clip_by_value(column, -1.0, float(width))
+    row = tf.clip_by_value(row, -1.0, float(height))
     framed = tf.pad(images, [[0, 0], [1, 2], [1, 2], [0, 0]], constant_values=fill)
     stride = width + 3
     pixels = tf.reshape(framed, [-1, channels])
@@ -58,12 +71,25 @@ def warp_many(images: tf.Tensor, transforms: tf.Tensor, fill: float = 0.0) -> tf
     return upper + downward * (along_row(corner + stride) - upper)
 
 
-def warp_on_host(images: tf.Tensor, transforms: tf.Tensor, fill: float = 0.0) -> tf.Tensor:
+def warp_on_host(
+    images: tf.Tensor,
+    transforms: tf.Tensor,
+    fill: float = 0.0,
+    families: Families = ROTATION_AND_TRANSLATION,
+) -> tf.Tensor:
     """`warp_many` for tf.data: by tensorflow-addons where it is installed, else by its core op."""
     _, height, width, channels = images.shape
     count = transforms.shape[1]
     copies = tf.repeat(images, count, axis=0)
-    matrices = _projective_matrices(tf.reshape(transforms, [-1, 3]), height, width)
+    # The ops take an affine map, which follows from where three points read from.
+    points = tf.constant([float(width), 0, 0]), tf.constant([0, float(height), 0])
+    column, row = (
+        tf.reshape(p, [-1, 3]) for p in _source(transforms, families, *points, height, width)
+    )
+    rows = [
+        tf.concat([(p[:, :2] - p[:, 2:]) / [width, height], p[:, 2:]], 1) for p in (column, row)
+    ]
+    matrices = tf.pad(tf.concat(rows, axis=1), [[0, 0], [0, 2]])
     if has_addons():
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # It announces its end of life on import.
@@ -87,14 +113,16 @@ def has_addons() -> bool:
     )
 
 
-def _projective_matrices(transforms: tf.Tensor, height: int, width: int) -> tf.Tensor:
-    theta, dx, dy = tf.unstack(transforms, num=3, axis=1)
-    cos, sin = tf.cos(theta * (math.pi / 180)), tf.sin(theta * (math.pi / 180))
-    centre_x, centre_y = (width - 1) / 2, (height - 1) / 2
-    column = centre_x - cos * (centre_x + dx) + sin * (centre_y + dy)
-    row = centre_y - sin * (centre_x + dx) - cos * (centre_y + dy)
-    zero = tf.zeros_like(theta)
-    return tf.stack([cos, -sin, column, sin, cos, row, zero, zero], axis=1)
+def _source(
+    transforms: tf.Tensor, families: Families, x: tf.Tensor, y: tf.Tensor, height: int, width: int
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The column and the row that output positions read from, for transforms [N, K, P]."""
+    count = sum(len(family.parameters) for family in families)
+    parameters = tf.unstack(transforms[..., None, None], num=count, axis=2)
+    x, y = x - (width - 1) / 2, y - (height - 1) / 2
+    for family, columns in in_reading_order(families):
+        x, y = mapped(family.matrix(*parameters[columns]), x, y)
+    return x + (width - 1) / 2, y + (height - 1) / 2
 
 
 def sample_transforms(
@@ -104,16 +132,17 @@ def sample_transforms(
     count: int,
     spread: float = 1.0,
 ) -> tf.Tensor:
-    """`count` draws of (θ, dx, dy) for each image: [batch_size, count, 3].
+    """`count` draws for each image: [batch_size, count, P].
 
     They are uniform within `spread` times the limits, and then clipped to the limits.
     """
-    shares = tf.random.stateless_uniform([batch_size, count, 3], seed, -spread, spread)
-    return tf.clip_by_value(shares, -1.0, 1.0) * threat.limits
+    shape = [batch_size, count, len(threat.space.names)]
+    shares = tf.random.stateless_uniform(shape, seed, -spread, spread)
+    return tf.clip_by_value(shares, -1.0, 1.0) * threat.space.radius + threat.space.at(0)
 
 
 def blurring(transforms: tf.Tensor, threat: ThreatModel, chosen: tf.Tensor) -> tf.Tensor:
-    """Transforms [N, K, 3], with those of the `chosen` images moved to where a warp blurs most.
+    """Transforms [N, K, P], with those of the `chosen` images moved to where a warp blurs most.
 
     That is nearly upright, and half a pixel off the grid on both axes. Uniform draws seldom get
     there. Nothing moves if the threat allows no such shift.
@@ -121,6 +150,6 @@ def blurring(transforms: tf.Tensor, threat: ThreatModel, chosen: tf.Tensor) -> t
     farthest = farthest_half_pixel(threat.max_translation)
     if farthest < 0.5:
         return transforms
-    shifts = tf.clip_by_value(tf.floor(transforms[..., 1:]) + 0.5, -farthest, farthest)
-    moved = tf.concat([transforms[..., :1] / 20, shifts], -1)
+    shifts = tf.clip_by_value(tf.floor(transforms[..., 1:3]) + 0.5, -farthest, farthest)
+    moved = tf.concat([transforms[..., :1] / 20, shifts, transforms[..., 3:]], -1)
     return tf.where(chosen[:, None, None], moved, transforms)

@@ -7,7 +7,6 @@ from scipy import stats
 
 import tf_crobust as cr
 from tests import support
-from tf_crobust import norms
 from tf_crobust.attacks import AAA, PGD, aaa, apgd, registry, slots, square
 from tf_crobust.attacks import pool as pools
 from tf_crobust.attacks.context import Context
@@ -30,7 +29,7 @@ def test_any_number_of_rows_runs_at_one_size(rows, size):
 def test_the_box_is_never_a_hair_too_wide(epsilon, seed):
     centre = np.float32([0, 1, *np.random.default_rng(seed).integers(256, size=200) / 255])
     for sign in (-1, 1):
-        wall = norms.BY_NAME["linf"].snap(centre + sign, centre, epsilon)
+        wall = cr.ThreatModel(epsilon).noise.snap(centre + sign, centre, epsilon)
         assert (np.abs(np.float64(wall) - centre) <= epsilon).all()
         np.testing.assert_allclose(wall, np.clip(centre + sign * epsilon, 0, 1), atol=2e-7)
 
@@ -38,7 +37,7 @@ def test_the_box_is_never_a_hair_too_wide(epsilon, seed):
 @given(st.floats(0, 5), st.integers(0, 99))
 def test_the_ball_is_never_a_hair_too_wide(epsilon, seed):
     centres, points = np.random.default_rng(seed).random((2, 3, 9, 7, 3), np.float32)
-    snapped = norms.BY_NAME["l2"].snap(points, centres, epsilon)
+    snapped = cr.ThreatModel(epsilon, norm="l2").noise.snap(points, centres, epsilon)
     lengths = np.linalg.norm((np.float64(snapped) - centres).reshape(3, -1), axis=1)
     wanted = np.minimum(epsilon, np.linalg.norm((points - centres).reshape(3, -1), axis=1))
     assert (lengths <= epsilon + 1e-12).all()
@@ -83,7 +82,7 @@ def unbreakable_aaa(classes, monkeypatch, count=100):
 
     monkeypatch.setattr(aaa, "ascend", ascend)
     examples = np.full((count, 2, 2, 1), 0.5, np.float32), np.zeros(count, np.int32)
-    AAA().search(context_for(logits, logits, examples, classes), np.arange(count), None)
+    AAA().search(context_for(logits, logits, examples, classes), np.arange(count))
     return restarts
 
 
@@ -146,14 +145,14 @@ def test_broken_examples_leave_and_the_model_meets_one_shape_once():
 
     context = context_for(support.digit_logits, logits, size=4)
     for examples in (np.arange(37), np.arange(37, 40)):
-        PGD(100).search(context, examples, None)
+        PGD(100).search(context, examples)
     assert traces == [(4, *support.SHAPE)]
     assert context.pool.passes.gradient < 105 * (44 - context.broken.sum() / 2)
 
 
 def test_only_the_model_as_given_confirms_a_break():
     context = context_for(support.digit_logits, lambda images: -support.digit_logits(images))
-    PGD(3).search(context, np.arange(40), None)
+    PGD(3).search(context, np.arange(40))
     wrong = support.digit_logits(support.digits()[0] / 255).argmax(axis=1) != context.labels
     np.testing.assert_array_equal(context.broken, wrong)
 

@@ -15,11 +15,12 @@ import tf_crobust as cr
 from tests import support
 from tests.processes import Verb
 from tests.support import SHAPE, digit_logits, digit_network
-from tf_crobust.bounds import checker, search
+from tf_crobust.bounds import search
 from tf_crobust.bounds.prover import Prover
 from tf_crobust.bounds.search import Outcome
 from tf_crobust.data.arrays import as_unit
 from tf_crobust.evaluation import certification
+from tf_crobust.evidence import checker
 
 THREAT = cr.ThreatModel(0.02, 4, 0.3)
 TRAP = [7.3141, 0.4137, -0.6291]

@@ -10,9 +10,10 @@ from keras import layers
 
 from tests import support
 from tf_crobust import warp
-from tf_crobust.bounds import checker, operations, pixels, rules
-from tf_crobust.bounds.checker_network import CheckedNetwork
+from tf_crobust.bounds import operations, pixels, rules
 from tf_crobust.bounds.prover import Claim, Method, Prover
+from tf_crobust.evidence import checker
+from tf_crobust.evidence.checker_network import CheckedNetwork
 
 CORNERS = np.array(np.meshgrid(*[[-1, 1]] * 3)).reshape(3, -1).T
 

@@ -11,7 +11,7 @@ import tf_crobust as cr
 from tests import support
 from tests.support import THREAT, digit_logits, evaluate
 from tf_crobust.data import sampling
-from tf_crobust.evaluation import findings
+from tf_crobust.evaluation import plan
 from tf_crobust.store import files, spool
 
 
@@ -19,7 +19,7 @@ from tf_crobust.store import files, spool
 def little_memory(monkeypatch):
     monkeypatch.setattr(spool, "IN_MEMORY_BYTES", 1000)
     monkeypatch.setattr(spool, "BLOCK_BYTES", 2500)
-    monkeypatch.setattr(findings, "_SMALL_CHUNK_PIXELS", 14 * 196)
+    monkeypatch.setattr(plan, "_SMALL_PART_PIXELS", 14 * 196)
 
 
 @pytest.mark.slow
@@ -53,7 +53,7 @@ def test_a_users_own_mapped_array_keeps_its_changes(tmp_path):
 
 @given(st.integers(1, 60_000), st.integers(1, 300))
 def test_chunks_cover_the_examples_and_are_bounded(count, side):
-    sizes = [len(range(count)[part]) for part in findings.chunks((count, side, side, 3))]
+    sizes = [len(range(count)[part]) for part in plan.slices((count, side, side, 3))]
     assert sum(sizes) == count
     assert 0 < min(sizes) <= max(sizes) <= max(8, 2**25 // (3 * side**2))
 

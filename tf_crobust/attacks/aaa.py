@@ -12,7 +12,6 @@ from tf_crobust.attacks.fallbacks import GradientAttack
 from tf_crobust.attacks.grid import logits_at
 from tf_crobust.attacks.pool import Arrays
 from tf_crobust.attacks.slots import Start
-from tf_crobust.attacks.witnesses import transforms_of
 from tf_crobust.config import AAA_SCHEDULES
 from tf_crobust.errors import check_choice
 
@@ -53,23 +52,15 @@ GRADIENTS_PER_IMAGE = 1000
 _NOISE, _DIRECTION, _PROBE = range(3)
 
 
-class Outcome(NamedTuple):
-    """The schedule that ran."""
-
-    schedule: str
-
-
 @dataclasses.dataclass(frozen=True)
 class AAA(GradientAttack):
     """Restarts in directions that the whole set learns, on ever fewer of the nearest examples.
 
     Args:
         schedule: `first`, `second`, or `auto` to choose before each round after the opening ones.
-        set_size: what budgets and shares refer to; by default all examples, the wrong ones too.
     """
 
     schedule: str = "auto"
-    set_size: int | None = None
     threat = "linf"
 
     def __post_init__(self) -> None:
@@ -78,11 +69,9 @@ class AAA(GradientAttack):
     def cost(self, effort: float) -> float:
         return 2 * 350 * effort
 
-    def search(self, context: Context, examples: np.ndarray, around: np.ndarray | None) -> Outcome:
-        set_size = self.set_size or len(context.labels)
-        return _Search(context, examples, transforms_of(examples, around), set_size).run(
-            self.schedule
-        )
+    def search(self, context: Context, examples: np.ndarray) -> None:
+        search = _Search(context, examples, context.starts(examples), len(context.labels))
+        context.notes["schedule"] = search.run(self.schedule)
 
 
 @dataclasses.dataclass
@@ -96,7 +85,8 @@ class _Search:
     wrong_sum: float = 0.0
     true_sum: float = 0.0
 
-    def run(self, wanted: str) -> Outcome:
+    def run(self, wanted: str) -> str:
+        """Returns the schedule that ran."""
         self.ranks = self.context.in_blocks(self.examples, self._probe)["ranks"]
         self.budget = self.context.scaled(GRADIENTS_PER_IMAGE * self.set_size)
         self.schedule = "first" if wanted == "auto" else wanted
@@ -108,7 +98,7 @@ class _Search:
                 misleading = self.broken_by_directions >= max(1, 0.05 * after_first_round)
                 self.schedule = "second" if misleading else "first"
             self._run_round(number, self._round(number))
-        return Outcome(self.schedule)
+        return self.schedule
 
     def _survivors(self) -> np.ndarray:
         return np.flatnonzero(~self.context.broken[self.examples])
@@ -125,7 +115,7 @@ class _Search:
             alive = self._survivors()
             affordable = self.budget // (plan.direction_steps + plan.margin_steps)
             count = min(max(least, int(plan.share * len(alive))), affordable)
-            rows = alive[highest(self.context.margin[self.examples[alive]], count)]
+            rows = alive[highest(self.context.seen.margin[self.examples[alive]], count)]
             if not len(rows):
                 return
             together = max(1, min(left, min(self.context.side_by_side, affordable) // len(rows)))
@@ -135,7 +125,9 @@ class _Search:
     def _restart(self, number: int, plan: Round, rows: np.ndarray, together: int) -> None:
         context, examples = self.context, self.examples[rows]
         done = context.in_blocks(
-            examples, lambda block: self._climb(number, plan, rows[block], together), together
+            examples,
+            lambda block: self._climb(number, plan, rows[block], together),
+            context.block_size(together),
         )
         broken = context.broken[examples]
         # How soon a broken example leaves depends on the batch, so it is charged one restart.
@@ -171,7 +163,7 @@ class _Search:
         winners, direction = each * together + copy, directions[each, copy]
         return {
             "by_direction": ascent["first_wrong"][winners] <= plan.direction_steps,
-            "wrong_weight": direction[each, context.predicted[examples]],
+            "wrong_weight": direction[each, context.seen.predicted[examples]],
             "true_weight": direction[each, context.labels[examples]],
         }
 

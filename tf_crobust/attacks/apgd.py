@@ -9,9 +9,7 @@ from tf_crobust import losses
 from tf_crobust.attacks.candidates import rivals
 from tf_crobust.attacks.context import Context
 from tf_crobust.attacks.fallbacks import GradientAttack
-from tf_crobust.attacks.pool import Arrays
 from tf_crobust.attacks.slots import Slots, Start, StepRule, Tensors, per_pixel
-from tf_crobust.attacks.witnesses import transforms_of
 from tf_crobust.errors import check_range
 from tf_crobust.runtime.steps import choose
 
@@ -41,26 +39,19 @@ class APGD(GradientAttack):
     def cost(self, effort: float) -> float:
         return 2 * (effort * self.steps + 1) * (1 + self.targets)
 
-    def search(self, context: Context, examples: np.ndarray, around: np.ndarray | None) -> None:
+    def block_size(self, context: Context) -> int:
+        return context.block_size(1 + self.targets)
+
+    def search_block(self, context: Context, examples: np.ndarray) -> None:
         steps = context.scaled(self.steps)
-        marks = np.array(np.pad(checkpoints(steps), (0, 8), "edge")[:8], np.int32)
-
-        def work(block: slice) -> Arrays:
-            rows = examples[block]
-            transforms, labels = transforms_of(rows, around), context.labels[rows]
-            scores = context.pool.decide(context.centres(rows, transforms), labels)[0]
-            targets = np.insert(rivals(scores, labels, self.targets), 0, _UNTARGETED, axis=1)
-            runs = context.candidates(
-                rows, transforms[:, None].repeat(targets.shape[1], 1), Start.RANDOM
-            )
-            settings = {
-                "target": targets.astype(np.int32).ravel(),
-                "marks": np.tile(marks, (len(runs), 1)),
-            }
-            context.step(_Step(), runs, steps + 1, False, **settings)
-            return {}
-
-        context.in_blocks(examples, work, 1 + self.targets)
+        transforms, labels = context.starts(examples), context.labels[examples]
+        scores = context.pool.decide(context.centres(examples, transforms), labels)[0]
+        targets = np.insert(rivals(scores, labels, self.targets), 0, _UNTARGETED, axis=1)
+        transforms = transforms[:, None].repeat(targets.shape[1], axis=1)
+        runs = context.candidates(examples, transforms, Start.RANDOM)
+        marks = np.tile(np.pad(checkpoints(steps), (0, 8), "edge")[:8], (len(runs), 1))
+        settings = {"target": targets.astype(np.int32).ravel(), "marks": marks.astype(np.int32)}
+        context.step(_Step(), runs, steps + 1, False, **settings)
 
 
 def checkpoints(steps: int) -> list[int]:

@@ -41,7 +41,7 @@ def ascend(
     settings = {name: np.full(rows, value, np.int32) for name, value in whole.items()}
     settings |= {name: np.full(rows, value, np.float32) for name, value in real.items()}
     settings["direction"] = np.broadcast_to(np.float32(direction), (rows, context.num_classes))
-    rule = _Ascent(moves=bool(np.any(move) and context.threat.limits.any()))
+    rule = _Ascent(moves=bool(np.any(move) and context.space.moves))
     return context.step(rule, candidates, steps + 1, False, **settings)
 
 
@@ -69,8 +69,9 @@ class _Ascent(StepRule):
             warped = slots.warped(slots.transform)
         following = gradient * norm.following(point, slots.centre, epsilon)
         slope = tape.gradient(warped, slots.transform, following)
-        moved = slots.transform + (slots.move * size)[:, None] * slots.limits * tf.sign(slope)
-        transform = tf.clip_by_value(moved, -slots.limits, slots.limits)
+        radius = (slots.high - slots.low) / 2
+        moved = slots.transform + (slots.move * size)[:, None] * radius * tf.sign(slope)
+        transform = tf.clip_by_value(moved, slots.low, slots.high)
         centre = slots.warped(transform)
         point = norm.carried(point, slots.centre, centre, epsilon)
         return {"point": point, "transform": transform, "centre": centre}

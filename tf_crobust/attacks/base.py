@@ -44,6 +44,6 @@ class Attack:
 
         Returns:
             Transforms [N, 3], as (degrees, pixels right, pixels down), and images [N, H, W, C]
-            that lie within ε of `cr.warp.warp(images, transforms, threat.fill)`.
+            that lie within ε of `cr.warp.transformed(images, transforms, threat)`.
         """
         raise NotImplementedError(f"{type(self).__name__} needs a run method.")

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tf_crobust.attacks.grid import Grid
+from tf_crobust.attacks.leads import Leads
 from tf_crobust.attacks.pooled import PooledAttack
 from tf_crobust.attacks.runner import Runner, Stage, survivors
 
@@ -51,11 +52,10 @@ class AroundWorstWarp(PooledAttack):
 
     def stages(self, runner: Runner, examples: np.ndarray) -> list[Stage]:
         [grid] = Grid(by_kl=self.by_kl).stages(runner, examples)
-        around = np.zeros((len(runner.labels), 3), np.float32)
-        if grid.value is not None:
-            around[grid.examples] = grid.value.farthest if self.by_kl else grid.value.worst
+        around = runner.threat.space.identity(len(runner.labels))
+        if scan := grid.leads.scan:
+            around[grid.examples] = scan.farthest if self.by_kl else scan.worst
         # The authors' rule looks at no other point of the grid, so those breaks do not count.
         stages = [] if self.by_kl else [grid]
-        return stages + self.noise.stages(
-            runner, survivors(examples, stages), around, name=self.name
-        )
+        runner = runner.following(Leads(around))
+        return stages + self.noise.stages(runner, survivors(examples, stages), self.name)

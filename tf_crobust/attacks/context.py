@@ -1,27 +1,33 @@
 """What one stage of an attack works with: the examples, the budgets, its draws and its breaks."""
 
 import dataclasses
+import functools
 import math
 import zlib
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from tf_crobust import norms, warp
-from tf_crobust.attacks import witnesses
+from tf_crobust import warp
 from tf_crobust.attacks.candidates import Candidates
+from tf_crobust.attacks.leads import Leads, Scan
 from tf_crobust.attacks.pool import Arrays, Pool, useful_slots
-from tf_crobust.attacks.slots import Start, StepRule
-from tf_crobust.attacks.witnesses import Witnesses
+from tf_crobust.attacks.slots import Start, StepRule, kernels
 from tf_crobust.config import AttackConfig
 from tf_crobust.data.arrays import as_unit
+from tf_crobust.evidence import witnesses
+from tf_crobust.evidence.witnesses import Witnesses
 from tf_crobust.runtime.batching import traced
 from tf_crobust.threat import ThreatModel
 
 _BLOCK_EXAMPLES, _BLOCK_ROWS, _BLOCK_PIXELS = 1024, 8192, 1 << 24
 _SEEDS = 999
-_warp = traced(lambda images, by, fills: warp.warp_in_range(images, by, fills[0]), static=False)
+
+
+@functools.cache
+def _traced_warp(families: warp.Families) -> Callable[..., Any]:
+    return traced(lambda x, by, fills: warp.warp_in_range(x, by, fills[0], families), static=False)
 
 
 class Journal(Protocol):
@@ -34,6 +40,23 @@ class Journal(Protocol):
         """Stores a finished piece."""
 
 
+class Seen(NamedTuple):
+    """What a stage has learnt of each example.
+
+    Args:
+        margin: that of its break, or else the highest that was seen, at `transform`.
+        predicted: the class that its break is taken for.
+        moved: whether a step ever changed its margin.
+        unsearched: why the stage could not look for a break, if that is so.
+    """
+
+    margin: np.ndarray
+    transform: np.ndarray
+    predicted: np.ndarray
+    moved: np.ndarray
+    unsearched: np.ndarray
+
+
 @dataclasses.dataclass
 class Context:
     """Attacks name examples by their places in `images`.
@@ -42,12 +65,11 @@ class Context:
         name: of the stage. With the seed and the example, it decides every random draw.
         first: the place of `images[0]` among all the examples of the evaluation.
         scope: tells the work of two stages of one name apart in the journal.
+        leads: what earlier stages found. A stage may add to them.
 
     Attributes:
         broken: for each example, whether the stage has a confirmed break of it.
-        margin: the margin of that break, or else the highest that was seen.
-        predicted: the class that the break is taken for.
-        moved: whether a step ever changed its margin.
+        notes: further entries for the stage's record.
         side_by_side: how many candidates an attack should have at once. It does not follow the
             batch size, so that no verdict does.
     """
@@ -61,14 +83,21 @@ class Context:
     first: int = 0
     scope: str = ""
     journal: Journal | None = None
+    leads: Leads = dataclasses.field(default_factory=Leads)
 
     def __post_init__(self) -> None:
         self.image_shape, self.num_classes = self.images.shape[1:], self.pool.model.num_classes
-        self.broken = np.zeros(len(self.labels), bool)
-        self.margin = np.full(len(self.labels), -np.inf, np.float32)
-        self.predicted, self.moved = self.labels.copy(), np.zeros(len(self.labels), bool)
+        self.space, count = self.threat.space, len(self.labels)
+        self.broken, self.notes = np.zeros(count, bool), dict[str, str]()
+        self.seen = Seen(
+            np.full(count, -np.inf, np.float32),
+            self.starts(np.arange(count)),
+            self.labels.copy(),
+            np.zeros(count, bool),
+            np.full(count, "", "U200"),
+        )
         self.side_by_side = min(AttackConfig.batch_size, useful_slots(self.images.shape))
-        self._found: list[Witnesses] = []
+        self._found = [witnesses.none_of(self.image_shape, len(self.space.names))]
         self._pieces = 0
 
     def scaled(self, amount: float) -> int:
@@ -79,11 +108,23 @@ class Context:
         """Their images, in float32."""
         return as_unit(self.images[examples])
 
+    def starts(self, examples: np.ndarray) -> np.ndarray:
+        """The transforms around which to add noise: those of the leads, or else the identity."""
+        around = self.leads.around
+        return self.space.identity(len(examples)) if around is None else around[examples]
+
+    def scan(self, examples: np.ndarray) -> Scan:
+        """What an earlier stage's scan learnt of them."""
+        assert self.leads.scan is not None
+        return self.leads.scan.of(examples)
+
     def centres(self, examples: np.ndarray, transforms: np.ndarray) -> np.ndarray:
         """Their images under these transforms."""
         fills = np.full(len(examples), self.threat.fill, np.float32)
         clean = self.clean(examples)
-        return _warp(clean, transforms, fills).numpy() if transforms.any() else clean
+        if not transforms.any():
+            return clean
+        return _traced_warp(self.space.families)(clean, transforms, fills).numpy()
 
     def uniform(self, examples: np.ndarray, shape: Sequence[int], *purpose: int) -> np.ndarray:
         """Draws from −1 to 1 for each example, which do not depend on the other examples."""
@@ -97,14 +138,12 @@ class Context:
     def candidates(
         self, examples: np.ndarray, transforms: np.ndarray, start: Any, *purpose: int
     ) -> Candidates:
-        """New rows, for transforms [N, 3] or [N, copies, 3]. `start` may differ among copies."""
-        transforms = np.array(transforms, np.float32).reshape(
-            len(examples), -1 if len(examples) else 1, 3
-        )
-        shape, count = transforms.shape[:2], transforms.size // 3
+        """New rows, for transforms [N, P] or [N, copies, P]. `start` may differ among copies."""
+        shape = len(examples), math.prod(transforms.shape[1:-1])
+        count = math.prod(shape)
         return Candidates(
             examples.repeat(shape[1]),
-            transforms.reshape(-1, 3),
+            np.array(transforms, np.float32).reshape(count, len(self.space.names)),
             np.full(shape, start, np.int32).ravel(),
             self.uniform(examples, shape[1:], _SEEDS, *purpose).view(np.int32).ravel(),
             np.zeros((count, *self.image_shape), np.float32),
@@ -121,7 +160,7 @@ class Context:
         rule: StepRule,
         candidates: Candidates,
         points: int,
-        whole: bool = False,
+        continue_after_break: bool = False,
         **settings: np.ndarray,
     ) -> Arrays:
         """Tries so many points from each candidate, and leaves it at the best of them.
@@ -129,11 +168,15 @@ class Context:
         Returns what the rule reports of each, and the number of its `first_wrong` point.
 
         Args:
-            whole: go on with an example that is broken.
             **settings: the rule's own inputs, for each row.
         """
-        threat, example = self.threat, candidates.example
-        budgets = {"epsilon": threat.epsilon, "limits": threat.limits, "fill": threat.fill}
+        threat, space, example = self.threat, self.space, candidates.example
+        budgets = {
+            "epsilon": threat.epsilon,
+            "low": space.low,
+            "high": space.high,
+            "fill": threat.fill,
+        }
         own = {name: getattr(candidates, name) for name in ("start", "seed", "image")}
         own |= {"first_transform": candidates.transform, "label": self.labels[example], **settings}
 
@@ -146,13 +189,13 @@ class Context:
             )
 
         def is_open(rows: np.ndarray) -> np.ndarray:
-            return whole | ~self.broken[example[rows]]
+            return continue_after_break | ~self.broken[example[rows]]
 
         # Each example's first row goes first, so that a break spares the others.
         order = np.argsort(candidates.ranks(np.zeros(len(example))), kind="stable")
         reported: Arrays = {}
         for rows, finished, read in self.pool.run(
-            rule, threat.norm, points, order, inputs_of, is_open
+            kernels(rule, threat.noise, space.families), points, order, inputs_of, is_open
         ):
             if rule.claims and (suspect := read("suspect_margin") >= -self.pool.tolerance).any():
                 places = (read(f"suspect_{name}")[suspect] for name in ("transform", "point"))
@@ -160,7 +203,7 @@ class Context:
             if (ended := finished | ~is_open(rows)).any():
                 for field, name in _BEST.items():
                     getattr(candidates, field)[rows[ended]] = read(name)[ended]
-                self.moved[example[rows[ended & read("moved")]]] = True
+                self.seen.moved[example[rows[ended & read("moved")]]] = True
                 for name in ("first_wrong", *rule.reports):
                     values = read(name)
                     if name not in reported:
@@ -168,8 +211,10 @@ class Context:
                     reported[name][rows[ended]] = values[ended]
         candidates.start[:] = Start.GIVEN
         candidates.seed += 1
-        standing = ~self.broken[example]
-        np.maximum.at(self.margin, example[standing], candidates.margin[standing])
+        is_best = (candidates.ranks(candidates.margin) == 0) & ~self.broken[example]
+        is_best &= candidates.margin > self.seen.margin[example]
+        self.seen.margin[example[is_best]] = candidates.margin[is_best]
+        self.seen.transform[example[is_best]] = candidates.transform[is_best]
         return reported
 
     def claim(self, examples: np.ndarray, transforms: np.ndarray, points: np.ndarray) -> None:
@@ -177,7 +222,7 @@ class Context:
         tries = Witnesses(examples, transforms, points).take(~self.broken[examples])
         if not len(tries.example):
             return
-        norm, epsilon = norms.BY_NAME[self.threat.norm], self.threat.epsilon
+        norm, epsilon = self.threat.noise, self.threat.epsilon
         centres, labels = self.centres(*tries[:2]), self.labels[tries.example]
         points = saved = norm.snap(tries.image, centres, epsilon)
         if levels := self.config.pixel_levels:
@@ -188,51 +233,49 @@ class Context:
         rows = np.flatnonzero(margin >= 0)
         rows = rows[np.unique(tries.example[rows], return_index=True)[1]]
         found = tries._replace(image=points).take(rows)
-        self.margin[found.example], self.predicted[found.example] = margin[rows], predicted[rows]
+        self.seen.margin[found.example] = margin[rows]
+        self.seen.predicted[found.example] = predicted[rows]
         self._add(found)
 
     def witnesses(self) -> Witnesses:
         """The stage's confirmed breaks."""
-        return witnesses.merge(self._found, self.image_shape)
+        return witnesses.merge(self._found)
+
+    def block_size(self, rows_each: int = 1) -> int:
+        """How many examples fit in memory at once, with so many candidates each."""
+        rows = min(_BLOCK_ROWS, _BLOCK_PIXELS // math.prod(self.image_shape))
+        return max(1, min(_BLOCK_EXAMPLES, rows // rows_each))
 
     def in_blocks(
-        self,
-        examples: np.ndarray,
-        work: Callable[[slice], Arrays],
-        rows_each: int = 1,
-        most: int = _BLOCK_EXAMPLES,
+        self, examples: np.ndarray, work: Callable[[slice], Arrays | None], most: int | None = None
     ) -> Arrays:
-        """Joins the results of `work` on slices of `examples` that are small enough for memory.
+        """Joins the results of `work` on even slices of at `most` so many examples.
 
         A block that an earlier start finished is recalled with its breaks, and not run again.
         """
-        rows = min(_BLOCK_ROWS, _BLOCK_PIXELS // math.prod(self.image_shape))
-        size = max(1, min(most, rows // rows_each))
-        size = math.ceil(len(examples) / math.ceil(len(examples) / size))
+        size = math.ceil(len(examples) / math.ceil(len(examples) / (most or self.block_size())))
         blocks = [slice(start, start + size) for start in range(0, len(examples), size)]
-        parts = [self._piece(examples[block], work, block) for block in blocks]
+        parts = [self._piece(examples[block], functools.partial(work, block)) for block in blocks]
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
-    def _piece(self, examples: np.ndarray, work: Callable[[slice], Arrays], block: slice) -> Arrays:
+    def _piece(self, examples: np.ndarray, work: Callable[[], Arrays | None]) -> Arrays:
         self._pieces += 1
         if self.journal is None:
-            return work(block)
-        key = (
-            f"{self.name} {self.first} {self.scope} {self._pieces} {zlib.crc32(examples.tobytes())}"
-        )
+            return work() or {}
+        digest = zlib.crc32(examples.tobytes())
+        key = f"{self.name} {self.first} {self.scope} {self._pieces} {digest}"
         passes, known = self.pool.passes, len(self._found)
         if kept := self.journal.recall(key):
             self._add(Witnesses(*(kept.pop(f"found_{name}") for name in Witnesses._fields)))
-            self.margin[examples], self.predicted[examples] = kept.pop("seen"), kept.pop("became")
-            self.moved[examples] = kept.pop("moved")
+            for name, values in self.seen._asdict().items():
+                values[examples] = kept.pop(f"seen_{name}")
             passes.add(*kept.pop("passes").tolist())
             return kept
         before = passes.counts()
-        result = work(block)
-        found = witnesses.merge(self._found[known:], self.image_shape)._asdict()
+        result = work() or {}
+        found = witnesses.merge([self._found[0], *self._found[known:]])._asdict()
         effects = {f"found_{name}": array for name, array in found.items()}
-        effects |= {"seen": self.margin[examples], "became": self.predicted[examples]}
-        effects["moved"] = self.moved[examples]
+        effects |= {f"seen_{name}": array[examples] for name, array in self.seen._asdict().items()}
         self.journal.keep(key, {**result, **effects, "passes": passes.counts() - before})
         return result
 

@@ -9,9 +9,9 @@ import dataclasses
 import numpy as np
 
 from tf_crobust.attacks.context import Context
-from tf_crobust.attacks.pool import Arrays
 from tf_crobust.attacks.pooled import PooledAttack
 from tf_crobust.attacks.restarts import Restarts
+from tf_crobust.threat import Threat
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,13 +20,9 @@ class WarpAtFailedProof(PooledAttack):
 
     threat = "rt"
 
-    def search(self, context: Context, examples: np.ndarray, transforms: np.ndarray) -> None:
-        def work(block: slice) -> Arrays:
-            tries = examples[block], transforms[examples[block]]
-            context.claim(*tries, context.centres(*tries))
-            return {}
-
-        context.in_blocks(examples, work)
+    def search_block(self, context: Context, examples: np.ndarray) -> None:
+        tries = examples, context.starts(examples)
+        context.claim(*tries, context.centres(*tries))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,4 +33,4 @@ class NoiseAtFailedProof(Restarts):
     starts: int = 18
 
 
-AT_FAILED_PROOFS = {"rt": WarpAtFailedProof(), "composition": NoiseAtFailedProof()}
+AT_FAILED_PROOFS = {Threat.RT: WarpAtFailedProof(), Threat.COMPOSITION: NoiseAtFailedProof()}

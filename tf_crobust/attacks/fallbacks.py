@@ -1,54 +1,41 @@
 """What follows a gradient attack when the model's own gradients may be of no use."""
 
-from typing import Any
+import dataclasses
 
 import numpy as np
 
-from tf_crobust.attacks.candidates import Candidates
-from tf_crobust.attacks.fitted import Fitting
+from tf_crobust.attacks.fitted import fit_network
 from tf_crobust.attacks.pooled import PooledAttack
 from tf_crobust.attacks.rays import RayS
 from tf_crobust.attacks.runner import Runner, Stage, survivors
 from tf_crobust.attacks.square import Square
+from tf_crobust.models.protocol import Guide
 
 
 class GradientAttack(PooledAttack):
     """It runs again by each guide's gradients, and is followed up where it had none to go by."""
 
-    def stages(
-        self,
-        runner: Runner,
-        examples: np.ndarray,
-        around: np.ndarray | None = None,
-        *shared: Any,
-        name: str | None = None,
-    ) -> list[Stage]:
-        """`around` has a transform for each of the runner's images, to add noise around."""
+    def stages(self, runner: Runner, examples: np.ndarray, name: str | None = None) -> list[Stage]:
+        """`name` is that of the stages, if the attack is part of another."""
         name = name or self.name
-        stages = [runner.run(self, examples, around, *shared, name=name)]
+
+        def guided_by(guide: Guide, examples: np.ndarray) -> Stage:
+            return runner.with_pool(guide=guide).run(self, examples, f"{guide.name}_{name}")
+
+        stages = [runner.run(self, examples, name)]
         for guide in runner.pool.guides:
-            standing, guided = survivors(examples, stages), runner.with_pool(guide=guide)
-            stages.append(guided.run(self, standing, around, *shared, name=f"{guide.name}_{name}"))
+            stages.append(guided_by(guide, survivors(examples, stages)))
         standing = survivors(examples, stages)
-        stuck = standing[~np.any([stage.moved[standing] for stage in stages], axis=0)]
-        blind = standing if runner.masked else stuck
+        is_stuck = ~np.any([stage.seen.moved for stage in stages], axis=0)
+        blind = standing if runner.masked else standing[is_stuck[standing]]
         if not len(blind) or not runner.threat.epsilon:
             return stages
-        guide = runner.run(Fitting(), np.arange(len(runner.labels))).value
-        guided = runner.with_pool(guide=guide)
-        stages.append(guided.run(self, blind, around, *shared, name=f"{guide.name}_{name}"))
-        best = self.best_points(stages[-1])
-        if best is not None and around is not None:
-            around = around.copy()
-            around[best.example] = best.transform
+        if not runner.fitted:
+            runner.fitted.append(runner.survey("fitting", np.arange(len(is_stuck)), fit_network))
+        stages.append(fitted := guided_by(runner.fitted[0], blind))
+        around = None if runner.leads.around is None else fitted.seen.transform
+        runner = runner.following(dataclasses.replace(fitted.leads, around=around))
         label = "square" if around is None else f"square_after_{name}"
-        stages.append(runner.run(Square(), survivors(blind, stages), around, name=label))
-        rays, label = RayS(moves=self.threat == "composition"), f"decisions_after_{name}"
-        return [
-            *stages,
-            runner.run(rays, survivors(blind, stages), around, best, stuck, name=label),
-        ]
-
-    def best_points(self, stage: Stage) -> Candidates | None:
-        """Each survivor's best point, if the attack keeps it."""
-        return None
+        stages.append(runner.run(Square(), survivors(blind, stages), label))
+        rays = RayS(is_stuck, moves=self.threat == "composition")
+        return [*stages, runner.run(rays, survivors(blind, stages), f"decisions_after_{name}")]

@@ -1,15 +1,13 @@
 """Fit a small network to a model's answers, so that attacks can follow its gradients."""
 
-import dataclasses
 import functools
 import math
 
 import numpy as np
 import tensorflow as tf
 
-from tf_crobust import losses, norms
+from tf_crobust import losses
 from tf_crobust.attacks.context import Context
-from tf_crobust.attacks.pooled import PooledAttack
 from tf_crobust.models.protocol import Guide
 
 # Larger images are averaged down to this side.
@@ -21,47 +19,42 @@ _FILTERS, _HIDDEN, _RATE = 16, 128, 3e-3
 Weights = list[tf.Tensor]
 
 
-@dataclasses.dataclass(frozen=True)
-class Fitting(PooledAttack):
-    """Asks the model about images near the examples, and is trained to give the same scores.
+def fit_network(context: Context, examples: np.ndarray) -> Guide:
+    """Asks the model about images near the examples, and trains a network to give its scores.
 
     After the first round, half of the questions are attacks on the network so far, which lie near
     the model's boundaries (Papernot et al., 2017).
     """
-
-    def cost(self, effort: float) -> float:
-        return 100
-
-    def search(self, context: Context, examples: np.ndarray) -> Guide:
-        rng, shape = (
-            np.random.default_rng([context.config.seed, context.first]),
-            context.image_shape,
-        )
-        share = min(1, max(0.25, context.config.effort))
-        count = round(share * min(_QUERIES, max(_BATCH, _QUERIED_PIXELS // math.prod(shape))))
-        weights = _initial(_reduced(tf.zeros([1, *shape])).shape[1:], context.num_classes, rng)
-        images, answers = [], []
-        for number in range(_ROUNDS):
-            points = _questions(context, rng.choice(examples, count), rng)
-            if number:
-                points[::2] = _attacked(context, weights, points[::2], rng)
-            images.append(_reduced(points).numpy())
-            logits = np.nan_to_num(context.pool.logits(points), posinf=0, neginf=0)
-            answers.append(logits - logits.mean(axis=1, keepdims=True))
-            targets = np.concatenate(answers) / (answers[0].std() or np.float32(1))
-            batches = rng.integers(count * len(images), size=(round(share * _STEPS), _BATCH))
-            weights = _trained(weights, np.concatenate(images), targets, batches)
-        return Guide("fitted", lambda points: _logits(weights, _reduced(points)), compiles=True)
+    rng, shape = (
+        np.random.default_rng([context.config.seed, context.first]),
+        context.image_shape,
+    )
+    share = min(1, max(0.25, context.config.effort))
+    count = round(share * min(_QUERIES, max(_BATCH, _QUERIED_PIXELS // math.prod(shape))))
+    weights = _initial(_reduced(tf.zeros([1, *shape])).shape[1:], context.num_classes, rng)
+    images, answers = [], []
+    for number in range(_ROUNDS):
+        points = _questions(context, rng.choice(examples, count), rng)
+        if number:
+            points[::2] = _attacked(context, weights, points[::2], rng)
+        images.append(_reduced(points).numpy())
+        logits = np.nan_to_num(context.pool.logits(points), posinf=0, neginf=0)
+        answers.append(logits - logits.mean(axis=1, keepdims=True))
+        targets = np.concatenate(answers) / (answers[0].std() or np.float32(1))
+        batches = rng.integers(count * len(images), size=(round(share * _STEPS), _BATCH))
+        weights = _trained(weights, np.concatenate(images), targets, batches)
+    return Guide("fitted", lambda points: _logits(weights, _reduced(points)), compiles=True)
 
 
 def _questions(context: Context, examples: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Warped examples, some blended with another, with noise of up to twice the budget."""
     count, threat = len(examples), context.threat
-    transforms = rng.uniform(-1, 1, (count, 3)) * threat.limits * (rng.random((count, 1)) < 0.7)
+    shares = rng.uniform(-1, 1, (count, len(context.space.names)))
+    transforms = context.space.at(shares) * (rng.random((count, 1)) < 0.7)
     centres = context.centres(examples, transforms.astype(np.float32))
     blend, size = rng.random((2, count, 1, 1, 1), np.float32)
     blended = centres + np.maximum(blend - 0.5, 0) * (np.roll(centres, 1, axis=0) - centres)
-    noise = norms.BY_NAME[threat.norm].steepest(rng.standard_normal(centres.shape, np.float32))
+    noise = threat.noise.steepest(rng.standard_normal(centres.shape, np.float32))
     return (blended + 2 * size * threat.epsilon * noise.numpy()).clip(0, 1)
 
 
@@ -76,7 +69,7 @@ def _attacked(
         with tf.GradientTape() as tape:
             tape.watch(moved)
             margin = losses.margin(_logits(weights, _reduced(moved)), labels)
-        step = size * norms.BY_NAME[context.threat.norm].steepest(tape.gradient(margin, moved))
+        step = size * context.threat.noise.steepest(tape.gradient(margin, moved))
         moved = tf.clip_by_value(moved + step, 0.0, 1.0)
     return moved.numpy()
 

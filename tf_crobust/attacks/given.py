@@ -1,23 +1,23 @@
 """Points that come from outside our searches: a user's attack, or another tool's images."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tf_crobust.attacks import membership
 from tf_crobust.attacks.base import Attack
 from tf_crobust.attacks.context import Context
-from tf_crobust.attacks.pool import Arrays
-from tf_crobust.attacks.pooled import PooledAttack, Unsearched
-from tf_crobust.attacks.witnesses import Witnesses, transforms_of
+from tf_crobust.attacks.pooled import PooledAttack
 from tf_crobust.data.arrays import as_unit, clean_images
 from tf_crobust.data.npz import read_npy
 from tf_crobust.errors import UserError
-from tf_crobust.models.protocol import Model, Passes
+from tf_crobust.evidence import membership
+from tf_crobust.evidence.witnesses import Witnesses
+from tf_crobust.models.protocol import Model
 from tf_crobust.store import files, spool
-from tf_crobust.threat import NORMS
+from tf_crobust.threat import Threat
 
 # Another tool's float32 may leave a pixel this far outside; it is then put back on the limit.
 _ROUNDING = 1e-5
@@ -60,50 +60,45 @@ class Given(PooledAttack):
     def __repr__(self) -> str:
         return f"Given({self.name})"
 
-    def search(self, context: Context, examples: np.ndarray) -> Unsearched:
-        def work(block: slice) -> Arrays:
-            places = context.first + examples[block]
-            images = as_unit(spool.read(self.images, places))
-            return _submit(
-                context, self, examples[block], transforms_of(places, self.transforms), images
-            )
-
-        return Unsearched(examples[context.in_blocks(examples, work)["outside"]], OUTSIDE)
+    def search_block(self, context: Context, examples: np.ndarray) -> None:
+        places = context.first + examples
+        transforms = (
+            context.starts(examples) if self.transforms is None else self.transforms[places]
+        )
+        _submit(context, self, examples, transforms, as_unit(spool.read(self.images, places)))
 
 
-class Checked(PooledAttack):
+class UserAttackAdapter(PooledAttack):
     """Runs a user's attack, batch by batch."""
 
     def __init__(self, attack: Attack, name: str) -> None:
-        self.attack, self.name = attack, name
-        self.threat = "linf" if attack.threat in NORMS else attack.threat
+        self.attack, self.name, self.threat = attack, name, attack.threat
+        self._counts = tf.Variable([0, 0], dtype=tf.int64, trainable=False)
+        self._counted = functools.cache(functools.partial(_counted, counts=self._counts))
 
     def __repr__(self) -> str:
-        return f"Checked({self.name})"
+        return f"UserAttackAdapter({self.name})"
 
-    def search(self, context: Context, examples: np.ndarray) -> Unsearched:
-        model, size = context.pool.model, context.pool.model.fixed_batch or context.pool.size
-        counts = tf.Variable([0, 0], dtype=tf.int64, trainable=False)
-        counted = _counted(model, counts)
+    def block_size(self, context: Context) -> int:
+        return min(context.block_size(), context.pool.model.fixed_batch or context.pool.size)
 
-        def work(block: slice) -> Arrays:
-            rows = examples[block]
-            padded = np.resize(rows, model.fixed_batch or len(rows))
-            images, labels = tf.constant(context.clean(padded)), tf.constant(context.labels[padded])
-            returned = self.attack.run(counted, images, labels, context.threat)
-            _move(counts, context.pool.passes)
-            shapes = [(len(padded), 3), tuple(images.shape)]
-            is_pair = isinstance(returned, tuple | list)
-            if not is_pair or [tuple(np.shape(part)) for part in returned] != shapes:
-                raise UserError(
-                    f"The attack {self.name} must return transforms {shapes[0]} and images "
-                    f"{shapes[1]}. Transforms of zero leave the images where they are."
-                )
-            tries = (np.asarray(part, np.float32)[: len(rows)] for part in returned)
-            return _submit(context, self, rows, *tries)
-
-        outside = context.in_blocks(examples, work, most=size)["outside"]
-        return Unsearched(examples[outside], OUTSIDE)
+    def search_block(self, context: Context, examples: np.ndarray) -> None:
+        model = context.pool.model
+        padded = np.resize(examples, model.fixed_batch or len(examples))
+        images, labels = tf.constant(context.clean(padded)), tf.constant(context.labels[padded])
+        returned = self.attack.run(self._counted(model), images, labels, context.threat)
+        context.pool.passes.add(*np.maximum(self._counts.numpy(), 0).tolist())
+        self._counts.assign([0, 0])
+        shapes = [(len(padded), len(context.space.names)), tuple(images.shape)]
+        is_pair = isinstance(returned, tuple | list)
+        given = [tuple(np.shape(part)) for part in returned] if is_pair else []
+        if given not in (shapes, [(len(padded), 3), shapes[1]]):
+            raise UserError(
+                f"The attack {self.name} must return transforms {shapes[0]} and images "
+                f"{shapes[1]}. Transforms of zero leave the images where they are."
+            )
+        transforms, points = (np.asarray(part, np.float32)[: len(examples)] for part in returned)
+        _submit(context, self, examples, transforms, points)
 
 
 def _submit(
@@ -112,23 +107,21 @@ def _submit(
     examples: np.ndarray,
     transforms: np.ndarray,
     images: np.ndarray,
-) -> Arrays:
+) -> None:
     """Claims the tries that lie within the attack's threat, and marks those that do not."""
-    threat, limits = context.threat, context.threat.limits
-    transforms = np.where(
-        abs(transforms) <= limits + _ROUNDING, transforms.clip(-limits, limits), transforms
-    )
+    transforms = context.space.padded(transforms)
+    clipped = context.space.clip(transforms)
+    transforms = np.where(abs(transforms - clipped) <= _ROUNDING, clipped, transforms)
     images = np.where(abs(images - 0.5) <= 0.5 + _ROUNDING, images.clip(0, 1), images)
-    inside = membership.within(
-        Witnesses(examples, transforms, images), context.images, threat, _ROUNDING
-    )
-    allowed = inside[threat.key(attack.threat)]
+    tries = Witnesses(examples, transforms, images)
+    inside = membership.within(tries, context.images, context.threat, _ROUNDING)
+    allowed = inside[Threat.named(attack.threat)]
     # What is noise alone stays so when it is put on the limit, and a warp alone stays that.
-    transforms = np.where(inside[threat.norm][:, None], np.float32(0), transforms)
-    is_warp = inside["rt"] & transforms.any(axis=1)
+    transforms = np.where(inside[Threat.NOISE][:, None], np.float32(0), transforms)
+    is_warp = inside[Threat.RT] & transforms.any(axis=1)
     images[is_warp] = context.centres(examples[is_warp], transforms[is_warp])
     context.claim(examples[allowed], transforms[allowed], images[allowed])
-    return {"outside": ~allowed}
+    context.seen.unsearched[examples[~allowed]] = OUTSIDE
 
 
 def _counted(model: Model, counts: tf.Variable) -> Model:
@@ -146,8 +139,3 @@ def _counted(model: Model, counts: tf.Variable) -> Model:
             return tf.identity(images), backward
 
     return dataclasses.replace(model, logits=lambda x: model(noted(tf.cast(x, tf.float32))))
-
-
-def _move(counts: tf.Variable, passes: Passes) -> None:
-    passes.add(*np.maximum(counts.numpy(), 0).tolist())
-    counts.assign([0, 0])

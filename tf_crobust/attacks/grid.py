@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -10,59 +9,13 @@ import tensorflow as tf
 from tf_crobust import losses
 from tf_crobust.attacks.candidates import Candidates, rivals
 from tf_crobust.attacks.context import Context
+from tf_crobust.attacks.leads import Scan
 from tf_crobust.attacks.pool import Arrays
 from tf_crobust.attacks.pooled import PooledAttack
 from tf_crobust.attacks.runner import Runner, Stage
 from tf_crobust.attacks.slots import Slots, Start, StepRule, Tensors
 
 PER_SLOT, _TARGETS = 12, 9
-
-
-class Scan(NamedTuple):
-    """What a scan learnt of each example. Rows are whole only for examples that it did not break.
-
-    Args:
-        transforms: [G, 3].
-        margin: [N, G].
-        targets: [N, T], the wrong classes that came nearest to winning, nearest first.
-        target_transforms: [N, T, 3], where each did so.
-        farthest: [N, 3], the transform of highest KL from the clean prediction, if asked for.
-    """
-
-    examples: np.ndarray
-    transforms: np.ndarray
-    margin: np.ndarray
-    targets: np.ndarray
-    target_transforms: np.ndarray
-    farthest: np.ndarray
-
-    def of(self, examples: np.ndarray) -> "Scan":
-        """The rows of some of its examples."""
-        rows = np.searchsorted(self.examples, examples)
-        return Scan(examples, self.transforms, *(part[rows] for part in self[2:]))
-
-    @property
-    def worst(self) -> np.ndarray:
-        """Each example's transform of highest margin."""
-        return self.transforms[self.margin.argmax(axis=1)]
-
-    def diverse(self, limits: np.ndarray, count: int, apart: float = 0.55) -> np.ndarray:
-        """Each example's `count` worst transforms, passing over near neighbours: [N, count, 3].
-
-        Args:
-            apart: how near is too near, as a distance in which each limit is 1.
-        """
-        scaled = self.transforms / np.maximum(limits, 1e-9)
-        lengths = (scaled**2).sum(axis=1)
-        score = self.margin.argsort(axis=1, kind="stable").argsort(axis=1).astype(np.float32)
-        picks = []
-        for _ in range(min(count, len(scaled))):
-            pick = score.argmax(axis=1)
-            squares = lengths[pick, None] + lengths - 2 * scaled[pick] @ scaled.T
-            score -= len(scaled) * (squares < apart**2)
-            score[np.arange(len(pick)), pick] = -np.inf
-            picks.append(pick)
-        return self.transforms[np.stack(picks, axis=1)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,8 +41,9 @@ class Grid(PooledAttack):
             or runner.run(self, examples, name="grid", separable=True)
         ]
 
-    def search(self, context: Context, examples: np.ndarray) -> Scan:
-        return scan(context, examples, context.threat.grid(self.angles, self.shifts), self.by_kl)
+    def search(self, context: Context, examples: np.ndarray) -> None:
+        transforms = context.threat.grid(self.angles, self.shifts)
+        context.leads.scan = scan(context, examples, transforms, self.by_kl)
 
 
 def scan(
@@ -97,17 +51,20 @@ def scan(
 ) -> Scan:
     """An example leaves once it is broken, unless the `whole` scan is wanted."""
     # Far transforms break most, so they come first.
-    reach = np.abs(transforms / np.maximum(context.threat.limits, 1e-9)) @ [2, 1, 1]
+    shares = np.abs(transforms / np.maximum(context.space.radius, 1e-9))
+    reach = shares.sum(axis=1, dtype=float) + shares[:, 0]
     groups = math.ceil(len(transforms) / PER_SLOT)
     order = np.resize(np.argsort(-reach, kind="stable"), (groups, PER_SLOT))
 
     def work(block: slice) -> Arrays:
         rows = examples[block]
         count, labels, places = len(rows), context.labels[rows], np.tile(order, (len(rows), 1))
-        field = context.candidates(rows, transforms[places[:, 0]], Start.CENTRE)
+        field = context.candidates(rows, transforms[np.tile(order[:, 0], (count, 1))], Start.CENTRE)
         clean = np.zeros((count, context.num_classes), np.float32)
         if whole:
-            clean = logits_at(context, context.candidates(rows, np.zeros((count, 3)), Start.CENTRE))
+            clean = logits_at(
+                context, context.candidates(rows, context.space.identity(count), Start.CENTRE)
+            )
         settings = {"route": transforms[places], "reference": clean.repeat(groups, axis=0)}
         seen = context.step(_Visit(), field, PER_SLOT, whole, **settings)
         margin, divergence = np.zeros((2, count, len(transforms)), np.float32)
@@ -124,16 +81,18 @@ def scan(
             "farthest": transforms[divergence.argmax(axis=1)],
         }
 
-    return Scan(examples, transforms, **context.in_blocks(examples, work, groups))
+    return Scan(
+        examples, transforms, **context.in_blocks(examples, work, context.block_size(groups))
+    )
 
 
 def margins_at(context: Context, examples: np.ndarray, transforms: np.ndarray) -> np.ndarray:
-    """[N, G], for transforms [N, G, 3] of each example's own. Rows are whole only if it stands."""
+    """[N, G], for transforms [N, G, P] of each example's own. Rows are whole only if it stands."""
     count = transforms.shape[1]
     routes = transforms[:, np.resize(np.arange(count), (math.ceil(count / PER_SLOT), PER_SLOT))]
     field = context.candidates(examples, routes[:, :, 0], Start.CENTRE)
     reference = np.zeros((len(field), context.num_classes), np.float32)
-    route = routes.reshape(-1, PER_SLOT, 3)
+    route = routes.reshape(-1, PER_SLOT, transforms.shape[2])
     seen = context.step(_Visit(), field, PER_SLOT, route=route, reference=reference)
     return seen["margins"].reshape(len(examples), -1)[:, :count]
 

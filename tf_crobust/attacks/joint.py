@@ -1,6 +1,7 @@
 """Search the transform and the noise together."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,9 +13,8 @@ from tf_crobust.attacks.ascent import ascend
 from tf_crobust.attacks.candidates import Candidates, join
 from tf_crobust.attacks.context import Context
 from tf_crobust.attacks.fallbacks import GradientAttack
-from tf_crobust.attacks.grid import Scan
 from tf_crobust.attacks.objectives import Loss
-from tf_crobust.attacks.rt_refined import RefinedRT
+from tf_crobust.attacks.rt_refined import RefinedRT, from_worst_warps
 from tf_crobust.attacks.runner import Runner, Stage, survivors
 from tf_crobust.attacks.slots import Start
 
@@ -36,7 +36,6 @@ class Joint(GradientAttack):
         sizes: of the first and the last step of a heat, as shares of ε.
         move: a step of ε's size on the transform, as a share of the limits.
         finish: the share of survivors, and the Square queries, of the gradient-free finish.
-        from_grey: start at the allowed image nearest mid-grey, and not at a random one.
     """
 
     opening: int = 12
@@ -46,72 +45,52 @@ class Joint(GradientAttack):
     sizes: tuple[float, float] = (1.0, 0.02)
     move: float = 0.06
     finish: tuple[float, int] = (0.1, 500)
-    from_grey: bool = False
 
     def cost(self, effort: float) -> float:
         race, rematch = (sum(n * (s + 1) for n, s in heats) for heats in (self.race, self.rematch))
         return 2 * effort * (race + sum(self.shares) * rematch)
 
-    def stages(self, runner: Runner, examples: np.ndarray) -> list[Stage]:  # type: ignore[override]
-        stages = RefinedRT().stages(runner, examples)
-        standing, known = survivors(examples, stages), (stages[-1].value, stages[-2].value)
-        if self.from_grey:  # The run from random starts has had any surrogate's help, and Square.
-            return [*stages, runner.run(self, standing, *known, name="joint_from_grey")]
-        return stages + super().stages(runner, standing, *known)
+    def stages(self, runner: Runner, examples: np.ndarray, name: str | None = None) -> list[Stage]:
+        warps = RefinedRT().stages(runner, examples)
+        runner = from_worst_warps(runner, warps[-1])
+        return warps + super().stages(runner, survivors(examples, warps), name)
 
-    def search(self, context: Context, examples: np.ndarray, worst: np.ndarray, scan: Scan) -> None:
+    def search(self, context: Context, examples: np.ndarray) -> None:
         effort = context.config.effort
         shares = np.resize(
             np.repeat(self.shares, math.ceil(effort)), context.scaled(len(self.shares))
         )
         race, rematch = _scaled(self.race, effort), _scaled(self.rematch, min(1, effort))
 
-        def open_block(part: Candidates) -> Candidates:
-            return self._halve(context, part, ((1, self.opening),))
-
-        best = context.candidates(examples, worst[examples], Start.CENTRE)
-        best = _improve(context, best, 1.0, 1, open_block)
-        best = _improve(
-            context, best, 1.0, race[0][0], lambda part: self._race(context, scan, part, race)
-        )
+        best = context.candidates(examples, context.starts(examples), Start.CENTRE)
+        best = _improve(context, best, 1.0, ((1, self.opening),), self._halve)
+        best = _improve(context, best, 1.0, race, self._race)
         for number, share in enumerate(shares):
-
-            def work(part: Candidates, number: int = number) -> Candidates:
-                return self._rematch(context, scan, part, rematch, number)
-
-            best = _improve(context, best, share, rematch[0][0], work)
+            work = functools.partial(self._rematch, number=number)
+            best = _improve(context, best, share, rematch, work)
         share, queries = self.finish
         finalists = best.nearest(math.ceil(share * len(best)))
-        square.go_on(context, finalists, square.SMALL_SQUARES, context.scaled(queries))
+        square.continue_square(context, finalists, square.SMALL_SQUARES, context.scaled(queries))
 
-    def _race(self, context: Context, scan: Scan, best: Candidates, heats: Heats) -> Candidates:
-        spread = scan.of(best.example).diverse(context.threat.limits, max(1, heats[0][0] - 2))
+    def _race(self, context: Context, best: Candidates, heats: Heats) -> Candidates:
+        spread = context.scan(best.example).diverse(context.space.radius, max(1, heats[0][0] - 2))
         known = np.stack([best.transform, 0 * best.transform], axis=1)
-        return self._halve(
-            context, self._start(context, best, np.hstack([known, spread]), 0), heats
-        )
+        field = context.candidates(best.example, np.hstack([known, spread]), Start.RANDOM, 0)
+        return self._halve(context, field, heats)
 
-    def _rematch(
-        self, context: Context, scan: Scan, best: Candidates, heats: Heats, number: int
-    ) -> Candidates:
+    def _rematch(self, context: Context, best: Candidates, heats: Heats, number: int) -> Candidates:
         """Half of the starts aim at a class where it came nearest; the rest start near the best."""
-        count, limits, scan = heats[0][0], context.threat.limits, scan.of(best.example)
+        count, space, scan = heats[0][0], context.space, context.scan(best.example)
         aimed = count // 2
         ranks = (np.arange(aimed) + number * aimed) % scan.targets.shape[1]
         around = np.repeat(best.transform[:, None], count - aimed, axis=1)
-        reach = np.r_[[0.25] * aimed, np.geomspace(0.1, 1, count - aimed)][:, None] * limits
+        reach = np.r_[[0.25] * aimed, np.geomspace(0.1, 1, count - aimed)][:, None] * space.radius
         transforms = np.hstack([scan.target_transforms[:, ranks], around])
-        transforms += context.uniform(best.example, [count, 3], number) * reach
+        transforms += context.uniform(best.example, transforms.shape[1:], number) * reach
         rival = np.repeat(best.rival[:, None], count - aimed, axis=1)
         targets = np.hstack([scan.targets[:, ranks], rival]).ravel()
-        field = self._start(context, best, transforms.clip(-limits, limits), number + 1)
+        field = context.candidates(best.example, space.clip(transforms), Start.RANDOM, number + 1)
         return self._halve(context, field, heats, loss=Loss.TARGETED_MARGIN, target=targets)
-
-    def _start(
-        self, context: Context, best: Candidates, transforms: Any, number: int
-    ) -> Candidates:
-        start = Start.GREY if self.from_grey else Start.RANDOM
-        return context.candidates(best.example, transforms, start, number)
 
     def _halve(self, context: Context, field: Candidates, heats: Heats, **aim: Any) -> Candidates:
         for number, (kept, steps) in enumerate(heats):
@@ -124,22 +103,17 @@ def _improve(
     context: Context,
     best: Candidates,
     share: float,
-    rows_each: int,
-    work: Callable[[Candidates], Candidates],
+    heats: Heats,
+    work: Callable[[Context, Candidates, Heats], Candidates],
 ) -> Candidates:
-    """Each survivor's best point, once `work` has searched on from the share nearest the boundary.
-
-    Args:
-        best: one row for each example.
-        rows_each: how many candidates `work` makes of a row.
-    """
+    """Each survivor's best point, once `work` has run the heats on the nearest share of them."""
     chosen = best.nearest(math.ceil(share * len(best)))
     if not len(chosen):
         return best
     found = context.in_blocks(
         chosen.example,
-        lambda block: context.standing(work(chosen.take(block))).best().arrays(),
-        rows_each,
+        lambda block: context.standing(work(context, chosen.take(block), heats)).best().arrays(),
+        context.block_size(heats[0][0]),
     )
     return context.standing(join(best, Candidates(**found))).best()
 

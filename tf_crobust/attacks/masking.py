@@ -11,17 +11,16 @@ from tf_crobust.attacks.pooled import PooledAttack
 from tf_crobust.attacks.slots import Start
 
 _TRIAL_QUERIES = 31
-# The queries of each further leg. An example gets one while this many times its last gain would
-# break it.
+# The queries of each further leg. Continue while margin + 10 × gain ≥ 0.
 _LEGS, _PATIENCE = (200, 1000, 3800), 10
 # Where Square's schedule has reached squares of a tenth of the image's side.
 _MIDDLE_SQUARES = 501
 
 
-def keeping_up(context: Context, ascended: Candidates, transforms: np.ndarray) -> Candidates:
+def keeping_up(context: Context, ascended: Candidates) -> Candidates:
     """A brief Square from scratch, on the examples where it does as well as an ascent has."""
-    start = context.candidates(ascended.example, transforms, Start.STRIPES)
-    return _no_worse(square.go_on(context, start, 1, _TRIAL_QUERIES), ascended)
+    start = context.candidates(ascended.example, context.starts(ascended.example), Start.STRIPES)
+    return _no_worse(square.continue_square(context, start, 1, _TRIAL_QUERIES), ascended)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,18 +32,20 @@ class SquareWhereMasked(PooledAttack):
     def cost(self, effort: float) -> float:
         return 4 * _TRIAL_QUERIES
 
-    def search(
-        self, context: Context, examples: np.ndarray, best: Candidates, doubtful: Candidates
-    ) -> None:
+    def search(self, context: Context, examples: np.ndarray) -> None:
+        best, doubtful = context.leads.best, context.leads.doubtful
+        assert best is not None and doubtful is not None
         best = before = best.take(np.isin(best.example, examples))
         query = _MIDDLE_SQUARES
         for queries in (_TRIAL_QUERIES, _LEGS[0], *map(context.scaled, _LEGS[1:])):
-            after = square.go_on(context, before, query, queries)
+            after = square.continue_square(context, before, query, queries)
             gain = after.margin - before.margin[np.searchsorted(before.example, after.example)]
             before, query = after.take(after.margin + _PATIENCE * gain >= 0), query + queries
         doubtful = doubtful.take(np.isin(doubtful.example, examples))
-        doubtful = _no_worse(square.go_on(context, doubtful, 1 + _TRIAL_QUERIES, _LEGS[0]), best)
-        square.go_on(
+        doubtful = _no_worse(
+            square.continue_square(context, doubtful, 1 + _TRIAL_QUERIES, _LEGS[0]), best
+        )
+        square.continue_square(
             context, doubtful, 1 + _TRIAL_QUERIES + _LEGS[0], context.scaled(square.Square.queries)
         )
 

@@ -8,9 +8,7 @@ from tf_crobust.attacks.ascent import ascend
 from tf_crobust.attacks.context import Context
 from tf_crobust.attacks.fallbacks import GradientAttack
 from tf_crobust.attacks.objectives import Loss
-from tf_crobust.attacks.pool import Arrays
 from tf_crobust.attacks.slots import Start
-from tf_crobust.attacks.witnesses import transforms_of
 from tf_crobust.errors import check_range
 
 
@@ -33,14 +31,8 @@ class PGD(GradientAttack):
     def cost(self, effort: float) -> float:
         return 2 * (self.steps + 1)
 
-    def search(self, context: Context, examples: np.ndarray, around: np.ndarray | None) -> None:
-        usual = 1 / 30 if context.threat.norm == "linf" else 1 / 10
-        size = self.step_size / (context.threat.epsilon or 1) if self.step_size else usual
-
-        def work(block: slice) -> Arrays:
-            rows = examples[block]
-            start = context.candidates(rows, transforms_of(rows, around), Start.CENTRE)
-            ascend(context, start, self.steps, size, size, Loss.CROSS_ENTROPY)
-            return {}
-
-        context.in_blocks(examples, work)
+    def search_block(self, context: Context, examples: np.ndarray) -> None:
+        threat = context.threat
+        size = self.step_size / (threat.epsilon or 1) if self.step_size else threat.noise.pgd_step
+        start = context.candidates(examples, context.starts(examples), Start.CENTRE)
+        ascend(context, start, self.steps, size, size, Loss.CROSS_ENTROPY)

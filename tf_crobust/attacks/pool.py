@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tf_crobust import losses
 from tf_crobust.attacks import slots
-from tf_crobust.attacks.slots import StepRule, Tensors
+from tf_crobust.attacks.slots import Kernels, StepRule, Tensors
 from tf_crobust.models.protocol import VERDICT_DRAWS, WRONG_SHARE, Guide, Model, Passes, Scores
 from tf_crobust.runtime import hardware, steps
 from tf_crobust.runtime.batching import in_batches, spread, traced
@@ -128,8 +128,7 @@ class Pool:
 
     def run(
         self,
-        rule: StepRule,
-        norm: str,
+        kernels: Kernels,
         points: int,
         waiting: np.ndarray,
         inputs_of: Callable[[np.ndarray], Arrays],
@@ -157,14 +156,14 @@ class Pool:
                 held[filled], waiting = waiting[: len(filled)], waiting[len(filled) :]
                 calls_left[filled] = calls
                 inputs = tf.nest.map_structure(tf.constant, inputs_of(held) | fixed)
-                begun = slots.kernels(rule, norm).begin(inputs)
+                begun = kernels.begin(inputs)
                 is_new = tf.constant(np.isin(np.arange(self.size), filled))
                 state = slots.refilled(is_new, begun, state) if state else begun
             if not len(busy := np.flatnonzero(calls_left)):
                 return
-            state = self._call(rule, norm)(inputs, state)
+            state = self._call(kernels)(inputs, state)
             calls_left[busy] -= 1
-            self._count(rule, self.size * steps_per_call)
+            self._count(kernels.rule, self.size * steps_per_call)
             yield Report(held[busy], calls_left[busy] == 0, _reader(state, busy))
 
     def _count(self, rule: StepRule, rows: int) -> None:
@@ -177,20 +176,19 @@ class Pool:
         scores = self.model.decide(points)
         return [scores, losses.margin(scores, labels)]
 
-    def _call(self, rule: StepRule, norm: str) -> Callable[..., Tensors]:
+    def _call(self, kernels: Kernels) -> Callable[..., Tensors]:
         """The compiled call that takes several steps in every slot."""
-        kernels = slots.kernels(rule, norm)
 
         def advance(inputs: Tensors, state: Tensors) -> Tensors:
             def step(state: Tensors) -> list[Tensors]:
                 now = inputs | state
-                seen = self._look(now, kernels.slope if rule.uses_gradient else None)
+                seen = self._look(now, kernels.slope if kernels.rule.uses_gradient else None)
                 return [state | kernels.step(now, *seen)]
 
             state = state | {"suspect_margin": tf.fill(inputs["label"].shape, -np.inf)}
             return _repeated(step, state, inputs["steps_per_call"][0])
 
-        key = rule, norm, self.quick, self.guide
+        key = kernels, self.quick, self.guide
         if key not in self._calls:
             if hardware.wants_xla() and self.model.compiles and (self.guide or self.model).compiles:
                 advance = traced(advance, xla=True)

@@ -6,11 +6,8 @@ import math
 import numpy as np
 
 from tf_crobust import warp
-from tf_crobust.attacks.candidates import Candidates
 from tf_crobust.attacks.context import Context
-from tf_crobust.attacks.pool import Arrays
-from tf_crobust.attacks.pooled import PooledAttack, Unsearched
-from tf_crobust.attacks.witnesses import transforms_of
+from tf_crobust.attacks.pooled import PooledAttack
 
 _QUERIES, _FIRST_RAYS, _TRANSFORMS = 20_000, 24, 48
 # A flip is kept if it shortens the ray by this share, which falls from the first to the last.
@@ -24,59 +21,50 @@ _NO_GRADIENT = "The model gives no gradient for them"
 class RayS(PooledAttack):
     """Shortens the ray from an image to the nearest wrong answer, by flipping blocks of its signs.
 
-    It returns the examples for which it cannot stand in for a gradient attack.
-
     Args:
+        is_stuck: for each example, whether no earlier search had anything to follow. Those for
+            which RayS cannot stand in for a gradient attack are marked as unsearched.
         moves: search the transform as well.
     """
 
+    is_stuck: np.ndarray = dataclasses.field(repr=False)
     moves: bool = False
     threat = "linf"
 
     def cost(self, effort: float) -> float:
         return effort * _QUERIES / 4
 
-    def search(
-        self,
-        context: Context,
-        examples: np.ndarray,
-        around: np.ndarray | None,
-        best: Candidates | None,
-        stuck: np.ndarray,
-    ) -> Unsearched:
-        """`best` has any points to start from, and `stuck` those that no gradient moved."""
-        stuck, moves = np.intersect1d(stuck, examples), self.moves and any(context.threat.limits)
+    def block_size(self, context: Context) -> int:
+        return min(context.block_size(), 4 * context.side_by_side)
+
+    def search_block(self, context: Context, examples: np.ndarray) -> None:
+        moves, unsearched = self.moves and context.space.moves, self.is_stuck[examples]
         if context.threat.norm != "linf":
-            return Unsearched(stuck, f"{_NO_GRADIENT}, and only ℓ∞ can be searched without one.")
-
-        def work(block: slice) -> Arrays:
-            rays = _Rays(context, examples[block], transforms_of(examples[block], around), moves)
-            return {"settled": rays.shortened(best)}
-
-        settled = context.in_blocks(examples, work, most=4 * context.side_by_side)["settled"]
-        if moves:  # Against models whose true figure is known, it fell several points short.
-            cause = "and without one no search finds the worst transform and noise together"
-            return Unsearched(stuck, f"{_NO_GRADIENT}, {cause}.")
-        cause = "and the search by its answers found no boundary, or needs a higher --effort"
-        return Unsearched(np.setdiff1d(stuck, examples[settled]), f"{_NO_GRADIENT}, {cause}.")
+            cause = "only ℓ∞ can be searched without one"
+        elif moves:  # Against models whose true figure is known, it fell several points short.
+            _Rays(context, examples, moves).shorten()
+            cause = "without one no search finds the worst transform and noise together"
+        else:
+            unsearched &= ~_Rays(context, examples, moves).shorten()
+            cause = "the search by its answers found no boundary, or needs a higher --effort"
+        context.seen.unsearched[examples[unsearched]] = f"{_NO_GRADIENT}, and {cause}."
 
 
 class _Rays:
     """For each example, the `signs` of a ray, and the least `length` at which the model errs."""
 
-    def __init__(
-        self, context: Context, examples: np.ndarray, transforms: np.ndarray, moves: bool
-    ) -> None:
+    def __init__(self, context: Context, examples: np.ndarray, moves: bool) -> None:
         self._context, self._examples, self._moves = context, examples, moves
-        self._transforms, self._centres = transforms.copy(), context.centres(examples, transforms)
+        self._transforms = context.starts(examples)
+        self._centres = context.centres(examples, self._transforms)
         self._signs, self._length = np.ones_like(self._centres), np.full(len(examples), np.inf)
         self._queries = np.zeros(len(examples), int)
         self._tolerance = np.full(len(examples), _FIRST_TOLERANCE)
 
-    def shortened(self, best: Candidates | None) -> np.ndarray:
+    def shorten(self) -> np.ndarray:
         """Returns the examples on which the search came to rest."""
         context, pixels = self._context, self._signs[0].size
-        self._start(best)
+        self._start()
         rows = np.flatnonzero(np.isfinite(self._length))
         is_settled, sweeps = np.zeros(len(self._examples), bool), 0
         while len(rows := self._open(rows)):
@@ -95,12 +83,12 @@ class _Rays:
         has_queries = self._queries[rows] < self._context.scaled(_QUERIES)
         return rows[has_queries & ~self._context.broken[self._examples[rows]]]
 
-    def _start(self, best: Candidates | None) -> None:
+    def _start(self) -> None:
         """Takes the shortest ray among those to the best point so far, to white and to images."""
         context, rows = self._context, np.arange(len(self._examples))
         draws = (context.uniform(self._examples, [_FIRST_RAYS]) + 1) / 2
         others = (draws * len(context.labels)).astype(int) % len(context.labels)
-        if best is not None:
+        if best := context.leads.best:
             aims = best.image[np.searchsorted(best.example, self._examples)]
             self._try(rows, np.where(aims > self._centres, 1, -1))
         self._try(rows, np.ones_like(self._signs))
@@ -126,15 +114,15 @@ class _Rays:
 
     def _move(self, rows: np.ndarray, *purpose: int) -> None:
         """Tries other transforms, far and then near, with the signs moved along with the image."""
-        context, limits = self._context, self._context.threat.limits
-        draws = context.uniform(self._examples[rows], [_TRANSFORMS, 3], *purpose)
+        context, space = self._context, self._context.space
+        draws = context.uniform(self._examples[rows], [_TRANSFORMS, len(space.names)], *purpose)
         for reach, draw in zip(
             np.geomspace(2, 0.02, _TRANSFORMS), draws.swapaxes(0, 1), strict=True
         ):
-            transforms = np.float32(self._transforms[rows] + reach * limits * draw).clip(
-                -limits, limits
-            )
-            signs = warp.warp(self._signs[rows], transforms - self._transforms[rows]).numpy()
+            transforms = space.clip(self._transforms[rows] + reach * space.radius * draw)
+            signs = warp.warp(
+                self._signs[rows], (transforms - self._transforms[rows])[:, :3]
+            ).numpy()
             self._try(rows, np.where(signs == 0, self._signs[rows], np.sign(signs)), transforms)
 
     def _try(

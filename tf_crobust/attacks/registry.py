@@ -13,7 +13,7 @@ from tf_crobust.attacks.aaa import AAA
 from tf_crobust.attacks.apgd import APGD
 from tf_crobust.attacks.base import Attack
 from tf_crobust.attacks.composite import AroundWorstWarp, Union
-from tf_crobust.attacks.given import Checked
+from tf_crobust.attacks.given import UserAttackAdapter
 from tf_crobust.attacks.grid import Grid
 from tf_crobust.attacks.joint import Joint
 from tf_crobust.attacks.pgd import PGD
@@ -58,7 +58,7 @@ def resolve(config: AttackConfig) -> tuple[dict[str, PooledAttack], dict[str, An
         while name in attacks:
             name = f"{attack.name}_{(number := number + 1)}"
         is_ours = type(attack).run is PooledAttack.run
-        attacks[name] = attack if is_ours else Checked(attack, name)
+        attacks[name] = attack if is_ours else UserAttackAdapter(attack, name)
         own[name] = {"threat": attack.threat, **_described(attack)}
     return attacks, own
 

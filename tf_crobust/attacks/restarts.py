@@ -13,13 +13,12 @@ from tf_crobust.attacks.ascent import ascend
 from tf_crobust.attacks.candidates import Candidates, join, rivals
 from tf_crobust.attacks.context import Context
 from tf_crobust.attacks.fallbacks import GradientAttack
-from tf_crobust.attacks.grid import Scan, logits_at
+from tf_crobust.attacks.grid import logits_at
 from tf_crobust.attacks.objectives import Loss
 from tf_crobust.attacks.pool import Arrays
-from tf_crobust.attacks.rt_refined import RefinedRT
+from tf_crobust.attacks.rt_refined import RefinedRT, from_worst_warps
 from tf_crobust.attacks.runner import Runner, Stage, survivors
 from tf_crobust.attacks.slots import Start
-from tf_crobust.attacks.witnesses import transforms_of
 
 _TARGETS = 9
 _LOSSES = (Loss.CROSS_ENTROPY, Loss.MARGIN)
@@ -54,24 +53,21 @@ class Restarts(GradientAttack):
         ascents = 2 + effort * sum(self.shares) * (self.starts + self.refinements)
         return 2 * (self.steps + 1) * ascents
 
-    def stages(
-        self, runner: Runner, examples: np.ndarray, *shared: Any, **options: Any
-    ) -> list[Stage]:
-        stages = super().stages(runner, examples, *shared, **options)
-        if runner.masked or stages[0].value is None:
+    def stages(self, runner: Runner, examples: np.ndarray, name: str | None = None) -> list[Stage]:
+        stages = super().stages(runner, examples, name)
+        if runner.masked or stages[0].leads.best is None:
             return stages
-        finish, name = masking.SquareWhereMasked(self.threat), f"square_after_{self.name}"
-        standing = survivors(examples, stages)
-        return [*stages, runner.run(finish, standing, *stages[0].value, name=name)]
+        runner, finish = runner.following(stages[0].leads), masking.SquareWhereMasked(self.threat)
+        return [
+            *stages,
+            runner.run(finish, survivors(examples, stages), f"square_after_{self.name}"),
+        ]
 
-    def best_points(self, stage: Stage) -> Candidates | None:
-        return stage.value and stage.value[0]
-
-    def search(self, context: Context, examples: np.ndarray, *shared: Any) -> Any:
-        """Returns each survivor's best point, and the points of a Square that kept up."""
+    def search(self, context: Context, examples: np.ndarray) -> Candidates | None:
         if not context.threat.epsilon:
             return None
-        search, root = self._search(context, *shared), math.sqrt(context.config.effort)
+        kind = _JointSearch if self.threat == "composition" else _Search
+        search, root = kind(self, context), math.sqrt(context.config.effort)
         search.open(examples)
         # Effort goes half to wider rounds and half to more of them, or below 1 to shorter ascents.
         shares = np.repeat(self.shares, max(1, round(root)))[: context.scaled(len(self.shares))]
@@ -79,10 +75,7 @@ class Restarts(GradientAttack):
             for _ in range(1 + _MOST_REPEATS):
                 if search.round(share) < _WORTHWHILE or share == 1:
                     break
-        return context.standing(search.best).best(), search.doubtful
-
-    def _search(self, context: Context, *shared: Any) -> "_Search":
-        return _Search(self, context, shared[0])
+        return context.standing(search.best).best()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,16 +91,10 @@ class JointRestarts(Restarts):
     refinements: int = 4
     threat = "composition"
 
-    def stages(
-        self, runner: Runner, examples: np.ndarray, *shared: Any, **options: Any
-    ) -> list[Stage]:
+    def stages(self, runner: Runner, examples: np.ndarray, name: str | None = None) -> list[Stage]:
         warps = RefinedRT(half_pixels=True).stages(runner, examples)
-        return warps + super().stages(
-            runner, survivors(examples, warps), warps[-1].value, warps[-2].value
-        )
-
-    def _search(self, context: Context, *shared: Any) -> "_Search":
-        return _JointSearch(self, context, *shared)
+        runner = from_worst_warps(runner, warps[-1])
+        return warps + super().stages(runner, survivors(examples, warps), name)
 
 
 @dataclasses.dataclass
@@ -116,7 +103,6 @@ class _Search:
 
     plan: Restarts
     context: Context
-    around: np.ndarray | None
     move = 0.0
 
     def open(self, examples: np.ndarray) -> None:
@@ -125,21 +111,19 @@ class _Search:
         self.steps = max(3, round(self.plan.steps * math.sqrt(min(1, context.config.effort))))
         self.numbers, self.rounds = itertools.count(), 0
         self.targets = np.zeros((len(context.labels), min(_TARGETS, context.num_classes - 1)), int)
-        self.targets[examples] = self._targets(examples)
+        targets = context.in_blocks(examples, lambda block: self._targets(examples[block]))
+        self.targets[examples] = targets["targets"]
+        opened = context.in_blocks(examples, lambda block: self._opened(examples[block]))
+        self.best, moved_by_gradients = Candidates(**opened), context.seen.moved.copy()
+        context.leads.doubtful = masking.keeping_up(context, self.best)
+        context.seen.moved[:] = moved_by_gradients
 
-        def work(block: slice) -> Arrays:
-            start = context.candidates(
-                examples[block], transforms_of(examples[block], self.around), Start.GREY
-            )
-            ascend(context, start, self.steps, _FRESH_STEP, loss=Loss.CROSS_ENTROPY, move=self.move)
-            return context.standing(start).arrays()
-
-        self.best = Candidates(**context.in_blocks(examples, work))
-        moved_by_gradients = context.moved.copy()
-        self.doubtful = masking.keeping_up(
-            context, self.best, transforms_of(self.best.example, self.around)
+    def _opened(self, examples: np.ndarray) -> Arrays:
+        start = self.context.candidates(examples, self.context.starts(examples), Start.GREY)
+        ascend(
+            self.context, start, self.steps, _FRESH_STEP, loss=Loss.CROSS_ENTROPY, move=self.move
         )
-        context.moved = moved_by_gradients
+        return self.context.standing(start).arrays()
 
     def round(self, share: float) -> float:
         """Attacks that share of the survivors. Returns the share of those that it broke."""
@@ -160,7 +144,9 @@ class _Search:
         copies = max(copies, min(4 * copies, context.side_by_side // len(rows)))
         work = functools.partial(work, copies=copies, number=next(self.numbers))
         found = context.in_blocks(
-            rows.example, lambda block: self._kept(work(rows.take(block))).arrays(), copies
+            rows.example,
+            lambda block: self._kept(work(rows.take(block))).arrays(),
+            context.block_size(copies),
         )
         self.best = self._kept(join(self.best, Candidates(**found)))
         return rows.example
@@ -172,7 +158,7 @@ class _Search:
         return field.take(firsts[~self.context.broken[field.example[firsts]]]).best(2)
 
     def _fresh(self, best: Candidates, copies: int, number: int) -> Candidates:
-        """Each start first climbs towards one class, in later rounds by a roundabout way."""
+        """Each start first climbs towards one class. Later ones add random weights on logits."""
         context, copy = self.context, np.arange(copies) + self.rounds * self.plan.starts
         ranks, transforms, moves = self._places(best, copy, number)
         from_grey = (copy + self.rounds) % 3 != 2
@@ -199,17 +185,10 @@ class _Search:
         ascend(self.context, field, self.steps, _REFINING_STEP, loss=loss, move=self.move / 3)
         return field
 
-    def _targets(self, examples: np.ndarray) -> np.ndarray:
-        def work(block: slice) -> Arrays:
-            rows = examples[block]
-            start = self.context.candidates(rows, transforms_of(rows, self.around), Start.CENTRE)
-            return {
-                "targets": rivals(
-                    logits_at(self.context, start), self.context.labels[rows], _TARGETS
-                )
-            }
-
-        return self.context.in_blocks(examples, work)["targets"]
+    def _targets(self, examples: np.ndarray) -> Arrays:
+        start = self.context.candidates(examples, self.context.starts(examples), Start.CENTRE)
+        logits = logits_at(self.context, start)
+        return {"targets": rivals(logits, self.context.labels[examples], _TARGETS)}
 
     def _places(self, best: Candidates, copy: np.ndarray, number: int) -> tuple[np.ndarray, ...]:
         """For each copy: the rank of its target, each example's transform, and its step on that."""
@@ -217,29 +196,24 @@ class _Search:
         return copy % self.targets.shape[1], transforms, np.zeros(len(copy))
 
 
-@dataclasses.dataclass
 class _JointSearch(_Search):
-    scan: Scan
     move = 0.06
 
-    def _targets(self, examples: np.ndarray) -> np.ndarray:
-        return self.scan.of(examples).targets
+    def _targets(self, examples: np.ndarray) -> Arrays:
+        return {"targets": self.context.scan(examples).targets}
 
     def _places(self, best: Candidates, copy: np.ndarray, number: int) -> tuple[np.ndarray, ...]:
-        threat, scan, ranks = (
-            self.context.threat,
-            self.scan.of(best.example),
-            copy // 2 % self.targets.shape[1],
-        )
-        draws = self.context.uniform(best.example, [len(copy), 3], number, 1)
-        blurred = threat.half_pixel_shifts()
+        context, space = self.context, self.context.space
+        scan, ranks = context.scan(best.example), copy // 2 % self.targets.shape[1]
+        draws = context.uniform(best.example, [len(copy), len(space.names)], number, 1)
+        blurred = context.threat.half_pixel_shifts()
         blurred = blurred[((draws[..., 0] + 1) / 2 * len(blurred)).astype(int) % len(blurred)]
-        diverse = scan.diverse(threat.limits, len(copy) // 2 + 1)
+        diverse = scan.diverse(space.radius, len(copy) // 2 + 1)
         others = [
-            scan.target_transforms[:, ranks] + 0.15 * draws * threat.limits,
-            best.transform[:, None] + 0.3 * draws * threat.limits,
+            scan.target_transforms[:, ranks] + 0.15 * draws * space.radius,
+            best.transform[:, None] + 0.3 * draws * space.radius,
             diverse[:, copy // 2 % diverse.shape[1]],
-            2 * draws * threat.limits,
+            space.at(2 * draws),
         ]
         is_blurred = copy % 2 == 0
         kinds = (copy // 2 + self.rounds) % len(others) * bool(self.rounds)
@@ -247,6 +221,6 @@ class _JointSearch(_Search):
         transforms[:, 2 * (self.rounds % (len(copy) // 2 or 1))] = 0
         return (
             ranks,
-            transforms.clip(-threat.limits, threat.limits),
+            space.clip(transforms),
             np.where(is_blurred, self.move / 3, self.move),
         )

@@ -7,11 +7,9 @@ import numpy as np
 
 from tf_crobust.attacks import grid
 from tf_crobust.attacks.context import Context
-from tf_crobust.attacks.grid import Scan
-from tf_crobust.attacks.pool import Arrays
+from tf_crobust.attacks.leads import Leads, Scan
 from tf_crobust.attacks.pooled import PooledAttack
 from tf_crobust.attacks.runner import Runner, Stage, survivors
-from tf_crobust.threat import ThreatModel
 
 # From one point of the scan to the next, the edge of the image moves by at most so many pixels,
 # or by that many 32nds of a larger image's side.
@@ -43,20 +41,24 @@ class RefinedRT(PooledAttack):
         return 500 * effort
 
     def stages(self, runner: Runner, examples: np.ndarray) -> list[Stage]:
-        """The two stages' values are the scan, and the worst transform of every image."""
         scanned = runner.run(_Scan(self.half_pixels), examples, separable=True)
         standing = survivors(examples, [scanned])
-        return [scanned, runner.run(self, standing, scanned.value, separable=True)]
+        return [scanned, runner.following(scanned.leads).run(self, standing, separable=True)]
 
-    def search(self, context: Context, examples: np.ndarray, scanned: Scan) -> np.ndarray:
-        def work(block: slice) -> Arrays:
-            return {"worst": _Cells(context, scanned.of(examples[block])).refined()}
+    def block_size(self, context: Context) -> int:
+        return max(1, (1 << 16) // len(context.scan(np.zeros(0, int)).transforms))
 
-        worst = np.zeros((len(context.labels), 3), np.float32)
-        if context.threat.limits.any():
-            most = max(1, (1 << 16) // len(scanned.transforms))
-            worst[examples] = context.in_blocks(examples, work, most=most)["worst"]
-        return worst
+    def search_block(self, context: Context, examples: np.ndarray) -> None:
+        scan = context.scan(examples)
+        context.seen.margin[examples] = scan.margin.max(axis=1)
+        context.seen.transform[examples] = scan.worst
+        if context.space.moves:
+            _Cells(context, scan).refine()
+
+
+def from_worst_warps(runner: Runner, refined: Stage) -> Runner:
+    """The runner with the scan, and each example's worst transform, that `RefinedRT` found."""
+    return runner.following(Leads(refined.seen.transform, refined.leads.scan))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,22 +69,16 @@ class _Scan(PooledAttack):
     def cost(self, effort: float) -> float:
         return math.prod(_FEWEST_POINTS) + 36 * self.half_pixels
 
-    def search(self, context: Context, examples: np.ndarray) -> Scan:
-        threat = context.threat
-        transforms = [threat.grid(*_point_counts(threat, context.image_shape)[:2])]
-        transforms += [threat.half_pixel_shifts()] * self.half_pixels
-        return grid.scan(context, examples, np.vstack(transforms))
+    def search(self, context: Context, examples: np.ndarray) -> None:
+        transforms = [context.space.lattice(_point_counts(context))]
+        transforms += [context.threat.half_pixel_shifts()] * self.half_pixels
+        context.leads.scan = grid.scan(context, examples, np.vstack(transforms))
 
 
-def _pixels_per_unit(image_shape: tuple[int, ...]) -> np.ndarray:
-    """How far one unit of θ, dx and dy moves the edge of the image."""
-    return np.array([math.radians(max(image_shape[:2]) / 2), 1, 1], np.float32)
-
-
-def _point_counts(threat: ThreatModel, image_shape: tuple[int, ...]) -> list[int]:
+def _point_counts(context: Context) -> list[int]:
     """The scan's points along each axis. The counts are odd, so that zero is among them."""
-    reach = threat.limits * _pixels_per_unit(image_shape)
-    spacing = _SPACING * max(1, max(image_shape[:2]) / _SPACED_SIDE)
+    reach = context.space.radius * context.space.pixels_per_unit(context.image_shape)
+    spacing = _SPACING * max(1, max(context.image_shape[:2]) / _SPACED_SIDE)
     while True:
         counts = np.maximum(2 * np.ceil(reach / spacing) + 1, _FEWEST_POINTS) ** (reach > 0)
         if counts.prod() <= _MOST_POINTS:
@@ -94,14 +90,14 @@ class _Cells:
     """Each example's cells, as [examples, cells] arrays of which the first `count` are in use."""
 
     def __init__(self, context: Context, scan: Scan) -> None:
-        self._context, self._examples, self._limits = context, scan.examples, context.threat.limits
-        self._pixels = _pixels_per_unit(context.image_shape)
-        counts = _point_counts(context.threat, context.image_shape)
-        spacing = 2 * self._limits / np.maximum(np.subtract(counts, 1), 1)
+        self._context, self._examples, self._space = context, scan.examples, context.space
+        self._pixels = context.space.pixels_per_unit(context.image_shape)
+        counts = _point_counts(context)
+        spacing = 2 * self._space.radius / np.maximum(np.subtract(counts, 1), 1)
         self._count = len(scan.transforms)
         shape = len(scan.examples), self._count + context.scaled(_POINTS_PER_SCANNED * self._count)
         self._margin, self._size = np.zeros((2, *shape), np.float32)
-        self._centre, self._radius = np.zeros((2, *shape, 3), np.float32)
+        self._centre, self._radius = np.zeros((2, *shape, len(counts)), np.float32)
         self._store(np.arange(shape[0]), slice(self._count), scan.transforms, spacing / 2)
         self._margin[:, : self._count] = scan.margin
         lattice = scan.margin[:, : math.prod(counts)].reshape(-1, *counts)
@@ -116,13 +112,11 @@ class _Cells:
         factor = _SLOPE_FACTOR * max(1, context.config.effort) ** 0.25
         self._steepest = np.where(slope > 0, factor * slope, np.inf)
 
-    def refined(self) -> np.ndarray:
-        """Cuts the cells that have most room, round by round. Returns the worst transforms."""
+    def refine(self) -> None:
+        """Cuts the cells that have most room, round by round."""
         context, rows = self._context, np.arange(len(self._examples))
-        worst = self._centre[rows, self._margin[:, : self._count].argmax(axis=1)]
         while len(rows := rows[~context.broken[self._examples[rows]]]):
             margin, size = self._margin[rows, : self._count], self._size[rows, : self._count]
-            worst[rows] = self._centre[rows, margin.argmax(axis=1)]
             needed_slope = np.where(size > _SMALLEST_CELL, -margin / size, np.inf)
             has_room = needed_slope.min(axis=1) < self._steepest[rows]
             rows, needed_slope = rows[has_room], needed_slope[has_room]
@@ -133,16 +127,20 @@ class _Cells:
             if not len(rows) or not cuts:
                 break
             self._cut(rows, np.argpartition(needed_slope, cuts, axis=1)[:, :cuts])
-        return worst
 
     def _cut(self, rows: np.ndarray, cells: np.ndarray) -> None:
         """Each cell keeps the middle third of its longest side, and two new ones get the rest."""
         centre, radius = self._centre[rows[:, None], cells], self._radius[rows[:, None], cells]
-        step = 2 / 3 * radius * np.eye(3, dtype=np.float32)[(radius * self._pixels).argmax(axis=2)]
+        step = (
+            2
+            / 3
+            * radius
+            * np.eye(len(self._pixels), dtype=np.float32)[(radius * self._pixels).argmax(axis=2)]
+        )
         self._store(rows[:, None], cells, centre, radius - step)
         centres = np.hstack([centre - step, centre + step])
         new = slice(self._count, self._count + centres.shape[1])
-        inside = centres.clip(-self._limits, self._limits)
+        inside = self._space.clip(centres)
         self._store(rows, new, inside, np.hstack([radius - step] * 2))
         margin = grid.margins_at(self._context, self._examples[rows], inside)
         self._margin[rows, new] = np.where((inside == centres).all(axis=2), margin, -np.inf)

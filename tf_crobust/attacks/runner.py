@@ -1,19 +1,41 @@
 """Run the stages of attacks: each once, with a progress bar, and with its cost on record."""
 
+import contextlib
 import dataclasses
 import time
 import zlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from tf_crobust.attacks.context import Context, Journal
+from tf_crobust.attacks.candidates import Candidates
+from tf_crobust.attacks.context import Context, Journal, Seen
+from tf_crobust.attacks.leads import Leads
 from tf_crobust.attacks.pool import Pool
-from tf_crobust.attacks.witnesses import Witnesses
 from tf_crobust.config import AttackConfig
+from tf_crobust.evidence.witnesses import Witnesses
+from tf_crobust.models.protocol import Guide
 from tf_crobust.runtime.progress import progress_bar
-from tf_crobust.threat import ThreatModel
+from tf_crobust.threat import Threat, ThreatModel
+
+_Value = TypeVar("_Value")
+
+
+class Search(Protocol):
+    """What a runner needs of an attack; see `PooledAttack`."""
+
+    name: str
+
+    @property
+    def threat(self) -> str:
+        """The threat that it stays within."""
+
+    def cost(self, effort: float) -> float:
+        """About how many passes an example costs."""
+
+    def search(self, context: Context, examples: np.ndarray) -> Candidates | None:
+        """One stage's work."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -22,18 +44,14 @@ class Stage:
 
     Args:
         threat: the threat that its points lie within.
-        margin: as `Context.margin`, and `predicted` and `moved` likewise.
-        value: what the search returned.
         record: what the results say of the stage.
     """
 
     examples: np.ndarray
-    threat: str
+    threat: Threat
     found: Witnesses
-    margin: np.ndarray
-    predicted: np.ndarray
-    moved: np.ndarray
-    value: Any
+    seen: Seen
+    leads: Leads
     record: dict[str, Any]
 
 
@@ -52,7 +70,9 @@ class Runner:
         first: the place of `images[0]` among all the examples of the evaluation.
         masked: whether the model's gradients are of so little use that other searches must follow.
         curve: the point of a curve that the stages are for, such as `epsilon_75`.
+        leads: what its stages start from.
         proved: for each threat, the examples that attacks may pass over.
+        fitted: the network that was fitted to the model, once an attack has needed one.
     """
 
     pool: Pool
@@ -65,43 +85,53 @@ class Runner:
     shown: bool = True
     masked: bool = False
     curve: str | None = None
-    proved: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    leads: Leads = dataclasses.field(default_factory=Leads)
+    proved: dict[Threat, np.ndarray] = dataclasses.field(default_factory=dict)
+    fitted: list[Guide] = dataclasses.field(default_factory=list)
     done: list[tuple[str, Stage]] = dataclasses.field(default_factory=list)
 
-    def with_pool(self, **variant: Any) -> "Runner":
+    def with_pool(self, quick: bool | None = None, guide: Guide | None = None) -> "Runner":
         """The runner on a variant of its pool; see `Pool.variant`."""
-        return dataclasses.replace(self, pool=self.pool.variant(**variant))
+        return dataclasses.replace(self, pool=self.pool.variant(quick, guide))
 
-    def unproved(self, examples: np.ndarray, threat: str) -> np.ndarray:
+    def following(self, leads: Leads) -> "Runner":
+        """The runner with stages that start from these leads."""
+        return dataclasses.replace(self, leads=leads)
+
+    def unproved(self, examples: np.ndarray, threat: Threat) -> np.ndarray:
         """The examples that are not proved against the threat, or against a wider one."""
-        for name in self.proved.keys() & {self.threat.key(threat), "composition"}:
-            examples = examples[~self.proved[name][examples]]
+        for wider in (wider for wider in self.proved if wider.holds(threat)):
+            examples = examples[~self.proved[wider][examples]]
         return examples
 
     def run(
-        self,
-        attack: Any,
-        examples: np.ndarray,
-        *shared: Any,
-        name: str | None = None,
-        separable: bool = False,
+        self, attack: Search, examples: np.ndarray, name: str | None = None, separable: bool = False
     ) -> Stage:
         """Calls `attack.search`, unless that stage has run at these budgets.
 
         Args:
-            shared: what earlier stages found, for the search.
             separable: each example's outcome depends on no other's, so that a stage that ran on
                 more examples serves as well.
         """
-        name = name or attack.name
+        name, threat = name or attack.name, Threat.named(attack.threat)
         if stage := self.finished(attack, examples, name, separable):
             return stage
-        key = self._key(attack, name)
-        self.done.append((key, self._run(attack, examples, shared, name, key)))
+        if threat is Threat.NOISE and self.leads.around is not None:
+            threat = Threat.COMPOSITION
+        key, cost = self._key(attack, name), attack.cost(self.config.effort)
+        with self._stage(name, key, threat, examples, cost) as context:
+            context.leads.best = attack.search(context, examples) if len(examples) else None
         return self.done[-1][1]
 
+    def survey(
+        self, name: str, examples: np.ndarray, look: Callable[[Context, np.ndarray], _Value]
+    ) -> _Value:
+        """Runs passes that describe the model, as a stage of their own."""
+        with self._stage(name, self._key(None, name), Threat.COMPOSITION, examples, 1) as context:
+            return look(context, examples)
+
     def finished(
-        self, attack: Any, examples: np.ndarray, name: str, separable: bool
+        self, attack: Search, examples: np.ndarray, name: str, separable: bool
     ) -> Stage | None:
         """The stage, if it has run."""
         for stage in (stage for key, stage in self.done if key == self._key(attack, name)):
@@ -110,41 +140,42 @@ class Runner:
                 return stage
         return None
 
-    def _key(self, attack: Any, name: str) -> str:
-        return f"{name} {attack!r} {self.threat!r} {self.pool.quick}"
+    def _key(self, attack: Search | None, name: str) -> str:
+        return f"{name} {attack!r} {self.threat} {self.curve} {self.pool.quick}"
 
-    def _run(self, attack: Any, examples: np.ndarray, shared: Any, name: str, key: str) -> Stage:
+    @contextlib.contextmanager
+    def _stage(
+        self, name: str, key: str, within: Threat, examples: np.ndarray, cost: float
+    ) -> Iterator[Context]:
         passes, began = self.pool.passes, time.monotonic()
-        before = passes.forward, passes.gradient
-        threat = (
-            dataclasses.replace(self.threat, epsilon=0) if attack.threat == "rt" else self.threat
-        )
+        forward, gradient = passes.forward, passes.gradient
+        threat = dataclasses.replace(self.threat, epsilon=0) if within is Threat.RT else self.threat
         scope = str(zlib.crc32(key.encode() + examples.tobytes()))
-        data = self.images, self.labels, threat, self.config
-        context = Context(self.pool, *data, name, self.first, scope, self.journal)
-        cost = 1 + len(examples) * attack.cost(self.config.effort) * self.pool.draws
-        shown = self.shown and len(examples) > 0
-        with progress_bar(shown, desc=f"{name} on {len(examples)}", total=cost, leave=False) as bar:
+        data, leads = (
+            (self.images, self.labels, threat, self.config),
+            dataclasses.replace(self.leads),
+        )
+        context = Context(self.pool, *data, name, self.first, scope, self.journal, leads)
+        total, shown = 1 + len(examples) * cost * self.pool.draws, self.shown and len(examples) > 0
+        with progress_bar(
+            shown, desc=f"{name} on {len(examples)}", total=total, leave=False
+        ) as bar:
 
             def advance(cost: int) -> None:
                 bar.total = max(bar.total or 0, bar.n + cost)
                 bar.update(cost)
 
             passes.on_cost = advance
-            value = attack.search(context, examples, *shared) if len(examples) else None
+            yield context
         found = context.witnesses()
         record = {
             "name": name,
             "attacked": len(examples),
             "broken": len(found.example),
-            "forward": passes.forward - before[0],
-            "gradient": passes.gradient - before[1],
+            "forward": passes.forward - forward,
+            "gradient": passes.gradient - gradient,
             "seconds": round(time.monotonic() - began, 2),
+            **({"curve": self.curve} if self.curve else {}),
+            **context.notes,
         }
-        optional = {"curve": self.curve, "schedule": getattr(value, "schedule", None)}
-        record |= {entry: text for entry, text in optional.items() if text}
-        # Noise around a warp is a composition, whatever attack adds it.
-        is_warped = attack.threat == "linf" and any(s is not None for s in shared[:1])
-        within = "composition" if is_warped else attack.threat
-        seen = context.margin, context.predicted, context.moved
-        return Stage(examples, within, found, *seen, value, record)
+        self.done.append((key, Stage(examples, within, found, context.seen, leads, record)))

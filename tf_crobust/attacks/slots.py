@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_crobust import losses, norms, warp
+from tf_crobust import losses, warp
 from tf_crobust.runtime import steps
 from tf_crobust.runtime.batching import traced
+from tf_crobust.threat.norm import Norm
 
 Tensors = dict[str, tf.Tensor]
 _STARTING_INPUTS = (
@@ -51,17 +52,18 @@ class Start(enum.IntEnum):
 class Slots(SimpleNamespace):
     """Row-aligned tensors, by name.
 
-    Inputs: `clean`, `label`, `epsilon`, `limits`, `fill`, `seed`, `points` (how many to try),
+    Inputs: `clean`, `label`, `epsilon`, `low`, `high`, `fill`, `seed`, `points` (how many to try),
     `start`, `image` and `first_transform`, and a rule's own settings. State: `done` (points tried),
     the next `point` with its `transform` and its warped `centre`, and `best_margin`, `best_point`
     and `best_transform`.
     """
 
-    norm: norms.Norm
+    norm: Norm
+    families: warp.Families
 
     def warped(self, transforms: tf.Tensor) -> tf.Tensor:
         """The clean images under these transforms."""
-        return warp.warp_in_range(self.clean, transforms, self.fill[0])
+        return warp.warp_in_range(self.clean, transforms, self.fill[0], self.families)
 
     def project(self, points: tf.Tensor) -> tf.Tensor:
         """The points, brought within ε of the present centres."""
@@ -103,34 +105,36 @@ class StepRule:
 class Kernels(NamedTuple):
     """The parts of a step that do not depend on the model. Each takes a dictionary of tensors."""
 
+    rule: StepRule
     begin: Callable[..., Tensors]
     slope: Callable[..., tf.Tensor]
     step: Callable[..., Tensors]
 
 
 @functools.cache
-def kernels(rule: StepRule, norm: str) -> Kernels:
+def kernels(rule: StepRule, norm: Norm, families: warp.Families) -> Kernels:
     """A rule's kernels, traced once for each shape."""
-    own = _compiled(rule.begin, norm, xla=False)
+    own = _compiled(rule.begin, norm, families, xla=False)
 
     def begin(inputs: Tensors) -> Tensors:
-        state = _shared_begin(norm)({name: inputs[name] for name in _STARTING_INPUTS})
+        state = _shared_begin(norm, families)({name: inputs[name] for name in _STARTING_INPUTS})
         return state | own(inputs | state)
 
-    return Kernels(
-        begin, *(_compiled(functools.partial(part, rule), norm) for part in (_slope, _step))
-    )
+    parts = (functools.partial(part, rule) for part in (_slope, _step))
+    return Kernels(rule, begin, *(_compiled(part, norm, families) for part in parts))
 
 
 @functools.cache
-def _shared_begin(norm: str) -> Callable[..., Tensors]:
+def _shared_begin(norm: Norm, families: warp.Families) -> Callable[..., Tensors]:
     """It takes seconds to compile, so all rules use one."""
-    return _compiled(_begin, norm)
+    return _compiled(_begin, norm, families)
 
 
-def _compiled(part: Callable[..., Any], norm: str, xla: bool = True) -> Callable[..., Any]:
+def _compiled(
+    part: Callable[..., Any], norm: Norm, families: warp.Families, xla: bool = True
+) -> Callable[..., Any]:
     def kernel(tensors: Tensors, *more: Any) -> Any:
-        return part(Slots(norm=norms.BY_NAME[norm], **tensors), *more)
+        return part(Slots(norm=norm, families=families, **tensors), *more)
 
     return traced(kernel, xla)
 

@@ -14,7 +14,6 @@ from tf_crobust.attacks.pooled import PooledAttack
 from tf_crobust.attacks.rays import RayS
 from tf_crobust.attacks.runner import Runner, Stage, survivors
 from tf_crobust.attacks.slots import Slots, Start, StepRule, Tensors, per_pixel
-from tf_crobust.attacks.witnesses import transforms_of
 from tf_crobust.errors import check_range
 from tf_crobust.runtime.steps import choose
 
@@ -47,29 +46,25 @@ class Square(PooledAttack):
     def cost(self, effort: float) -> float:
         return effort * self.queries
 
-    def stages(
-        self,
-        runner: Runner,
-        examples: np.ndarray,
-        around: np.ndarray | None = None,
-        name: str | None = None,
-    ) -> list[Stage]:
+    def stages(self, runner: Runner, examples: np.ndarray, name: str | None = None) -> list[Stage]:
         """As a gradient attack's. RayS follows it on the examples whose scores never move."""
-        stage = runner.run(self, examples, around, name=name)
+        stage = runner.run(self, examples, name)
         standing = survivors(examples, [stage])
-        if not len(flat := standing[~stage.moved[standing]]) or not runner.threat.epsilon:
+        if not len(flat := standing[~stage.seen.moved[standing]]) or not runner.threat.epsilon:
             return [stage]
         label = f"decisions_after_{name or self.name}"
-        return [stage, runner.run(RayS(), flat, around, None, flat, name=label)]
+        return [stage, runner.run(RayS(~stage.seen.moved), flat, label)]
 
-    def search(self, context: Context, examples: np.ndarray, around: np.ndarray | None) -> None:
+    def search(self, context: Context, examples: np.ndarray) -> None:
         queries = context.scaled(self.queries)
-        start = context.candidates(examples, transforms_of(examples, around), Start.STRIPES)
-        best = go_on(context, start, 1, min(queries, _TRIAL))
-        go_on(context, best.take(context.moved[best.example]), 1 + _TRIAL, queries - _TRIAL)
+        start = context.candidates(examples, context.starts(examples), Start.STRIPES)
+        best = continue_square(context, start, 1, min(queries, _TRIAL))
+        continue_square(
+            context, best.take(context.seen.moved[best.example]), 1 + _TRIAL, queries - _TRIAL
+        )
 
 
-def go_on(context: Context, best: Candidates, query: int, count: int) -> Candidates:
+def continue_square(context: Context, best: Candidates, query: int, count: int) -> Candidates:
     """Spends `count` queries on each row, from that place in the schedule. Returns survivors."""
     end = query + count
     while query < end and len(best := context.standing(best)):
@@ -78,7 +73,7 @@ def go_on(context: Context, best: Candidates, query: int, count: int) -> Candida
         pace = min(_MOST_PACE, (copies + 1) / 2)
         leg = min(_LEG if copies == 1 else _SIDE_BY_SIDE_LEG, math.ceil((end - query) / pace))
         work = functools.partial(_leg, context, best, copies, query, pace, leg)
-        best = Candidates(**context.in_blocks(best.example, work, copies))
+        best = Candidates(**context.in_blocks(best.example, work, context.block_size(copies)))
         query += math.ceil(leg * pace)
     return context.standing(best)
 

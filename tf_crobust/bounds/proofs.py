@@ -1,36 +1,35 @@
 """What the prover found for a set of examples, and the arrays that hold it."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from tf_crobust.bounds.prover import Claim
 from tf_crobust.bounds.search import Attempt, Outcome
-from tf_crobust.threat import NORMS, ThreatModel
+from tf_crobust.threat import NORMS, Threat, ThreatModel
 
 # The union needs no proof of its own: it holds where both of its parts do.
 SEARCHED = (*NORMS, "composition", "rt")
 
 
-def claim_of(threat: str, image: np.ndarray, label: int, budgets: ThreatModel) -> Claim:
+def claim_of(threat: Threat, image: np.ndarray, label: int, budgets: ThreatModel) -> Claim:
     """Noise alone and warps alone are the composition with the other part at zero.
 
     A claim is about ℓ∞ noise, whose box holds the ball of the same ε in any other norm.
     """
-    limits = np.array([budgets.max_rotation, *[budgets.max_translation] * 2]) * (
-        threat not in NORMS
+    limits = np.array([budgets.max_rotation, *[budgets.max_translation] * 2]) * threat.holds(
+        Threat.RT
     )
-    return Claim(image, int(label), limits, budgets.epsilon * (threat != "rt"), budgets.fill)
+    return Claim(
+        image, int(label), limits, budgets.epsilon * threat.holds(Threat.NOISE), budgets.fill
+    )
 
 
 def searches_for(threats: Collection[str], norm: str = "linf") -> list[str]:
     """The searches that these threats need, in the order in which they run."""
-    return [
-        name
-        for name in (norm, "composition", "rt")
-        if name in threats or ("union" in threats and name != "composition")
-    ]
+    needed = {part for name in threats for part in Threat.named(name).parts}
+    return [name for name in (norm, "composition", "rt") if Threat.named(name) in needed]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +40,16 @@ class Proofs:
     """
 
     attempts: dict[str, list[Attempt]]
+
+    @classmethod
+    def joined(cls, parts: Sequence["Proofs"]) -> "Proofs | None":
+        """Those of consecutive examples, as one. None if there are no parts."""
+        names = parts[0].attempts if parts else ()
+        return (
+            cls({n: [a for part in parts for a in part.attempts[n]] for n in names})
+            if parts
+            else None
+        )
 
     @property
     def outcomes(self) -> dict[str, np.ndarray]:

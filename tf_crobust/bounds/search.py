@@ -11,7 +11,7 @@ import numpy as np
 
 from tf_crobust.bounds import pixels
 from tf_crobust.bounds.prover import BATCH, Claim, Method, Prover
-from tf_crobust.threat import farthest_half_pixel
+from tf_crobust.threat.translation import farthest_half_pixel
 
 # A node of a proof's tree is the axis that it halves (0 to 2), or one of these leaves.
 LEAF, REFINED_LEAF = 3, 4

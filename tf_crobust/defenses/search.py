@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_crobust import losses, norms, warp
+from tf_crobust import losses, warp
 from tf_crobust.runtime import steps
 from tf_crobust.threat import ThreatModel
+from tf_crobust.threat.norm import Norm
 
 # XLA makes the gather-based warp several times faster, on a CPU too.
 _compiled_warp = tf.function(warp.warp_many, jit_compile=True, autograph=False)
@@ -42,9 +43,9 @@ class Search:
     replicas: int = 1
 
     @property
-    def norm(self) -> norms.Norm:
+    def norm(self) -> Norm:
         """The norm that bounds the noise."""
-        return norms.BY_NAME[self.threat.norm]
+        return self.threat.noise
 
     def pgd(
         self,

@@ -15,19 +15,19 @@ from threadpoolctl import threadpool_limits
 
 from tf_crobust.attacks.pool import Arrays
 from tf_crobust.attacks.runner import Runner
-from tf_crobust.bounds.checker import Checker
 from tf_crobust.bounds.layers import UnsupportedError
 from tf_crobust.bounds.network import SIGMOID_REACH, SIGMOID_SCALE
 from tf_crobust.bounds.proofs import Proofs, claim_of, searches_for
 from tf_crobust.bounds.prover import Claim, Prover
 from tf_crobust.bounds.search import Attempt, Outcome, prove
 from tf_crobust.data.arrays import as_unit
+from tf_crobust.evidence.checker import Checker
 from tf_crobust.models import graphs
 from tf_crobust.models.classifier import Classifier
 from tf_crobust.runtime import compat
 from tf_crobust.runtime.progress import progress_bar
 from tf_crobust.store import spool
-from tf_crobust.threat import NORMS, ThreatModel
+from tf_crobust.threat import NORMS, Threat, ThreatModel
 
 # Probabilities lose a margin beyond this size.
 _COMPARED_MARGIN = 8.0
@@ -61,7 +61,7 @@ def prove_examples(
     classifier: Classifier, prover: Prover, runner: Runner, correct: np.ndarray
 ) -> tuple[Proofs, float]:
     """The proofs, and the seconds spent. An example that an earlier start finished is recalled."""
-    searches = searches_for([*map(runner.threat.key, runner.config.threats)], runner.threat.norm)
+    searches = searches_for(runner.config.threats, runner.threat.norm)
     attempts = {name: [Attempt(Outcome.NOT_TRIED)] * len(correct) for name in searches}
     journal, seconds = runner.journal, 0.0
 
@@ -164,7 +164,9 @@ def _refuse_other_types(classifier: Classifier) -> None:
 def _claim(
     name: str, classifier: Classifier, image: np.ndarray, label: int, threat: ThreatModel
 ) -> Claim:
-    return claim_of(name, as_unit(image), label + classifier.config.background_class, threat)
+    return claim_of(
+        Threat.named(name), as_unit(image), label + classifier.config.background_class, threat
+    )
 
 
 def _prove_example(prover: Prover, claims: dict[str, Claim], budget: int, stop: Event) -> Proofs:

@@ -1,24 +1,13 @@
 """Signs that a figure may be too high, or may not mean what it seems to, as plain sentences."""
 
-import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from tf_crobust import losses
-from tf_crobust.attacks.context import Context
 from tf_crobust.attacks.given import OUTSIDE
-from tf_crobust.attacks.pool import Arrays, Pool
-from tf_crobust.attacks.pooled import PooledAttack
-from tf_crobust.attacks.runner import Runner
-from tf_crobust.attacks.slots import Slots, Start, StepRule, Tensors, per_pixel
+from tf_crobust.attacks.pool import Pool
 from tf_crobust.models.protocol import VERDICT_DRAWS, WRONG_SHARE
-from tf_crobust.runtime.steps import choose
-
-_PROBED = 64
-_OTHERS_RAN = "so searches that need none ran after each gradient attack, and count in it."
 
 
 def of_clean_pass(pool: Pool, labels: np.ndarray, accuracy: float) -> Iterator[str]:
@@ -36,57 +25,6 @@ def of_clean_pass(pool: Pool, labels: np.ndarray, accuracy: float) -> Iterator[s
         )
     if len(np.unique(labels)) == 1 < len(labels):
         yield "All the examples are of one class, on which a constant model would look robust."
-
-
-def of_gradients(runner: Runner, examples: np.ndarray) -> str | None:
-    """A warning if gradients are missing, or point no better than at random."""
-    if not runner.threat.epsilon or not len(examples):
-        return None
-    seen = runner.run(Probe(), examples[:_PROBED]).value
-    if (flat := seen["flat"].mean()) >= 0.25:
-        return f"Gradients vanish or are missing on {flat:.0%} of a sample, {_OTHERS_RAN}"
-    if (helped := seen["helped"].mean()) < 0.65:
-        return (
-            f"A step up the gradient beats a step down it on only {helped:.0%} of a sample. The "
-            f"gradients mislead, {_OTHERS_RAN}"
-        )
-    return None
-
-
-@dataclasses.dataclass(frozen=True)
-class Probe(PooledAttack):
-    """Takes half a step up each example's gradient, and half a step down."""
-
-    def search(self, context: Context, examples: np.ndarray) -> Arrays:
-        def work(block: slice) -> Arrays:
-            rows = examples[block]
-            seen = context.step(
-                _UpAndDown(), context.candidates(rows, np.zeros((len(rows), 3)), Start.CENTRE), 3
-            )
-            return {"flat": seen["length"] == 0, "helped": seen["rise"] > 0}
-
-        return context.in_blocks(examples, work)
-
-
-@dataclasses.dataclass(frozen=True)
-class _UpAndDown(StepRule):
-    uses_gradient, claims, reports = True, False, ("length", "rise")
-
-    def begin(self, slots: Slots) -> Tensors:
-        return {"move": 0 * slots.point, "length": 0 * slots.epsilon, "rise": 0 * slots.epsilon}
-
-    def loss(self, slots: Slots, logits: tf.Tensor) -> tf.Tensor:
-        return losses.margin(logits, slots.label)
-
-    def step(self, slots: Slots, logits: tf.Tensor, gradient: tf.Tensor) -> Tensors:
-        up = per_pixel(slots.epsilon / 2) * slots.norm.steepest(gradient)
-        move, margin = choose(slots.done == 0, up, -slots.move), self.loss(slots, logits)
-        return {
-            "point": slots.project(slots.centre + move),
-            "move": move,
-            "length": tf.reduce_max(abs(move), [1, 2, 3]),
-            "rise": tf.where(slots.done == 2, slots.rise - margin, margin),
-        }
 
 
 def of_square(
@@ -107,10 +45,10 @@ def of_square(
         )
 
 
-def of_outside(counts: Mapping[str, int]) -> Iterator[str]:
+def of_outside(unsearched: Mapping[str, np.ndarray]) -> Iterator[str]:
     """Warns of tries from outside the package that the threat does not allow."""
-    for name, count in counts.items():
-        if count:
+    for name, causes in unsearched.items():
+        if count := np.sum(causes == OUTSIDE):
             yield f"The attack {name} did not search {count} examples. {OUTSIDE}"
 
 

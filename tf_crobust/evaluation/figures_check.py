@@ -5,16 +5,16 @@ from collections.abc import Iterator
 import numpy as np
 
 from tf_crobust.data.arrays import as_unit
-from tf_crobust.evaluation.scope import Scope, without
+from tf_crobust.evaluation.plan import Plan, without
 from tf_crobust.models import identity
 from tf_crobust.results import Results
 from tf_crobust.store import records, spool
-from tf_crobust.threat import ThreatModel
+from tf_crobust.threat import Threat, ThreatModel
 
 
 def problems_of_settings(found: Results, labels: np.ndarray) -> Iterator[str]:
     """Whether the record holds the examples, budgets and figures that its settings call for."""
-    scope = Scope.of(found.settings, found.attack_version)
+    plan = Plan.of(found.settings, found.attack_version)
     if not np.array_equal(found.verdicts["label"], labels):
         yield "labels: those in the verdicts are not those of the examples."
     if {found.num_examples, found.settings["num_examples"]} != {len(labels)}:
@@ -22,37 +22,37 @@ def problems_of_settings(found: Results, labels: np.ndarray) -> Iterator[str]:
     sealed = found.fingerprints["search_fingerprint"]
     if sealed and sealed != identity.search_fingerprint(found.settings, found.attack_version):
         yield "settings: the budgets, the effort or the attacks are not those that were run."
-    named, sets = [name for name in scope.named if name not in found.withheld], scope.witness_sets
-    searched = [name for name in scope.searched if f"robust_{name}" not in found.withheld]
+    named, sets = [name for name in plan.named if name not in found.withheld], plan.witness_sets
+    searched = [threat for threat in plan.searched if plan.column(threat) not in found.withheld]
+    curves = [name for name, curve in plan.curves.items() if curve.threat in searched]
     figures = [name for name, figure in found.accuracy.items() if figure is not None]
     proved = list(found.proofs.proved) if found.proofs else []
-    verdicts = [f"robust_{name}" for name in searched] + [f"certified_{name}" for name in proved]
+    verdicts = [*map(plan.column, searched), *(f"certified_{name}" for name in proved)]
     for entry, stored, due in (
         ("accuracy", figures, ["clean", *named]),
-        ("robust_accuracy", found.searched, searched),
+        ("robust_accuracy", found.searched, [*map(found.threat.key, searched)]),
         ("certified_accuracy", found.certified, proved),
         ("verdicts", found.verdicts, ["label", "clean", *named, *verdicts]),
-        ("curves", found.curves, scope.drawn(found.withheld)),
+        ("curves", found.curves, curves),
         ("witness_sets", found.witness_sets, sets),
     ):
         if odd := sorted(set(stored) ^ set(due)):
             fault = "is there, but nothing measured it" if odd[0] in stored else "is missing"
             yield f"{entry}: {odd[0]} {fault}."
     for name in sets.keys() & found.witness_sets.keys():
-        stored_terms, terms = found.witness_sets[name], sets[name]
-        budgets = records.build(ThreatModel, terms["budgets"])
+        stored_terms, (threat, budgets, _) = found.witness_sets[name], sets[name]
         if records.build(ThreatModel, stored_terms["budgets"]) != budgets:
             yield f"{name}: its witnesses were found at other budgets than {budgets}."
-        if stored_terms["threat"] != terms["threat"]:
-            yield f"{name}: its witnesses are not for the {terms['threat']} threat."
+        if stored_terms["threat"] != budgets.key(threat):
+            yield f"{name}: its witnesses are not for the {budgets.key(threat)} threat."
 
 
 def problems_of_figures(
-    found: Results, images: np.ndarray, inside: dict[str, dict[str, np.ndarray]]
+    found: Results, images: np.ndarray, inside: dict[str, dict[Threat, np.ndarray]]
 ) -> Iterator[str]:
     """`inside` has, for each set of witnesses and each threat, which of them lie within it."""
     clean = found.verdicts["clean"]
-    scope = Scope.of(found.settings, found.attack_version)
+    plan = Plan.of(found.settings, found.attack_version)
     broken = {name: part.example for name, part in found.witnesses.items()}
     standing = {
         name: without(clean, [broken[name]] if name in broken else []) for name in found.accuracy
@@ -61,8 +61,10 @@ def problems_of_figures(
         if figure is not None:
             yield from compared(name, standing[name], found.verdicts[name], figure)
     robust = {
-        threat: without(clean, [rows[inside[name][threat]] for name, rows in broken.items()])
-        for threat in found.threat.threats
+        found.threat.key(t): without(
+            clean, [rows[inside[name][t]] for name, rows in broken.items()]
+        )
+        for t in Threat
     }
     for threat, figure in found.searched.items():
         yield from compared(threat, robust[threat], found.verdicts[f"robust_{threat}"], figure)
@@ -75,8 +77,9 @@ def problems_of_figures(
         yield from compared(
             name, proved & robust[threat], found.verdicts[name], found.certified[threat]
         )
-    for curve, points in found.curves.items():
-        for axis, values in scope.curve(curve, found.verdicts, broken).items():
+    for curve, derived in plan.curves_of(found.verdicts, broken).items():
+        points = found.curves[curve]
+        for axis, values in derived.items():
             if len(points[axis]) != len(values) or not np.allclose(points[axis], values, 0, 1e-9):
                 yield f"{curve} curve: its {axis} is not what the witnesses give."
     for name, part in found.witnesses.items():

@@ -1,20 +1,17 @@
 """Let the prover's bounds show the attacks where to look, when no proofs were asked for."""
 
-import dataclasses
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from tf_crobust.attacks.context import Context
-from tf_crobust.attacks.pool import Arrays
-from tf_crobust.attacks.pooled import PooledAttack
 from tf_crobust.bounds.layers import UnsupportedError
 from tf_crobust.bounds.proofs import claim_of
 from tf_crobust.bounds.prover import Method, Prover
 from tf_crobust.bounds.search import Outcome, prove
 from tf_crobust.evaluation import certification
 from tf_crobust.models.classifier import Classifier
-from tf_crobust.threat import ThreatModel
+from tf_crobust.threat import Threat, ThreatModel
 
 # Most searches that fail at a transform have done so within this many cells.
 _CELLS = 3200
@@ -30,31 +27,28 @@ def guiding_prover(classifier: Classifier, threat: ThreatModel) -> Prover | None
         return None
     images, logits = (part[:_TRIAL_EXAMPLES] for part in classifier.sample_logits())
     answers = (logits.argmax(axis=1) + classifier.config.background_class) % logits.shape[1]
-    claims = [claim_of("composition", *pair, threat) for pair in zip(images, answers, strict=True)]
+    claims = [
+        claim_of(Threat.COMPOSITION, *pair, threat) for pair in zip(images, answers, strict=True)
+    ]
     bounds = [prover.bound(Method.INTERVALS, c, np.zeros((1, 3)), _TRIAL_CELL) for c in claims]
     return prover if np.mean(np.concatenate(bounds) < 0) >= 0.5 else None
 
 
-@dataclasses.dataclass(frozen=True)
-class Bounding(PooledAttack):
-    """A short search for a proof. It returns where each example's bound fails, or NaN."""
+def failing_transforms(
+    prover: Prover, first_class: int, threat: Threat, context: Context, examples: np.ndarray
+) -> np.ndarray:
+    """For each image, where a short search for a proof finds that the bound fails, or else NaN."""
+    transforms = np.nan * context.space.identity(len(context.labels))
 
-    prover: Prover = dataclasses.field(repr=False)
-    first_class: int
-    threat: str = "rt"
+    def failure(example: int) -> np.ndarray:
+        label = context.labels[example] + first_class
+        claim = claim_of(threat, context.clean(np.array(example)), label, context.threat)
+        attempt = prove(prover, claim, context.scaled(_CELLS))
+        fails = attempt.outcome == Outcome.FAILS_AT_A_TRANSFORM
+        return attempt.transform if fails else transforms[example]
 
-    def search(self, context: Context, examples: np.ndarray) -> np.ndarray:
-        def failure(example: int) -> np.ndarray:
-            label = context.labels[example] + self.first_class
-            claim = claim_of(self.threat, context.clean(np.array(example)), label, context.threat)
-            attempt = prove(self.prover, claim, context.scaled(_CELLS))
-            fails = attempt.outcome == Outcome.FAILS_AT_A_TRANSFORM
-            return attempt.transform if fails else np.full(3, np.nan, np.float32)
-
-        def work(block: slice) -> Arrays:
-            with ThreadPoolExecutor(certification.SEARCHES_AT_ONCE) as pool:
-                return {"transform": np.array(list(pool.map(failure, examples[block])))}
-
-        transforms = np.full((len(context.labels), 3), np.nan, np.float32)
-        transforms[examples] = context.in_blocks(examples, work, most=16)["transform"]
-        return transforms
+    with ThreadPoolExecutor(certification.SEARCHES_AT_ONCE) as pool:
+        transforms[examples] = context.in_blocks(
+            examples, lambda block: {"found": np.array([*pool.map(failure, examples[block])])}, 16
+        )["found"]
+    return transforms

@@ -54,7 +54,7 @@ def measure_stability(
 
 def _measure(context: Context) -> Stability:
     grid, labels = context.threat.grid(), context.labels
-    upright = _follow(context, np.zeros(3))
+    upright = _follow(context, context.space.identity())
     clean = upright["logits"][0]
     distance, margin = np.zeros((2, 2, len(labels), len(grid)), np.float32)
     for place in progress_bar(iterable=range(len(grid)), desc="Stability", leave=False):
@@ -78,7 +78,7 @@ def _follow(context: Context, transforms: np.ndarray) -> Arrays:
     """The `images` and their `logits`, [2, N, ...]: warped, and at the last point of PGD."""
     count = len(context.labels)
     start = context.candidates(
-        np.arange(count), np.broadcast_to(transforms, (count, 3)), Start.CENTRE
+        np.arange(count), np.broadcast_to(transforms, (count, transforms.shape[-1])), Start.CENTRE
     )
     seen = context.step(_Step(context.num_classes), start, PGD_STEPS + 1)
     return {

@@ -6,7 +6,7 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -24,9 +24,9 @@ from tf_crobust.bounds import search
 from tf_crobust.config import ATTACK_VERSION, AttackConfig, ModelConfig
 from tf_crobust.errors import UserError
 from tf_crobust.evaluation import certification, diagnostics, guidance
-from tf_crobust.evaluation.chunk import Chunk
-from tf_crobust.evaluation.findings import Findings, chunks
-from tf_crobust.evaluation.scope import Scope
+from tf_crobust.evaluation.merge import merge
+from tf_crobust.evaluation.part import Methods, Part, measure
+from tf_crobust.evaluation.plan import Plan, slices
 from tf_crobust.models import identity, surrogates
 from tf_crobust.models.attacked import model_for_attacks
 from tf_crobust.models.classifier import Classifier
@@ -35,7 +35,7 @@ from tf_crobust.results import Results, low_effort
 from tf_crobust.runtime import hardware
 from tf_crobust.runtime.progress import announce, duration
 from tf_crobust.store import files, spool
-from tf_crobust.threat import NORMS, ThreatModel
+from tf_crobust.threat import NORMS, Threat, ThreatModel
 
 log = logging.getLogger(__name__)
 
@@ -80,27 +80,16 @@ class Measurement:
     strategy: tf.distribute.Strategy
     classifier: Classifier
     surrogate: Classifier | None
-    attacks: dict[str, Any]
-    prove: Any
+    methods: Methods
     identity: dict[str, Any]
     began: float
 
     def run(self, journal: Journal | None = None) -> Results:
-        """Measures the examples, chunk by chunk."""
-        job, config, scope = self.job, self.job.config, Scope.of(self.identity["settings"])
-        pool, is_chief = self._pool(scope), hardware.is_chief(self.strategy)
-        self._announce(pool, scope)
-        findings, parts = Findings(scope, pool, job.images, job.labels), chunks(job.images.shape)
-        bounding = self._bounding(scope)
-        for part in parts:
-            if len(parts) > 1:
-                log.info("Examples %d onwards, of %d", part.start + 1, len(job.labels))
-            examples = spool.read(job.images, part), job.labels[part]
-            runner = Runner(pool, *examples, job.threat, config, part.start, journal, is_chief)
-            chunk = Chunk(runner, scope, bounding)
-            chunk.measure(self.attacks, self.prove)
-            findings.add(chunk)
-        fields = findings.fields()
+        """Measures the examples, part by part."""
+        job, config, plan = self.job, self.job.config, Plan.of(self.identity["settings"])
+        pool = self._pool(plan)
+        self._announce(pool, plan)
+        fields = merge(plan, self._parts(plan, pool, journal), pool, job.images, job.labels)
         of_setting = [
             *job.warnings,
             *diagnostics.of_levels(config.pixel_levels),
@@ -126,29 +115,42 @@ class Measurement:
             search_precision="bfloat16" if pool.model.quick_logits else "float32",
         )
 
-    def _bounding(self, scope: Scope) -> dict[str, guidance.Bounding]:
-        """Proofs that were asked for guide the attacks by themselves."""
-        threat, first_class = self.job.threat, self.classifier.config.background_class
-        if self.prove or not (scope.standard_threats - {threat.norm} and threat.limits.any()):
-            return {}
-        prover = guidance.guiding_prover(self.classifier, threat)
-        threats = ("rt", "composition")
-        return {t: guidance.Bounding(prover, first_class, t) for t in threats} if prover else {}
+    def _parts(self, plan: Plan, pool: Pool, journal: Journal | None) -> Iterator[Part]:
+        job, methods, parts = self.job, self.methods, slices(self.job.images.shape)
+        # Proofs that were asked for guide the attacks by themselves.
+        wants_guide = (
+            not methods.prove and plan.standard - {Threat.NOISE} and job.threat.space.moves
+        )
+        if wants_guide and (prover := guidance.guiding_prover(self.classifier, job.threat)):
+            first_class = self.classifier.config.background_class
+            find = functools.partial(guidance.failing_transforms, prover, first_class)
+            methods = methods._replace(find_failures=find)
+        for part in parts:
+            if len(parts) > 1:
+                log.info("Examples %d onwards, of %d", part.start + 1, len(job.labels))
+            examples, shown = (
+                (spool.read(job.images, part), job.labels[part]),
+                hardware.is_chief(self.strategy),
+            )
+            runner = Runner(pool, *examples, job.threat, job.config, part.start, journal, shown)
+            yield measure(plan, runner, methods)
 
-    def _pool(self, scope: Scope) -> Pool:
+    def _pool(self, plan: Plan) -> Pool:
         job, config = self.job, self.job.config
         is_native = hardware.resolve_precision(config.precision, self.strategy) == "bfloat16"
-        quick = is_native and bool(scope.standard_threats)
+        quick = is_native and bool(plan.standard)
         model = model_for_attacks(self.classifier, job.threat, quick)
         surrogate = model_for_attacks(self.surrogate, job.threat) if self.surrogate else None
         size, passes = slots_for(config.batch_size, job.images.shape), self.classifier.passes
         return Pool(model, size, self.strategy, config.eot_samples, passes, surrogate)
 
-    def _announce(self, pool: Pool, scope: Scope) -> None:
+    def _announce(self, pool: Pool, plan: Plan) -> None:
         """Says how long a long job may take, from the time of one batch."""
-        job, norm = self.job, self.job.threat.norm
-        attacks = [a for a in STANDARD if served_by(a.threat, scope.standard_threats, norm)]
-        each = sum(attack.cost(job.config.effort) for attack in (*attacks, *self.attacks.values()))
+        job = self.job
+        attacks = [attack for attack in STANDARD if served_by(Threat(attack.threat), plan.standard)]
+        each = sum(
+            attack.cost(job.config.effort) for attack in (*attacks, *self.methods.attacks.values())
+        )
         passes = each * len(job.labels) * pool.draws
         if passes * math.prod(job.images.shape[1:]) < _TIMED_PIXELS:
             return
@@ -191,7 +193,9 @@ def examine(job: Job, strategy: tf.distribute.Strategy) -> Measurement:
         "search_fingerprint": identity.search_fingerprint(settings, ATTACK_VERSION),
     }
     known_by = {"settings": settings, "fingerprints": fingerprints}
-    return Measurement(job, strategy, classifier, surrogate, attacks, prove, known_by, began)
+    return Measurement(
+        job, strategy, classifier, surrogate, Methods(attacks, prove), known_by, began
+    )
 
 
 def _refuse_misfits(job: Job, attacks: dict[str, Any]) -> None:

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from tf_crobust.attacks import membership
 from tf_crobust.attacks.pool import Pool, slots_for
-from tf_crobust.attacks.witnesses import Witnesses
 from tf_crobust.config import ModelConfig
 from tf_crobust.data.arrays import as_unit, clean_examples
 from tf_crobust.errors import UserError
 from tf_crobust.evaluation import certification, figures_check, recorded
+from tf_crobust.evidence import membership
+from tf_crobust.evidence.witnesses import Witnesses
 from tf_crobust.models import identity
 from tf_crobust.models.classifier import Classifier
 from tf_crobust.models.loading import load
@@ -20,7 +20,7 @@ from tf_crobust.results import RECORD, Results
 from tf_crobust.results.arrays import MisfitError
 from tf_crobust.runtime import hardware
 from tf_crobust.store import files, records, spool
-from tf_crobust.threat import ThreatModel
+from tf_crobust.threat import Threat, ThreatModel
 
 # Another batch size or device rounds otherwise, by about this share of the largest score.
 _ROUNDING = 1e-5
@@ -184,7 +184,9 @@ def _problems(found: Results, pool: Pool, images: np.ndarray, labels: np.ndarray
         if (budgets := records.build(ThreatModel, terms["budgets"])) != found.threat:
             allowed = membership.within(part, images, budgets)
         threat = terms["threat"]
-        yield from _listed(name, f"lie outside the {threat} threat", ~allowed[threat], part)
+        yield from _listed(
+            name, f"lie outside the {threat} threat", ~allowed[Threat.named(threat)], part
+        )
         yield from _listed(name, "are classified correctly", ~_fool(pool, part, labels), part)
     yield from figures_check.problems_of_figures(found, images, inside)
 

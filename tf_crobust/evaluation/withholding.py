@@ -1,60 +1,60 @@
 """Give no figure where too many examples stand only because nothing could search them."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tf_crobust.attacks.pool import Arrays
-from tf_crobust.attacks.pooled import Unsearched
 from tf_crobust.attacks.runner import Stage
-from tf_crobust.evaluation.scope import Scope
+from tf_crobust.evaluation.plan import Plan
+from tf_crobust.threat import Threat
 
 # A figure is withheld if such examples could make it too high by more than this.
 _TOLERATED_SHARE = 0.01
 
-Causes = dict[str, np.ndarray]
+
+def causes(
+    plan: Plan,
+    named: Mapping[str, Sequence[Stage]],
+    standard: Sequence[Stage],
+    proved: Mapping[Threat, np.ndarray],
+    count: int,
+) -> Arrays:
+    """For each attack and each threat, why each example went unsearched; empty if it did not.
+
+    One search or one proof is enough for a threat.
+    """
+
+    def first_of(parts: Iterable[np.ndarray]) -> np.ndarray:
+        return functools.reduce(lambda a, b: np.where(a != "", a, b), parts, np.full(count, ""))
+
+    def in_all(searches: list[np.ndarray]) -> np.ndarray:
+        return np.where(np.all(np.array(searches) != "", axis=0), searches[0], "")
+
+    found = {name: first_of(s.seen.unsearched for s in stages) for name, stages in named.items()}
+    for threat in plan.searched:
+        searches = [found[name] for name, own in plan.named.items() if own is threat]
+        if threat in plan.standard:
+            own_stages = [stage for stage in standard if stage.threat in threat.parts]
+            searches.append(first_of(stage.seen.unsearched for stage in own_stages))
+        if {plan.column(part) for part in threat.parts} <= found.keys():
+            searches.append(first_of(found[plan.column(part)] for part in threat.parts))
+        found[plan.column(threat)] = np.where(proved.get(threat, False), "", in_all(searches))
+    return found
 
 
-def causes_in(stages: Sequence[Stage], count: int) -> np.ndarray:
-    """For each example, why these stages could not search it; empty if they could."""
-    causes = np.full(count, "", object)
-    for stage in stages:
-        if isinstance(stage.value, Unsearched):
-            causes[stage.value.examples] = stage.value.cause
-    return causes
-
-
-def by_column(scope: Scope, named: Causes, standard: Sequence[Stage], count: int) -> Causes:
-    """The causes for each named attack, and for each threat that no attack at all could search."""
-    norm, searches = scope.threat.norm, dict[str, list[np.ndarray]]()
-    for name, causes in named.items():
-        searches.setdefault(scope.named[name], []).append(causes)
-    for threat in scope.standard_threats:
-        parts = (norm, "rt") if threat == "union" else (threat,)
-        own = [stage for stage in standard if scope.threat.key(stage.threat) in parts]
-        searches.setdefault(threat, []).append(causes_in(own, count))
-
-    def shared(threat: str) -> np.ndarray:
-        return np.where(
-            np.all([c != "" for c in searches[threat]], axis=0), searches[threat][0], ""
-        )
-
-    if {norm, "rt"} <= searches.keys():
-        searches.setdefault("union", []).append(np.where(shared(norm), shared(norm), shared("rt")))
-    return named | {f"robust_{threat}": shared(threat) for threat in searches}
-
-
-def withheld(causes: Causes, verdicts: Arrays) -> dict[str, dict[str, Any]]:
+def withheld(unsearched: Arrays, verdicts: Arrays) -> dict[str, dict[str, Any]]:
     """What the results say in place of each such figure."""
     entries = {}
-    for column, cause in causes.items():
-        unsearched = verdicts[column] & (cause != "")
-        if unsearched.mean() > _TOLERATED_SHARE:
+    for column, cause in unsearched.items():
+        is_open = verdicts[column] & (cause != "")
+        if is_open.mean() > _TOLERATED_SHARE:
             entries[column] = {
                 "broke": int((verdicts["clean"] & ~verdicts[column]).sum()),
-                "unsearched": int(unsearched.sum()),
-                "cause": cause[unsearched][0],
+                "unsearched": int(is_open.sum()),
+                "cause": str(cause[is_open][0]),
             }
     return entries
 

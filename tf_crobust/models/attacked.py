@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import tensorflow as tf
 
-from tf_crobust import losses, norms
+from tf_crobust import losses
 from tf_crobust.models import graphs
 from tf_crobust.models.classifier import TINY, Classifier
 from tf_crobust.models.half_precision import in_bfloat16
@@ -159,7 +159,7 @@ def _margins_around_a_step(
         logits, [slope] = steps.scaled_gradients(
             logits_of, lambda z: losses.margin(z, labels), [images]
         )
-        moved = images + threat.epsilon * norms.BY_NAME[threat.norm].steepest(slope)
+        moved = images + threat.epsilon * threat.noise.steepest(slope)
         after = logits_of(tf.clip_by_value(moved, 0.0, 1.0))
         return tf.stack([losses.margin(logits, labels), losses.margin(after, labels)], axis=1)
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from tf_crobust.attacks.witnesses import Witnesses
 from tf_crobust.bounds.proofs import Proofs
 from tf_crobust.config import ATTACK_VERSION
 from tf_crobust.errors import UserError
+from tf_crobust.evidence.witnesses import Witnesses
 from tf_crobust.results import arrays as checks
 from tf_crobust.store import files, records
 from tf_crobust.store.ownership import OwnedFolder

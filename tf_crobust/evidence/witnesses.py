@@ -5,12 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tf_crobust import norms
 from tf_crobust.threat import ThreatModel
 
 
 class Witnesses(NamedTuple):
-    """`example` [M] holds places among the examples, `transform` [M, 3] is (θ, dx, dy)."""
+    """`example` [M] holds places among the examples, and `transform` [M, P] their rows."""
 
     example: np.ndarray
     transform: np.ndarray
@@ -30,18 +29,18 @@ class Witnesses(NamedTuple):
         return cls(arrays["index"], arrays["transform"], arrays["image"])
 
 
-def merge(parts: Sequence[Witnesses], image_shape: Sequence[int]) -> Witnesses:
-    """One witness per example, from the first part that has one, in the examples' order."""
-    none = Witnesses(
-        np.zeros(0, np.int64), np.zeros((0, 3), np.float32), np.zeros((0, *image_shape), np.float32)
+def none_of(image_shape: Sequence[int], parameters: int) -> Witnesses:
+    """No rows, of these shapes."""
+    transforms, images = (
+        np.zeros((0, *shape), np.float32) for shape in ([parameters], image_shape)
     )
-    joined = Witnesses(*map(np.concatenate, zip(none, *parts, strict=True)))
+    return Witnesses(np.zeros(0, np.int64), transforms, images)
+
+
+def merge(parts: Sequence[Witnesses]) -> Witnesses:
+    """One witness per example, from the first part that has one, in the examples' order."""
+    joined = Witnesses(*map(np.concatenate, zip(*parts, strict=True)))
     return joined.take(np.unique(joined.example, return_index=True)[1])
-
-
-def transforms_of(examples: np.ndarray, around: np.ndarray | None) -> np.ndarray:
-    """The examples' rows of `around`, or else the transform that changes nothing."""
-    return np.zeros((len(examples), 3), np.float32) if around is None else around[examples]
 
 
 def on_levels(
@@ -52,6 +51,6 @@ def on_levels(
     inwards = np.where(points > centres, np.floor(scaled + 1e-3), np.ceil(scaled - 1e-3))
     rounded, points = abs(inwards) / top, points.copy()
     for row, noise in enumerate(rounded.astype(np.float64) - centres):
-        if norms.BY_NAME[threat.norm].size(noise) <= threat.epsilon + 6e-8:
+        if threat.noise.size(noise) <= threat.epsilon + 6e-8:
             points[row] = rounded[row]
     return points, np.round(points * top) / top

@@ -3,11 +3,10 @@
 import numpy as np
 from scipy import ndimage
 
-from tf_crobust import norms
-from tf_crobust.attacks.witnesses import Witnesses
 from tf_crobust.data.arrays import as_unit
+from tf_crobust.evidence.witnesses import Witnesses
 from tf_crobust.store import spool
-from tf_crobust.threat import ThreatModel
+from tf_crobust.threat import Threat, ThreatModel
 
 
 def reference_warp(image: np.ndarray, transform: np.ndarray, fill: float) -> np.ndarray:
@@ -27,7 +26,7 @@ def reference_warp(image: np.ndarray, transform: np.ndarray, fill: float) -> np.
 
 def within(
     found: Witnesses, images: np.ndarray, threat: ThreatModel, slack: float = 1e-7
-) -> dict[str, np.ndarray]:
+) -> dict[Threat, np.ndarray]:
     """For each threat, whether each witness is one of the images that it allows.
 
     Args:
@@ -35,10 +34,11 @@ def within(
     """
     # A float32 coordinate is off by a share of the side, and so is a pixel read there.
     warp_slack = max(slack, 1e-6) + 4e-7 * max(images.shape[1:3])
-    inside = {name: np.zeros(len(found.example), bool) for name in threat.threats}
+    is_noise, is_warp, is_both = np.zeros((3, len(found.example)), bool)
+    is_allowed = threat.space.holds(found.transform)
 
     def size(noise: np.ndarray, slack: float) -> float:
-        return norms.BY_NAME[threat.norm].size(np.maximum(abs(noise) - slack, 0))
+        return threat.noise.size(np.maximum(abs(noise) - slack, 0))
 
     for block in spool.slices(found.image):
         part = Witnesses(*(spool.read(array, block) for array in found))
@@ -47,11 +47,13 @@ def within(
         for row, (transform, image, clean) in enumerate(rows, block.start):
             if not ((image >= 0) & (image <= 1)).all():
                 continue
-            inside[threat.norm][row] = size(image - clean, slack) <= threat.epsilon
-            if (np.abs(transform) <= threat.limits).all():
+            is_noise[row] = size(image - clean, slack) <= threat.epsilon
+            if is_allowed[row]:
                 warped = reference_warp(clean, transform, threat.fill) if transform.any() else clean
                 noise = size(image - warped, warp_slack)
-                inside["rt"][row], inside["composition"][row] = noise == 0, noise <= threat.epsilon
-    inside["union"] = inside[threat.norm] | inside["rt"]
-    inside["composition"] |= inside["union"]
-    return inside
+                is_warp[row], is_both[row] = noise == 0, noise <= threat.epsilon
+    narrowest = {Threat.NOISE: is_noise, Threat.RT: is_warp, Threat.COMPOSITION: is_both}
+    return {
+        wide: np.any([rows for narrow, rows in narrowest.items() if wide.holds(narrow)], axis=0)
+        for wide in Threat
+    }

@@ -11,8 +11,8 @@ import numpy as np
 from scipy import ndimage
 
 from tf_crobust.bounds import operations, pixels, prover, search
-from tf_crobust.bounds.checker_network import CheckedNetwork
 from tf_crobust.bounds.prover import Claim
+from tf_crobust.evidence.checker_network import CheckedNetwork
 
 _VALUES_AT_ONCE = 1 << 14
 _WIDEST_REACH = 4

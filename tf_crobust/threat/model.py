@@ -1,17 +1,23 @@
-"""What the adversary may do."""
+"""The budgets of an attacker."""
 
 import dataclasses
-import itertools
-import math
 from typing import Any
 
 import numpy as np
 
 from tf_crobust.errors import UserError, check_choice, check_range
+from tf_crobust.threat.family import BuiltIn
+from tf_crobust.threat.kinds import Threat
+from tf_crobust.threat.l2 import L2
+from tf_crobust.threat.linf import Linf
+from tf_crobust.threat.norm import Norm
+from tf_crobust.threat.rotation import Rotation
+from tf_crobust.threat.space import TransformSpace
+from tf_crobust.threat.translation import Translation, half_pixel_shifts
 
-THREATS = ("linf", "rt", "union", "composition")
-# Each norm of the noise, and how it is written. `norms.py` has their arithmetic.
-NORMS = {"linf": "ℓ∞", "l2": "ℓ2"}
+NORM_BY_NAME: dict[str, Norm] = {norm.name: norm for norm in (Linf(), L2())}
+NORMS = {name: norm.symbol for name, norm in NORM_BY_NAME.items()}
+ROTATION_AND_TRANSLATION = (Rotation(), Translation())
 MAX_TRANSLATION = 10_000
 
 
@@ -53,44 +59,58 @@ class ThreatModel:
     @property
     def threats(self) -> tuple[str, ...]:
         """The keys of a result's four figures. Noise alone goes by the name of its norm."""
-        return tuple(map(self.key, THREATS))
+        return tuple(map(self.key, Threat))
 
     def key(self, threat: str) -> str:
         """A threat's key in results: either norm's name stands for noise alone."""
-        return self.norm if threat in NORMS else threat
+        return self.norm if threat in NORMS else str(threat)
+
+    @property
+    def noise(self) -> Norm:
+        """The norm that bounds the noise."""
+        return NORM_BY_NAME[self.norm]
+
+    @property
+    def families(self) -> tuple[BuiltIn, ...]:
+        """The families of its transforms, in the order of their columns."""
+        return ROTATION_AND_TRANSLATION
+
+    @property
+    def space(self) -> TransformSpace:
+        """The names and the limits of the transforms' parameters."""
+        limits = [getattr(self, f.setting) for f in self.families for _ in f.parameters]
+        return TransformSpace(self.families, [(-limit, limit) for limit in limits])
 
     @property
     def limits(self) -> np.ndarray:
         """The largest (θ, dx, dy)."""
-        return np.array([self.max_rotation, self.max_translation, self.max_translation], np.float32)
+        return self.space.high
 
     def grid(self, angles: int = 12, shifts: int = 5) -> np.ndarray:
         """Evenly spaced (θ, dx, dy), without repeats. The default is the paper's 300 points."""
-        axes = [
-            np.unique(np.linspace(-limit, limit, count) if count > 1 else 0.0) + 0.0
-            for limit, count in zip(self.limits.tolist(), (angles, shifts, shifts), strict=True)
-        ]
-        return np.array(list(itertools.product(*axes)), np.float32)
+        return self.space.lattice([angles, shifts, shifts])
 
     def half_pixel_shifts(self, count: int = 6) -> np.ndarray:
         """Upright transforms half a pixel off the grid, where a warp blurs most: up to count²."""
-        farthest = farthest_half_pixel(self.max_translation)
-        shifts = np.unique(
-            (np.floor(np.linspace(-farthest, farthest, count)) + 0.5).clip(-farthest, farthest)
-        )
-        return np.array(list(itertools.product([0], shifts, shifts)), np.float32)
+        return self.space.padded(half_pixel_shifts(self.max_translation, count))
+
+    def budget(self, name: str) -> float:
+        """The limit that a curve of that name varies."""
+        return getattr(self, _field_of(name))
+
+    def scaled(self, name: str, percent: int) -> "ThreatModel":
+        """The threat model with that budget at a share of its size."""
+        change: dict[str, Any] = {_field_of(name): self.budget(name) * percent / 100}
+        return dataclasses.replace(self, **change)
 
     def __str__(self) -> str:
-        return (
-            f"{'' if self.norm == 'linf' else NORMS[self.norm] + ' '}"
-            f"ε = {self.epsilon:.4g}, ±{self.max_rotation:g}°, "
-            f"±{self.max_translation:g} px, fill {self.fill:g}"
-        )
+        noise = f"{'' if self.norm == 'linf' else self.noise.symbol + ' '}ε = {self.epsilon:.4g}"
+        limits = [f.summary.format(getattr(self, f.setting)) for f in self.families]
+        return ", ".join([noise, *limits, f"fill {self.fill:g}"])
 
 
-def farthest_half_pixel(reach: float) -> float:
-    """The largest shift within `reach` that ends in half a pixel; the reach itself if none does."""
-    return min(reach, max(0, math.floor(reach - 0.5)) + 0.5)
+def _field_of(budget: str) -> str:
+    return budget if budget == "epsilon" else f"max_{budget}"
 
 
 _PAPER_EPSILON = {"mnist": 0.3, "mnist_5k": 0.3, "cifar10": 0.031}

@@ -1,0 +1,135 @@
+"""Join the parts of an evaluation into its figures. Witnesses go to disk as they come."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from tf_crobust.attacks.pool import Arrays, Pool
+from tf_crobust.bounds.proofs import Proofs
+from tf_crobust.bounds.search import Outcome
+from tf_crobust.data.arrays import as_unit
+from tf_crobust.evaluation import diagnostics, withholding
+from tf_crobust.evaluation.part import Part
+from tf_crobust.evaluation.plan import Plan
+from tf_crobust.evidence.witnesses import Witnesses, none_of
+from tf_crobust.store import spool
+from tf_crobust.threat import Threat
+
+_EXHIBITS = 8
+_SUMMED = ("attacked", "broken", "forward", "gradient", "seconds")
+
+
+def merge(
+    plan: Plan, measured: Iterable[Part], pool: Pool, images: np.ndarray, labels: np.ndarray
+) -> dict[str, Any]:
+    """The fields of `Results` that attacks and proofs decide."""
+    parts, witnesses = _gathered(plan, measured, images.shape[1:])
+    every, unsearched = (
+        _joined([getattr(p, name) for p in parts]) for name in ("verdicts", "unsearched")
+    )
+    withheld = withholding.withheld(unsearched, every)
+    columns = ["clean", *plan.named, *map(plan.column, plan.searched)]
+    verdicts = {name: every[name] for name in columns if name not in withheld}
+    proofs = Proofs.joined([part.proofs for part in parts if part.proofs])
+    for name, proved in proofs.proved.items() if proofs else ():
+        verdicts[plan.column(Threat.named(name), "certified")] = proved
+    shares, stages = {name: float(rows.mean()) for name, rows in verdicts.items()}, _stages(parts)
+    accuracy, key = {name: shares.get(name) for name in ("clean", *plan.named)}, plan.budgets.key
+    whole = {name: witnesses[name] for name in (*plan.named, *plan.standard_sets)}
+    return {
+        "accuracy": accuracy,
+        "robust_accuracy": {key(t): shares.get(plan.column(t)) for t in Threat},
+        "certified_accuracy": {key(t): shares.get(plan.column(t, "certified")) for t in Threat},
+        "withheld": withheld,
+        "verdicts": {"label": labels, **verdicts},
+        "details": _joined([part.details for part in parts]),
+        "witnesses": witnesses,
+        "witness_sets": {name: terms.record() for name, terms in plan.witness_sets.items()},
+        "curves": plan.curves_of(verdicts, {name: w.example for name, w in witnesses.items()}),
+        "stages": stages,
+        "proofs": proofs,
+        "proving": proofs and _proving(plan, proofs, every, sum(p.proof_seconds for p in parts)),
+        "exhibits": _exhibits(whole, pool, images, labels) | parts[0].weakness,
+        "warnings": [
+            *withholding.warnings_of(withheld),
+            *diagnostics.of_clean_pass(pool, labels, shares["clean"]),
+            *[part.masking for part in parts if part.masking][:1],
+            *diagnostics.of_square(shares, stages, len(labels)),
+            *diagnostics.of_outside(
+                {name: unsearched[name] for name in plan.named if name in shares}
+            ),
+            *diagnostics.of_non_finite(pool.passes.non_finite),
+        ],
+    }
+
+
+def _gathered(
+    plan: Plan, measured: Iterable[Part], image_shape: tuple[int, ...]
+) -> tuple[list[Part], dict[str, Witnesses]]:
+    """The parts without their witnesses, and each set of witnesses whole."""
+    parts, empty = [], none_of(image_shape, len(plan.budgets.space.names))
+    spools = {
+        name: [spool.Spool(a.shape[1:], a.dtype) for a in empty] for name in plan.witness_sets
+    }
+    for part in measured:
+        for name, found in part.witnesses.items():
+            placed = found._replace(example=found.example + part.first)
+            for store, rows in zip(spools[name], placed, strict=True):
+                store.append(rows)
+        part.witnesses.clear()
+        parts.append(part)
+    return parts, {name: Witnesses(*(s.array() for s in each)) for name, each in spools.items()}
+
+
+def _joined(parts: list[Arrays]) -> Arrays:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def _stages(parts: list[Part]) -> list[dict[str, Any]]:
+    totals: dict[tuple[str, str | None], dict[str, Any]] = {}
+    for record in (record for part in parts for record in part.stages):
+        total = totals.setdefault((record["name"], record.get("curve")), record)
+        if total is not record:
+            total |= {name: round(total[name] + record[name], 2) for name in _SUMMED}
+    return list(totals.values())
+
+
+def _proving(plan: Plan, proofs: Proofs, verdicts: Arrays, seconds: float) -> dict[str, Any]:
+    """What the proofs cost, and for each search what stopped the unknown examples."""
+    standing = {key: verdicts[plan.column(Threat.named(key))] for key in proofs.proved}
+    for key, proved in proofs.proved.items():
+        if (both := proved & ~standing[key]).any():
+            raise RuntimeError(
+                f"Example {both.argmax()} is both proved and broken under {key}. That is a "
+                "fault in tf_crobust: publish no proof of this model, and please report it."
+            )
+    stops = (Outcome.FAILS_AT_A_TRANSFORM, Outcome.OUT_OF_CELLS)
+    return {
+        "cells": int(sum(cells.sum() for cells in proofs.cells.values())),
+        "seconds": round(seconds, 1),
+        "unknown": {
+            key: {stop.name.lower(): int((ends[standing[key]] == stop).sum()) for stop in stops}
+            for key, ends in proofs.outcomes.items()
+        },
+    }
+
+
+def _exhibits(
+    witnesses: dict[str, Witnesses], pool: Pool, images: np.ndarray, labels: np.ndarray
+) -> Arrays:
+    """For the first witnesses of each set: the clean image, the class, and both confidences."""
+    shown: Arrays = {}
+    for name, found in witnesses.items():
+        if len(examples := found.example[:_EXHIBITS]):
+            points = (
+                as_unit(spool.read(images, examples)),
+                spool.read(found.image, slice(_EXHIBITS)),
+            )
+            scores = np.stack([pool.decide(part, labels[examples])[0] for part in points], axis=1)
+            shown |= {f"{name}_clean": points[0], f"{name}_predicted": scores[:, 1].argmax(axis=1)}
+            scores = np.nan_to_num(scores, posinf=0, neginf=0)
+            is_soft = scores.min() >= 0 and np.allclose(scores.sum(axis=2), 1, atol=0.02)
+            shown[f"{name}_confidence"] = (scores if is_soft else special.softmax(scores, 2)).max(2)
+    return shown

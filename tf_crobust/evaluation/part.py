@@ -1,0 +1,187 @@
+"""Attack and prove as many examples as fit in memory, and turn their breaks into verdicts."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tf_crobust.attacks.failed_proofs import AT_FAILED_PROOFS
+from tf_crobust.attacks.leads import Leads
+from tf_crobust.attacks.pool import Arrays
+from tf_crobust.attacks.pooled import PooledAttack
+from tf_crobust.attacks.runner import Runner, Stage, survivors
+from tf_crobust.attacks.standard import served_by, standard
+from tf_crobust.bounds.proofs import Proofs
+from tf_crobust.bounds.search import Outcome
+from tf_crobust.evaluation import surveys, withholding
+from tf_crobust.evaluation.plan import PERCENTS, Plan, without
+from tf_crobust.evidence import membership, witnesses
+from tf_crobust.evidence.witnesses import Witnesses
+from tf_crobust.threat import Threat
+
+
+class Methods(NamedTuple):
+    """What measures a part, besides `standard`.
+
+    Args:
+        prove: gives the proofs of the correct examples, and their seconds.
+        find_failures: gives a transform at which each example's bound fails, or NaN.
+    """
+
+    attacks: dict[str, PooledAttack]
+    prove: Callable[[Runner, np.ndarray], tuple[Proofs, float]] | None = None
+    find_failures: Callable[..., np.ndarray] | None = None
+
+
+@dataclasses.dataclass
+class Part:
+    """What was found on some consecutive examples, in arrays and plain values alone.
+
+    Args:
+        first: the place among all the examples of the one that it numbers 0.
+        verdicts: as in the results, with `robust_` for every threat, searched or not.
+        unsearched: for each column of verdicts, why each example could not be searched.
+        weakness: the mean margins of a sample over a map of transforms, if they were taken.
+        masking: a warning, if the model's gradients are of little use.
+    """
+
+    first: int
+    verdicts: Arrays = dataclasses.field(default_factory=dict)
+    details: Arrays = dataclasses.field(default_factory=dict)
+    witnesses: dict[str, Witnesses] = dataclasses.field(default_factory=dict)
+    stages: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    unsearched: Arrays = dataclasses.field(default_factory=dict)
+    weakness: Arrays = dataclasses.field(default_factory=dict)
+    masking: str | None = None
+    proofs: Proofs | None = None
+    proof_seconds: float = 0.0
+
+
+def measure(plan: Plan, runner: Runner, methods: Methods) -> Part:
+    """Runs the clean pass, the proofs, the named attacks, `standard` and the curves."""
+    return _Measuring(plan, runner, methods).run()
+
+
+class _Measuring:
+    def __init__(self, plan: Plan, runner: Runner, methods: Methods) -> None:
+        self.plan, self.runner, self.methods, self.part = plan, runner, methods, Part(runner.first)
+        # For each stage that counts, in order: which of its witnesses lie within each threat.
+        self.inside: dict[Stage, dict[Threat, np.ndarray]] = {}
+
+    def run(self) -> Part:
+        plan, runner, part = self.plan, self.runner, self.part
+        clean = runner.survey("clean", np.arange(len(runner.labels)), surveys.clean_pass)
+        part.details |= {f"clean_{name}": values for name, values in clean.items()}
+        part.verdicts["clean"] = correct = clean["margin"] < 0
+        examples, proved = np.flatnonzero(correct), {}
+        if self.methods.prove:
+            part.proofs, part.proof_seconds = self.methods.prove(runner, correct)
+            proved = {Threat.named(key): rows for key, rows in part.proofs.proved.items()}
+            runner.proved = {} if runner.config.attack_proved else proved
+        if set(plan.searched) - {Threat.RT}:
+            part.masking = surveys.masking(runner, runner.unproved(examples, Threat.COMPOSITION))
+            runner.masked = bool(part.masking)
+        named = {}
+        # A scan that goes to the end serves every other attack as well.
+        for name in sorted(plan.named, key=lambda name: not name.endswith("_kl")):
+            attacked = runner.unproved(examples, plan.named[name])
+            named[name] = self.methods.attacks[name].stages(runner, attacked)
+            part.verdicts[name] = without(correct, [self._keep(name, named[name]).example])
+        stages = self._standard(runner, examples, plan.standard)
+        part.unsearched = withholding.causes(plan, named, stages, proved, len(correct))
+        if not runner.first and plan.standard - {Threat.NOISE} and len(examples):
+            part.weakness = runner.with_pool(quick=True).survey(
+                "weakness", examples, surveys.weakness
+            )
+            stages.append(runner.done[-1][1])
+        for name, threat in plan.standard_sets.items():
+            self._keep(name, stages, None if name == "standard" else threat)
+        self._judge()
+        for curve in plan.curves:
+            self._descend(curve)
+        if plan.curves:  # Their breaks count like any other.
+            self._judge()
+        self._note_details()
+        part.stages = [stage.record for _, stage in runner.done if len(stage.examples)]
+        return part
+
+    def _keep(self, name: str, stages: Sequence[Stage], threat: Threat | None = None) -> Witnesses:
+        """Stores the stages' witnesses as one set, or only those that lie within a threat."""
+        runner, space = self.runner, self.plan.budgets.space
+        parts = [witnesses.none_of(runner.images.shape[1:], len(space.names))]
+        for stage in stages:
+            if stage not in self.inside:
+                self.inside[stage] = membership.within(stage.found, runner.images, runner.threat)
+            parts.append(stage.found.take(self.inside[stage][threat]) if threat else stage.found)
+        self.part.witnesses[name] = witnesses.merge(parts)
+        return self.part.witnesses[name]
+
+    def _standard(
+        self, runner: Runner, examples: np.ndarray, threats: Collection[Threat]
+    ) -> list[Stage]:
+        """Its stages, and then attacks on what still stands where a bound fails."""
+        stages, runner = standard(runner, examples, threats), runner.with_pool(quick=True)
+        for threat, attack in AT_FAILED_PROOFS.items():
+            if served_by(threat, threats):
+                standing = survivors(examples, [s for s in stages if threat.holds(s.threat)])
+                transforms = self._failing_transforms(runner, threat, standing)
+                # A point of a curve may have narrower limits than the proof had.
+                if len(failed := standing[runner.threat.space.holds(transforms[standing])]):
+                    stages.append(runner.following(Leads(transforms)).run(attack, failed))
+        return stages
+
+    def _failing_transforms(
+        self, runner: Runner, threat: Threat, examples: np.ndarray
+    ) -> np.ndarray:
+        """For each example, a transform at which the bound fails, or else NaN."""
+        proofs, find = self.part.proofs, self.methods.find_failures
+        if proofs and threat in proofs.attempts:
+            failed = proofs.outcomes[threat] == Outcome.FAILS_AT_A_TRANSFORM
+            return np.where(failed[:, None], proofs.transforms[threat], np.float32(np.nan))
+        if find and len(examples) and not runner.curve:
+            return runner.survey(f"bounds_for_{threat}", examples, functools.partial(find, threat))
+        return np.nan * runner.threat.space.identity(len(runner.labels))
+
+    def _descend(self, curve: str) -> None:
+        """What stood at one budget counts as standing below it, so only the broken are attacked."""
+        verdicts, threat = self.part.verdicts, self.plan.curves[curve].threat
+        broken = np.flatnonzero(verdicts["clean"] & ~verdicts[self.plan.column(threat)])
+        for name in (f"{curve}_{percent}" for percent in PERCENTS):
+            budgets = self.plan.witness_sets[name].budgets
+            runner = dataclasses.replace(self.runner, threat=budgets, curve=name)
+            is_idle = threat is Threat.NOISE and not budgets.epsilon
+            broken = self._keep(
+                name, [] if is_idle else self._standard(runner, broken, [threat])
+            ).example
+
+    def _judge(self) -> None:
+        """A witness counts against its set's threat, and any other that its pixels lie within."""
+        part, sets = self.part, self.plan.witness_sets
+        broken: dict[Threat, list[np.ndarray]] = {threat: [] for threat in Threat}
+        for name, found in part.witnesses.items():
+            inside = membership.within(found, self.runner.images, self.runner.threat)
+            for threat in Threat:
+                broken[threat].append(
+                    found.example[inside[threat] | threat.holds(sets[name].threat)]
+                )
+        for threat, examples in broken.items():
+            part.verdicts[self.plan.column(threat)] = without(part.verdicts["clean"], examples)
+
+    def _note_details(self) -> None:
+        """For each threat: the first break's stage, margin and class, or the highest margin."""
+        verdicts, details = self.part.verdicts, self.part.details
+        for threat in self.plan.searched:
+            margin, predicted = details["clean_margin"].copy(), details["clean_predicted"].copy()
+            names = np.where(verdicts["clean"], "", "clean").astype(object)
+            standing = verdicts[self.plan.column(threat)]
+            for stage, within in self.inside.items():
+                seen = stage.seen
+                if threat.holds(stage.threat):
+                    margin[standing] = np.fmax(margin, np.minimum(seen.margin, -1e-9))[standing]
+                first = [row for row in stage.found.example[within[threat]] if not names[row]]
+                margin[first], predicted[first] = seen.margin[first], seen.predicted[first]
+                names[first] = stage.record["name"]
+            columns = {"margin": margin, "predicted": predicted, "stage": names.astype(str)}
+            details |= {f"{self.plan.budgets.key(threat)}_{n}": v for n, v in columns.items()}

@@ -1,0 +1,66 @@
+"""All the transforms that a threat allows: a box with one axis for each parameter."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from tf_crobust.threat.family import Transform
+
+
+class TransformSpace:
+    """A transform is a row [P] with a value for each parameter, and a row of zeros does nothing.
+
+    Attributes:
+        names: of the parameters.
+        ends: [2, P] in float64, the least and the greatest value of each. `low` and `high` are
+            the same in float32, and `radius` is half of the way between them.
+    """
+
+    def __init__(self, families: Sequence[Transform], ends: Sequence[tuple[float, float]]) -> None:
+        self.families = tuple(families)
+        self.names = tuple(name for family in families for name in family.parameters)
+        self.ends = np.array(ends, np.float64).T
+        self.low, self.high = self.ends.astype(np.float32)
+        self.radius = (self.high - self.low) / 2
+
+    @property
+    def moves(self) -> bool:
+        """Whether it holds more than the identity."""
+        return bool(self.radius.any())
+
+    def identity(self, *shape: int) -> np.ndarray:
+        """Rows of zeros: [*shape, P]."""
+        return np.zeros((*shape, len(self.names)), np.float32)
+
+    def padded(self, rows: np.ndarray) -> np.ndarray:
+        """Rows of the first parameters alone, with zeros for the others."""
+        rest = self.identity(*rows.shape[:-1])[..., rows.shape[-1] :]
+        return np.concatenate([rows, rest], axis=-1, dtype=np.float32)
+
+    def at(self, shares: np.ndarray | float) -> np.ndarray:
+        """The rows at these places, which run from −1 at the low end to 1 at the high one."""
+        return (self.low + self.high) / 2 + shares * self.radius
+
+    def clip(self, rows: np.ndarray) -> np.ndarray:
+        """The nearest allowed rows."""
+        return rows.clip(self.low, self.high).astype(np.float32)
+
+    def holds(self, rows: np.ndarray) -> np.ndarray:
+        """Whether each row is allowed."""
+        return np.asarray(((rows >= self.low) & (rows <= self.high)).all(axis=-1))
+
+    def lattice(self, counts: Sequence[int]) -> np.ndarray:
+        """So many even steps along each axis, without repeats. An axis of one step stays at 0."""
+        axes = [
+            np.unique(np.linspace(low, high, count) if count > 1 else 0.0) + 0.0
+            for low, high, count in itertools.zip_longest(
+                self.low.tolist(), self.high.tolist(), counts, fillvalue=1
+            )
+        ]
+        return np.array(list(itertools.product(*axes)), np.float32)
+
+    def pixels_per_unit(self, image_shape: Sequence[int]) -> np.ndarray:
+        """How far one unit of each parameter moves the edge of the image, or as good as."""
+        each = [family.pixels_per_unit(max(image_shape[:2])) for family in self.families]
+        return np.concatenate(each, dtype=np.float32)
