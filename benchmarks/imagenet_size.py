@@ -6,6 +6,10 @@ class that the network itself gives it. So they measure cost, and say nothing of
 
 import argparse
 import functools
+import json
+import os
+import subprocess
+import sys
 import tempfile
 import timeit
 from pathlib import Path
@@ -17,7 +21,6 @@ from PIL import Image
 from sklearn.datasets import load_sample_images
 
 from benchmarks.record import RESULTS, Record
-from benchmarks.scaling import evaluate
 from tf_crobust.data.label_table import wordnet_ids
 from tf_crobust.data.pictures import decode
 
@@ -56,6 +59,24 @@ def seconds_per_pass(bfloat16: bool) -> dict[str, float]:
     images.requires_grad_()
     return times | {
         "gradient": min(timeit.repeat(lambda: forward().sum().backward(), number=1)) / BATCH
+    }
+
+
+def evaluate(flags: list[str], count: int) -> dict[str, Any]:
+    """One `crobust evaluate`, in a process of its own so that the peak memory is its alone."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "pipelines.evaluate", *flags]
+        process = subprocess.Popen([*command, f"--num_examples={count}", f"--output_dir={folder}"])
+        usage = os.wait4(process.pid, 0)[2]
+        found = json.loads(Path(folder, "results.json").read_text(encoding="utf-8"))
+        witnesses = sum(path.stat().st_size for path in Path(folder, "witnesses").iterdir())
+    return {
+        "seconds": found["seconds"],
+        "peak_mb": usage.ru_maxrss >> 10,
+        "witnesses_mb": witnesses >> 20,
+        "passes": found["passes"],
+        "robust_accuracy": found["robust_accuracy"],
+        "search_precision": found["search_precision"],
     }
 
 
