@@ -15,7 +15,8 @@ from matplotlib.ticker import PercentFormatter
 import tf_crobust as cr
 from benchmarks.record import FIGURES, RESULTS, Record
 from tf_crobust.evaluation.recorded import read_examples
-from tf_crobust.report import figures, tables
+from tf_crobust.report import figures
+from tf_crobust.report.words import THREAT_NAMES
 
 SHARES_OF_EPSILON = (0.5, 1.0, 1.5)
 EFFORT = 10
@@ -69,13 +70,13 @@ def draw(cells: dict[str, Any], points: list[dict[str, Any]]) -> bytes:
             ("certified", "s-", "proved"),
         ):
             accuracy = [point[f"{kind}_{threat}"] for point in points]
-            label = f"{tables.THREAT_NAMES[threat]}, {words}"
+            label = f"{THREAT_NAMES[threat]}, {words}"
             by_epsilon.plot(epsilons, accuracy, style, color=colour, label=label)
     by_epsilon.set(
         xlabel="ε", xticks=epsilons, ylabel=f"Accuracy on {points[0]['examples']} images"
     )
     for threat, colour in (("rt", "#1b8a5a"), ("composition", figures.ORANGE)):
-        by_cost.plot(cells["cells"], cells[threat], color=colour, label=tables.THREAT_NAMES[threat])
+        by_cost.plot(cells["cells"], cells[threat], color=colour, label=THREAT_NAMES[threat])
     by_cost.set(
         xscale="log",
         xlabel="Cells spent on an example",

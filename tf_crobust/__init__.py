@@ -48,7 +48,7 @@ _HOMES = {
     "evaluate_dataset": "evaluation",
     "certify": "evaluation",
     "verify": "evaluation",
-    "Results": "results",
+    "Results": "report",
     "BetaHyperModel": "tuning",
     "tune": "tuning",
     "run_study": "study",

@@ -6,7 +6,7 @@ import pytest
 
 import tf_crobust as cr
 from tests import support
-from tf_crobust.report import standings
+from tf_crobust.report import ranking
 from tf_crobust.results import interval
 
 
@@ -67,8 +67,8 @@ def test_other_threats_and_examples_are_ranked_apart(save, found, tmp_path):
     text, rows, written = compare(tmp_path)
     assert text.count("examples (") == 3
     for name in ("table.md", "table.tex", "report.html"):
-        assert standings.UNLIKE_GROUPS in written[name]
-        assert standings.UNLIKE_ATTACKS in written[name]
+        assert ranking.UNLIKE_GROUPS in written[name]
+        assert ranking.UNLIKE_ATTACKS in written[name]
     assert [row["best_in"] for row in rows] == [""] * 4
 
 

@@ -3,9 +3,10 @@ import re
 
 import pytest
 
+import tf_crobust as cr
 from tests import support
 from tf_crobust import report
-from tf_crobust.report import tables
+from tf_crobust.report import summary, tables
 from tf_crobust.results import interval
 
 
@@ -30,7 +31,7 @@ def test_the_terminal_shows_figures_intervals_and_what_was_not_searched(found):
 
 def test_accuracy_by_class(found):
     sevens = found.verdicts["robust_linf"][found.verdicts["label"] == 7]
-    name, count, _, linf, _ = tables.by_class(found).rows[7]
+    name, count, _, linf, _ = summary.by_class(found).frame.iloc[7]
     assert (name, count, linf) == ("7", 4, f"{sevens.mean():.1%}")
 
 
@@ -44,3 +45,14 @@ def test_the_page_is_self_contained_and_names_stay_text(found, tmp_path):
     assert len(sources) > 16
     assert set(sources) == {"data:image/png;base64,"}
     assert tables.percent(found.accuracy["pgd_comp_rt"]) in page
+
+
+def test_fresh_and_loaded_results_print_draw_and_save_themselves(found, tmp_path):
+    found.save(tmp_path / "first", page=False)
+    assert not (tmp_path / "first/report.html").exists()
+    loaded = cr.Results.load(tmp_path / "first")
+    assert loaded.summary() == found.summary()
+    assert f"<b>{found.searched['linf']:.1%}</b> under attack" in loaded._repr_html_()
+    assert loaded.plot().axes[0].patches[0].get_width() == found.accuracy["clean"]
+    loaded.save(tmp_path / "second")
+    assert (tmp_path / "second/report.html").exists()

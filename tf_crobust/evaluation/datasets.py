@@ -21,7 +21,7 @@ from tf_crobust.models.adapter import Adapter
 from tf_crobust.models.conventions import COUNTING_FROM_ONE
 from tf_crobust.models.loading import load
 from tf_crobust.models.protocol import Loaded
-from tf_crobust.results import Results
+from tf_crobust.report import Results
 from tf_crobust.store import files, records
 from tf_crobust.threat import resolve_threat
 

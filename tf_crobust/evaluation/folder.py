@@ -13,7 +13,7 @@ from tf_crobust.evaluation import journal
 from tf_crobust.evaluation.measurement import Measurement
 from tf_crobust.evaluation.verification import verify
 from tf_crobust.models import identity
-from tf_crobust.results import Results
+from tf_crobust.report import Results
 from tf_crobust.runtime import hardware
 from tf_crobust.runtime.interrupts import on_stop_signal
 from tf_crobust.store import files, jobs, records

@@ -31,7 +31,8 @@ from tf_crobust.models import identity, surrogates
 from tf_crobust.models.attacked import model_for_attacks
 from tf_crobust.models.classifier import Classifier
 from tf_crobust.models.protocol import Loaded, Passes
-from tf_crobust.results import Results, low_effort
+from tf_crobust.report import Results
+from tf_crobust.results import low_effort
 from tf_crobust.runtime import hardware
 from tf_crobust.runtime.progress import announce, duration
 from tf_crobust.store import files, spool

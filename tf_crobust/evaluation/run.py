@@ -15,7 +15,7 @@ from tf_crobust.evaluation.folder import ResultsFolder
 from tf_crobust.evaluation.measurement import Job, examine
 from tf_crobust.models import surrogates
 from tf_crobust.models.loading import load
-from tf_crobust.results import Results
+from tf_crobust.report import Results
 from tf_crobust.runtime import hardware
 from tf_crobust.store import files, jobs, records
 from tf_crobust.threat import THREATS, ThreatModel

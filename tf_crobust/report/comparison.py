@@ -3,20 +3,21 @@
 from typing import Any
 
 from tf_crobust import results
-from tf_crobust.report import comparison_figures, standings, table_files, words
+from tf_crobust.report import comparison_figures, ranking, words
 from tf_crobust.report.entries import Group, Sources, read_groups
 from tf_crobust.report.page import PAGE, render
 from tf_crobust.report.tables import Table
+from tf_crobust.results import COMPARISON
 from tf_crobust.store import files, jobs, saving
 from tf_crobust.store.ownership import OwnedFolder
 
-COMPARISON, CSV, MARKDOWN, LATEX = "report.json", "table.csv", "table.md", "table.tex"
+CSV, MARKDOWN, LATEX = "table.csv", "table.md", "table.tex"
 FIGURES = ("figure1.png", "figure2.png", "figure3.png")
 PRODUCTS = (PAGE, CSV, MARKDOWN, LATEX, *FIGURES)
 
 
 def compare(result_dirs: Sources, output_dir: files.PathLike | None = None) -> str:
-    """Writes the comparison, over an earlier one but nothing else, and returns its tables as text.
+    """Compares results, and returns the tables as text. It overwrites only an earlier comparison.
 
         compare(["runs/all", "runs/study"], "runs/report")
         print(compare({"before": results, "after": other_results}))
@@ -27,26 +28,25 @@ def compare(result_dirs: Sources, output_dir: files.PathLike | None = None) -> s
     """
     groups = read_groups(result_dirs)  # A mistake should leave no folder behind.
     if output_dir is None:
-        return table_files.as_text([standings.headline(group) for group in groups])
+        return ranking.as_text(groups)
     with jobs.locked(output_dir, wait=True):
         groups = read_groups(result_dirs)
         record, owned = {"format": 1}, OwnedFolder(output_dir)
         jobs.refuse_taken(output_dir, [results.RECORD, saving.RUN_RECORD])
         if not jobs.holds_same_job(output_dir, COMPARISON, record, (), PRODUCTS):
             owned.write_json(COMPARISON, record)
-        tables = [standings.headline(group) for group in groups]
-        owned.write_csv(CSV, *table_files.as_records(tables))
-        owned.write_bytes(MARKDOWN, table_files.as_markdown(tables))
-        owned.write_bytes(LATEX, table_files.as_latex(tables))
+        owned.write_csv(CSV, *ranking.as_records(groups))
+        owned.write_bytes(MARKDOWN, ranking.as_markdown(groups))
+        owned.write_bytes(LATEX, ranking.as_latex(groups))
         sections = [_section(group) for group in groups]
         for name, figure in zip(FIGURES, sections[0]["figures"], strict=True):
             if figure and len(groups) == 1:
                 owned.write_bytes(name, figure)
             else:
                 owned.remove(name)
-        page = render("comparison.html", sections=sections, words=standings)
+        page = render("comparison.html", sections=sections, words=ranking)
         owned.write_bytes(PAGE, page)
-    return table_files.as_text(tables)
+    return ranking.as_text(groups)
 
 
 def _section(group: Group) -> dict[str, Any]:
@@ -61,8 +61,8 @@ def _section(group: Group) -> dict[str, Any]:
         "group": group,
         "budgets": words.budgets(group.sample.threat),
         "warnings": warned,
-        "threats": standings.by_threat(group),
-        "attacks": standings.by_attack(group),
+        "threats": ranking.by_threat(group),
+        "attacks": ranking.by_attack(group),
         "by_beta": {threat: chart for threat, chart in charts.items() if chart},
         "figures": [
             comparison_figures.specimens(group),

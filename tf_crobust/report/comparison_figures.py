@@ -1,14 +1,14 @@
 """The paper's three figures, and accuracy by β, for a group of results."""
 
-import statistics
 import textwrap
 from typing import Any
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from tf_crobust.report import figures, tables
+from tf_crobust.report import figures
 from tf_crobust.report.entries import DEFENSE_NAMES, Group, Line
+from tf_crobust.report.words import THREAT_NAMES
 from tf_crobust.results.stability import Stability
 
 _COLOURS = ("#6b7280", "#2463a8", "#1b8a5a", "#8e5bb5", "#c9a100", "#d1420a", "#111827", "#0e9aa7")
@@ -25,7 +25,7 @@ def specimens(group: Group) -> bytes | None:
     probed = _probed(group)
     if not probed:
         return None
-    line, probe = max(probed, key=lambda pair: _mean(pair[0], "robust_composition") or 0)
+    line, probe = max(probed, key=lambda pair: pair[0].mean("robust_composition") or 0)
     count = len(probe.specimens)
     figure = Figure(figsize=(5.6, 1.55 * count + 0.6), dpi=130, layout="constrained")
     figure.suptitle(line.label, fontsize=11)
@@ -36,7 +36,7 @@ def specimens(group: Group) -> bytes | None:
             pixels = image[..., :3] if image.shape[2] >= 3 else image[..., 0]
             panel.imshow(pixels, "gray", vmin=0, vmax=255, interpolation="nearest")
             panel.set(xticks=[], yticks=[], title="" if row else _FORMS[column])
-            name = tables.class_name(group.sample, predicted)[:_LONGEST_CLASS_NAME]
+            name = group.sample.class_name(predicted)[:_LONGEST_CLASS_NAME]
             right = predicted == label
             panel.set_xlabel(
                 name if right else f"{name} (wrong)",
@@ -59,7 +59,7 @@ def stability(group: Group, with_noise: bool) -> bytes | None:
     for panel, name in zip(panels, ("‖f(x) − f(x′)‖₂", "‖f(x) − f(x′)‖₂ / ‖f(x)‖₂"), strict=True):
         panel.set(xlabel="|θ| + |dx| + |dy|", ylabel=f"Median {name}", ylim=(0, None))
         panel.grid(axis="y", alpha=0.3)
-    _legend(figure, panels[0], columns=3)
+    _legend(figure, panels[0])
     return figures.png(figure)
 
 
@@ -72,24 +72,24 @@ def by_beta(group: Group, threat: str) -> bytes | None:
     figure, [panel] = figures.canvas(1, height=3.9)
     for title in dict.fromkeys(line.title for line in lines):
         path = [line for line in lines if line.title == title]
-        points = [(_mean(line, "clean"), _mean(line, column)) for line in path]
+        points = [(line.mean("clean"), line.mean(column)) for line in path]
         panel.plot(*zip(*points, strict=True), linewidth=1, label=title, **_style(path[0]))
         for line, point in zip(path, points, strict=True):
             if line.beta is not None:
                 style = {"fontsize": 8, "color": _style(line).get("color")}
                 panel.annotate(f"{line.beta:g}", point, (4, 4), textcoords="offset points", **style)
-    panel.set(xlabel="Clean accuracy", ylabel=f"Worst {tables.THREAT_NAMES[threat]} accuracy")
+    panel.set(xlabel="Clean accuracy", ylabel=f"Worst {THREAT_NAMES[threat]} accuracy")
     panel.margins(0.1)
     panel.locator_params(nbins=5)
     panel.grid(alpha=0.3)
     for axis in (panel.xaxis, panel.yaxis):
         axis.set_major_formatter(PercentFormatter(1))
-    _legend(figure, panel, columns=3)
+    _legend(figure, panel)
     return figures.png(figure)
 
 
 def _probed(group: Group) -> list[tuple[Line, Stability]]:
-    """Of each defence's lines that were probed, the one of highest β."""
+    """For each defence, the line of highest β whose stability was measured."""
     probed = {
         line.title: (line, entry.stability)
         for line in group.lines
@@ -99,20 +99,13 @@ def _probed(group: Group) -> list[tuple[Line, Stability]]:
     return list(probed.values())
 
 
-def _mean(line: Line, column: str) -> float | None:
-    accuracies = line.accuracies(column)
-    return statistics.fmean(accuracies) if accuracies else None
-
-
 def _style(line: Line) -> dict[str, Any]:
-    """Lines that had to be told apart by their folders take Matplotlib's colours in turn."""
+    """A defence's own colour and marker. Any other line takes Matplotlib's next colour."""
     plain = line.defense and line.title == DEFENSE_NAMES.get(line.defense)
     return _STYLES[str(line.defense)] if plain else {"marker": "o"}
 
 
-def _legend(figure: Figure, panel: Any, columns: int) -> None:
+def _legend(figure: Figure, panel: Any) -> None:
     handles, labels = panel.get_legend_handles_labels()
     labels = [textwrap.fill(label, 24).replace("$", r"\$") for label in labels]
-    figure.legend(
-        handles, labels, loc="outside lower center", ncols=columns, frameon=False, fontsize=8.5
-    )
+    figure.legend(handles, labels, loc="outside lower center", ncols=3, frameon=False, fontsize=8.5)

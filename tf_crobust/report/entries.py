@@ -3,8 +3,9 @@
 import dataclasses
 import json
 import os
+import statistics
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tf_crobust import results
 from tf_crobust.config import DEFENSES, WITHOUT_BETA
@@ -28,25 +29,32 @@ DEFENSE_NAMES = {
 _DEPTH = 2
 _ATTACK_SETTINGS = ("attacks", "threats", "effort", "pgd_steps", "pgd_step_size", "aaa_schedule")
 Sources = Sequence[files.PathLike | Results] | Mapping[str, Results]
-_Thing = TypeVar("_Thing")
+_Item = TypeVar("_Item")
 
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """One evaluation. `name` is its folder, less what all the folders have in common."""
+    """One evaluation. `name` is its folder, without the prefix that all the folders share."""
 
     name: str
     results: Results
-    stability: Stability | None
+    stability: Stability | None = None
 
     @property
     def training(self) -> dict:
-        """How its model was trained; empty for a stranger's."""
+        """How its model was trained; empty if tf_crobust did not train it."""
         return self.results.training or {}
 
     @property
+    def figures(self) -> dict[str, float | None]:
+        """Its accuracies, by the names of a table's columns."""
+        worst = {f"robust_{threat}": value for threat, value in self.results.searched.items()}
+        proved = {f"certified_{threat}": value for threat, value in self.results.certified.items()}
+        return self.results.accuracy | worst | proved
+
+    @property
     def warnings(self) -> list[str]:
-        """Those of its results and of its figures, each once."""
+        """The warnings of its results and of its stability measurement, without repeats."""
         of_stability = self.stability.warnings if self.stability else ()
         return list(dict.fromkeys([*self.results.cautions, *of_stability]))
 
@@ -82,16 +90,21 @@ class Line:
         """Its title with its β."""
         return self.title if self.beta is None else f"{self.title}, β = {self.beta:g}"
 
-    def accuracies(self, column: str) -> list[float] | None:
-        """For `clean`, an attack, `robust_THREAT` or `certified_THREAT`; None if not measured."""
-        found = [entry.results for entry in self.entries]
-        if column.startswith("robust_"):
-            figures = [each.robust_accuracy.get(column.removeprefix("robust_")) for each in found]
-        elif column.startswith("certified_"):
-            figures = [each.certified.get(column.removeprefix("certified_")) for each in found]
-        else:
-            figures = [each.accuracy.get(column) for each in found]
-        return [figure for figure in figures if figure is not None] or None
+    @property
+    def seconds(self) -> float | None:
+        """Its mean training time, if all its runs recorded one."""
+        seconds: list[Any] = [entry.training.get("seconds") for entry in self.entries]
+        return None if None in seconds else statistics.fmean(map(float, seconds))
+
+    def accuracies(self, column: str) -> list[float]:
+        """Each seed's figure for `clean`, an attack, `robust_THREAT` or `certified_THREAT`."""
+        figures = [entry.figures.get(column) for entry in self.entries]
+        return [figure for figure in figures if figure is not None]
+
+    def mean(self, column: str) -> float | None:
+        """The mean over its seeds, rounded so that equal means tie; None if not measured."""
+        accuracies = self.accuracies(column)
+        return round(statistics.fmean(accuracies), 12) if accuracies else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,7 +120,7 @@ class Group:
 
     @property
     def sample(self) -> Results:
-        """One of its results, for what they all share."""
+        """Any one of its results, to read the threat and the examples from."""
         return self.lines[0].entries[0].results
 
     @property
@@ -130,25 +143,13 @@ def read_groups(folders: Sources) -> list[Group]:
     folders = [folders] if isinstance(folders, str | os.PathLike | Results) else folders
     if not folders:
         raise UserError("There is nothing to compare: give at least one result.")
-    named = (
-        dict(folders)
-        if isinstance(folders, Mapping)
-        else {
-            f"{found.model_name} ({number})": found
-            for number, found in enumerate(folders, 1)
-            if isinstance(found, Results)
-        }
-    )
-    paths = (
-        set()
-        if isinstance(folders, Mapping)
-        else _find([s for s in folders if not isinstance(s, Results)])
-    )
-    shared = os.path.commonprefix([path.split("/")[:-1] for path in paths])  # type: ignore[arg-type]
-    entries = [
-        Entry("/".join(path.split("/")[len(shared) :]), *_read(path)) for path in sorted(paths)
-    ]
-    entries += [Entry(name, found, None) for name, found in named.items()]
+    if isinstance(folders, Mapping):
+        entries = [Entry(name, found) for name, found in folders.items()]
+    else:
+        entries = _read([folder for folder in folders if not isinstance(folder, Results)])
+        for number, found in enumerate(folders, 1):
+            if isinstance(found, Results):
+                entries.append(Entry(f"{found.model_name} ({number})", found))
     groups = _split(
         entries,
         lambda entry: (entry.results.threat, entry.results.fingerprints["examples_fingerprint"]),
@@ -156,8 +157,13 @@ def read_groups(folders: Sources) -> list[Group]:
     return [Group(_lines(group)) for group in groups]
 
 
-def _read(folder: str) -> tuple[Results, Stability | None]:
-    return Results.load(folder, arrays=False), Stability.load(folder)
+def _read(folders: Sequence[files.PathLike]) -> list[Entry]:
+    paths = sorted(_find(folders))
+    shared = len(os.path.commonprefix([path.split("/")[:-1] for path in paths]))
+    return [
+        Entry(path.split("/", shared)[-1], Results.load(path, arrays=False), Stability.load(path))
+        for path in paths
+    ]
 
 
 def _find(folders: Sequence[files.PathLike]) -> set[str]:
@@ -182,14 +188,16 @@ def _evaluations_in(folder: str, depth: int) -> Iterator[str]:
             yield from _evaluations_in(inner, depth - 1)
 
 
-def _split(things: Iterable[_Thing], key: Callable[[_Thing], Hashable]) -> list[list[_Thing]]:
-    parts: dict[Hashable, list[_Thing]] = {}
-    for thing in things:
-        parts.setdefault(key(thing), []).append(thing)
+def _split(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> list[list[_Item]]:
+    parts: dict[Hashable, list[_Item]] = {}
+    for item in items:
+        parts.setdefault(key(item), []).append(item)
     return list(parts.values())
 
 
 def _lines(entries: list[Entry]) -> list[Line]:
+    """Pools the runs that differ only in their seed, and gives each line a title of its own."""
+
     def recipe(entry: Entry) -> Hashable:
         same = {
             key: value for key, value in entry.training.items() if key not in ("seed", "seconds")
@@ -204,12 +212,12 @@ def _lines(entries: list[Entry]) -> list[Line]:
             norm = NORMS[pooled[0].training.get("threat", {}).get("norm", "linf")]
             title = DEFENSE_NAMES.get(defense, "").replace(NORMS["linf"], norm)
             lines.append(Line(title or pooled[0].name, pooled))
-    told_apart = [
+    distinct = [
         line if len(twins) == 1 else Line(f"{line.title} ({line.entries[0].name})", line.entries)
         for twins in _split(lines, lambda line: line.label)
         for line in twins
     ]
     places = {defense: place for place, defense in enumerate(DEFENSES)}
     return sorted(
-        told_apart, key=lambda line: (places.get(line.defense or "", len(places)), line.beta or 0)
+        distinct, key=lambda line: (places.get(line.defense or "", len(places)), line.beta or 0)
     )

@@ -13,7 +13,7 @@ from tf_crobust.report.words import THREAT_NAMES, THREAT_TITLES
 from tf_crobust.results import Results
 
 BLUE, ORANGE = "#2463a8", "#d1620a"
-PALE_BLUE, GREY = "#a9c8ec", "#e3e7ed"
+PALE_BLUE = "#a9c8ec"
 _THUMBNAIL_SIDE = 224
 
 

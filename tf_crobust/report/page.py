@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 
 from tf_crobust.attacks.membership import reference_warp
-from tf_crobust.report import figures, tables, words
+from tf_crobust.report import figures, summary, words
 from tf_crobust.results import Results
 from tf_crobust.store import files, spool
 from tf_crobust.store.ownership import claim_file
@@ -19,7 +19,7 @@ _SHOWN = 4
 def write_page(models: Mapping[str, Results], path: files.PathLike) -> None:
     """A section for each named result, under a comparison if there are several."""
     sections = [_section(name, found) for name, found in models.items()]
-    comparison = tables.comparison(models, counted=True) if len(models) > 1 else None
+    comparison = summary.side_by_side(models) if len(models) > 1 else None
     page = render("page.html", sections=sections, comparison=comparison)
     files.write_bytes(claim_file(path), page)
 
@@ -51,7 +51,7 @@ def _opening(name: str, found: Results) -> dict[str, Any]:
         "found": found,
         "data": words.data(found),
         "budgets": words.budgets(found.threat),
-        "warnings": [*tables.named_only(found), *found.cautions],
+        "warnings": [*summary.named_only(found), *found.cautions],
         "bars": [
             {
                 "title": title,
@@ -72,11 +72,11 @@ def _section(name: str, found: Results) -> dict[str, Any]:
     mapped = [exhibits.get(f"weakness_{part}") for part in ("transforms", "margin")]
     shown = [name for name in found.witnesses if f"{name}_clean" in exhibits]
     return _opening(name, found) | {
-        "threats": tables.by_threat(found),
-        "outcomes": tables.by_outcome(found),
-        "attacks": tables.by_attack(found, words.stage_name),
-        "stages": tables.by_stage(found),
-        "classes": tables.by_class(found),
+        "threats": summary.by_threat(found),
+        "outcomes": summary.by_outcome(found),
+        "attacks": summary.by_attack(found, words.stage_name),
+        "stages": summary.by_stage(found),
+        "classes": summary.by_class(found),
         "curves": figures.curves_by_budget(found),
         "weakness": figures.weakness(*mapped) if "weakness_margin" in exhibits else [],  # type: ignore[arg-type]
         "mapped_examples": len(exhibits.get("weakness_examples", ())),
@@ -103,9 +103,9 @@ def _gallery(found: Results, name: str) -> Iterator[dict[str, Any]]:
             exhibits[f"{name}_confidence"][row] if f"{name}_confidence" in exhibits else ()
         )
         sure = [f", {share:.0%} sure" for share in confidences] or ["", ""]
-        answer = "no clear class" if predicted == label else tables.class_name(found, predicted)
+        answer = "no clear class" if predicted == label else found.class_name(predicted)
         panels = [
-            ("Clean", clean, tables.class_name(found, label) + sure[0]),
+            ("Clean", clean, found.class_name(label) + sure[0]),
             (
                 "Moved",
                 moved,

@@ -1,32 +1,109 @@
-"""The rows that the terminal and the page both show."""
+"""A table of results: one DataFrame, written as text, Markdown or LaTeX.
 
-import textwrap
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+The `table` macro in `parts.html` writes the same frame as HTML.
+"""
 
-import numpy as np
+import dataclasses
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
-from tf_crobust.report import words
-from tf_crobust.report.words import THREAT_NAMES
-from tf_crobust.results import Results, interval
+import pandas as pd
 
-_NAMED_ONLY = "Only the named attacks ran. The default, standard, may find far lower figures."
-_MOST_CLASSES = 100
+_LATEX = {
+    **{sign: rf"\{sign}" for sign in "&%$#_{}"},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",
+    "*": "{*}",
+    "ℓ∞": r"$\ell_\infty$",
+    "ℓ2": r"$\ell_2$",
+    "∪": r"$\cup$",
+    "∘": r"$\circ$",
+    "β": r"$\beta$",
+    "ε": r"$\varepsilon$",
+    "±": r"$\pm$",
+    "°": r"$^\circ$",
+    "–": "--",
+    "\n": " ",
+}
+LATEX_PREAMBLE = r"""% Needs the packages booktabs and graphicx.
+\providecommand{\scored}[2]{\begin{tabular}[t]{@{}c@{}}#1\\[-1ex]\tiny#2\end{tabular}}"""
 
 
-class Table(NamedTuple):
-    """Cells that a page draws, and that `str` lines up for a terminal."""
+@dataclasses.dataclass(frozen=True)
+class Score:
+    """A cell that holds an accuracy, its 95% interval and its standard deviation over seeds."""
 
-    header: Sequence[str]
-    rows: Sequence[Sequence[Any]]
+    accuracy: float
+    low: float
+    high: float
+    spread: float | None = None
+    best: bool = False
+
+    @property
+    def figure(self) -> str:
+        """The accuracy in %, with the spread if there are several seeds."""
+        mean = f"{100 * self.accuracy:.1f}"
+        return mean if self.spread is None else f"{mean}±{100 * self.spread:.1f}"
+
+    @property
+    def span(self) -> str:
+        """The interval in %."""
+        return f"{100 * self.low:.1f}–{100 * self.high:.1f}"
+
+
+class Table:
+    """Rows under a header. A cell is a `Score`, None for a missing one, or anything printable."""
+
+    def __init__(self, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+        self.frame = pd.DataFrame(rows, columns=header, dtype=object)
+
+    def __len__(self) -> int:
+        return len(self.frame)
 
     def __str__(self) -> str:
-        lines = [[str(cell) for cell in row] for row in (self.header, *self.rows)]
+        lines = self._lines(str, lambda score: score.figure + ("*" if score.best else " "))
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         return "\n".join(
             "  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]).rstrip()
             for line in lines
         )
+
+    def markdown(self, heading: str) -> str:
+        """The table under its heading, with the best scores in bold."""
+        header, *rows = self._lines(_escape_markdown, _markdown_score)
+        alignment = ["---", *["--:"] * (len(header) - 1)]
+        grid = [f"| {' | '.join(line)} |" for line in (header, alignment, *rows)]
+        return "\n".join([_escape_markdown(heading), "", *grid])
+
+    def latex(self, caption: str) -> str:
+        """A float for a paper. It needs `LATEX_PREAMBLE`."""
+        header, *rows = (
+            " & ".join(line) + r" \\" for line in self._lines(_escape_latex, _latex_score)
+        )
+        lines = [
+            r"\begin{table*}",
+            rf"\caption{{{_escape_latex(caption)}}}",
+            r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+            rf"\begin{{tabular}}{{l{'c' * (self.frame.shape[1] - 2)}r}}",
+            *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
+            r"\end{tabular}}",
+            r"\end{table*}",
+        ]
+        return "\n".join(lines)
+
+    def _lines(self, escape: Callable[[str], str], show: Callable[[Score], str]) -> list[list[str]]:
+        def text(cell: Any) -> str:
+            if cell is None:
+                return ""
+            return show(cell) if isinstance(cell, Score) else escape(str(cell))
+
+        return [list(map(text, line)) for line in (self.frame.columns, *self.frame.to_numpy())]
 
 
 def percent(fraction: float | None) -> str:
@@ -34,136 +111,20 @@ def percent(fraction: float | None) -> str:
     return "not searched" if fraction is None else f"{100 * fraction:.2f}%"
 
 
-def _figure(found: Results, key: str, fraction: float | None) -> str:
-    return "no figure" if key in found.withheld else percent(fraction)
+def _escape_markdown(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&$~])", r"\\\1", text).replace("\n", " ")
 
 
-def _with_interval(found: Results, key: str, fraction: float | None) -> list[str]:
-    if fraction is None:
-        return [_figure(found, key, None), ""]
-    low, high = interval(fraction, found.num_examples)
-    return [percent(fraction), f"{100 * low:.1f}–{100 * high:.1f}"]
+def _escape_latex(text: str) -> str:
+    return re.sub("|".join(map(re.escape, _LATEX)), lambda match: _LATEX[match[0]], text)
 
 
-def by_threat(found: Results) -> Table:
-    """Each threat's accuracy with its interval, and the proved one if there are proofs."""
-    rows = [
-        [THREAT_NAMES.get(name, name), *_with_interval(found, f"robust_{name}", value)]
-        for name, value in {"clean": found.accuracy["clean"], **found.robust_accuracy}.items()
-    ]
-    if not found.certified:
-        return Table(["Threat", "Accuracy", "95% interval"], rows)
-    proved = [found.certified.get(name) for name in ("clean", *found.robust_accuracy)]
-    for row, figure in zip(rows, proved, strict=True):
-        row += ["", ""] if figure is None else _with_interval(found, "", figure)
-    return Table(["Threat", "Under attack", "95% interval", "Proved", "95% interval"], rows)
+def _markdown_score(score: Score) -> str:
+    figure = f"**{score.figure}**" if score.best else score.figure
+    return f"{figure} <sub>{score.span}</sub>"
 
 
-def by_outcome(found: Results) -> Table:
-    """How many examples are proved, broken or unknown, and what stopped the unknown ones."""
-    rows = []
-    by_search = found.proving["unknown"] if found.proving else {}
-    for threat in filter(by_search.__contains__, THREAT_NAMES):
-        unknown = by_search[threat]
-        proved = round(found.certified[threat] * found.num_examples)
-        counts = [proved, found.num_examples - proved - sum(unknown.values()), *unknown.values()]
-        rows.append([THREAT_NAMES[threat], *(f"{count:,}" for count in counts)])
-    return Table(
-        ["Examples", "Proved", "Broken", "Unknown: bound too loose", "Unknown: out of cells"], rows
-    )
-
-
-def by_attack(found: Results, title: Callable[[str], str] = str) -> Table:
-    """Each named attack's accuracy with its interval."""
-    attacks = {name: value for name, value in found.accuracy.items() if name != "clean"}
-    rows = [[title(name), *_with_interval(found, name, value)] for name, value in attacks.items()]
-    return Table(["Attack", "Accuracy", "95% interval"], rows)
-
-
-def by_stage(found: Results) -> Table:
-    """What each stage attacked, broke and cost."""
-    columns = ("attacked", "broken", "forward", "gradient")
-    rows = [
-        [
-            words.stage(stage),
-            *(f"{stage[name]:,}" for name in columns),
-            f"{stage['seconds']:.1f}",
-        ]
-        for stage in found.stages
-        if stage["name"] not in ("clean", "probe", "weakness")
-    ]
-    return Table(["Stage", "Attacked", "Broken", "Forwards", "Gradients", "Seconds"], rows)
-
-
-def class_name(found: Results, label: int) -> str:
-    """The class's name, or else its number."""
-    names = found.class_names or ()
-    return names[label] if label < len(names) else str(label)
-
-
-def by_class(found: Results) -> Table:
-    """Every class, or the weakest hundred."""
-    labels = found.verdicts["label"]
-    keys = ["clean", *(f"robust_{threat}" for threat in found.searched)]
-    classes, places, counts = np.unique(labels, return_inverse=True, return_counts=True)
-    shares = np.array([np.bincount(places, found.verdicts[key]) / counts for key in keys]).T
-    shown = np.sort(np.argsort(shares.min(axis=1), kind="stable")[:_MOST_CLASSES])
-    rows = [
-        [class_name(found, classes[row]), counts[row], *(f"{share:.1%}" for share in shares[row])]
-        for row in shown
-    ]
-    title = "Class" if len(shown) == len(classes) else f"The {len(shown)} weakest classes"
-    return Table([title, "Examples", "clean", *map(THREAT_NAMES.__getitem__, found.searched)], rows)
-
-
-def comparison(models: Mapping[str, Results], counted: bool = False) -> Table:
-    """A row for each model, and a column for each threat that any was searched under."""
-    threats = [
-        name for name in THREAT_NAMES if any(name in found.searched for found in models.values())
-    ]
-    rows = [
-        [
-            name,
-            *[found.num_examples] * counted,
-            percent(found.accuracy["clean"]),
-            *(_figure(found, f"robust_{t}", found.searched.get(t)) for t in threats),
-        ]
-        for name, found in models.items()
-    ]
-    return Table(
-        ["Model", *["Images"] * counted, "clean", *(THREAT_NAMES[t] for t in threats)], rows
-    )
-
-
-def comparison_as_text(models: Mapping[str, Results]) -> str:
-    """For results on the same examples, under one threat model."""
-    warnings = [
-        _warning(f"{name}: {sentence}")
-        for name, found in models.items()
-        for sentence in found.cautions
-    ]
-    heading = _heading(next(iter(models.values())))
-    return "\n\n".join([heading, str(comparison(models)), *warnings])
-
-
-def as_text(found: Results) -> str:
-    """What `crobust evaluate` prints."""
-    tables = [by_attack(found), by_outcome(found), by_threat(found)]
-    if "standard" in found.witness_sets:
-        tables.insert(0, by_stage(found))
-    notes = named_only(found)
-    notes += map(_warning, found.cautions)
-    return "\n\n".join([_heading(found), *(str(table) for table in tables if table.rows), *notes])
-
-
-def named_only(found: Results) -> list[str]:
-    """A caution, if the figures are not those of `standard`."""
-    return [] if "standard" in found.witness_sets or not found.searched else [_NAMED_ONLY]
-
-
-def _heading(found: Results) -> str:
-    return f"{found.num_examples:,} examples; {found.threat}"
-
-
-def _warning(sentence: str) -> str:
-    return textwrap.fill(f"Warning: {sentence}", 100)
+def _latex_score(score: Score) -> str:
+    figure = _escape_latex(score.figure)
+    figure = rf"\textbf{{{figure}}}" if score.best else figure
+    return rf"\scored{{{figure}}}{{{_escape_latex(score.span)}}}"

@@ -2,6 +2,7 @@
 
 from tf_crobust.results.record import (
     ARRAYS,
+    COMPARISON,
     DETAILS,
     EXHIBITS,
     FORMAT,
@@ -18,6 +19,7 @@ from tf_crobust.results.record import (
 
 __all__ = [
     "ARRAYS",
+    "COMPARISON",
     "DETAILS",
     "EXHIBITS",
     "FORMAT",

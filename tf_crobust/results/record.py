@@ -1,12 +1,12 @@
 """The results of one evaluation."""
 
 import dataclasses
-import importlib
 import json
 import re
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 from scipy import stats
 
 from tf_crobust.attacks.witnesses import Witnesses
@@ -21,9 +21,9 @@ from tf_crobust.threat import THREATS, ThreatModel
 FORMAT = 1
 RECORD, VERDICTS, EXHIBITS, WITNESSES = "results.json", "verdicts.npz", "exhibits.npz", "witnesses"
 PROOFS, DETAILS = "proofs.npz", "details.npz"
-UNFINISHED = "progress/job.json"
+UNFINISHED, COMPARISON = "progress/job.json", "report.json"
 ARRAYS = (VERDICTS, EXHIBITS, DETAILS)
-_UNTELLING_NAMES = ("", "saved_model", "model.keras")
+_GENERIC_NAMES = ("", "saved_model", "model.keras")
 _ARRAY_FIELDS = ("verdicts", "exhibits", "witnesses", "details")
 
 
@@ -37,8 +37,7 @@ def interval(accuracy: float, count: int) -> tuple[float, float]:
 class Results:
     """What an evaluation found: the fields of `results.json`, and the arrays beside it.
 
-        print(results.summary())
-        results.robust_accuracy["composition"]
+    `cr.Results` adds the methods that print and draw them.
 
     Args:
         accuracy: a fraction for `clean` and for each attack that was asked for by name; None if
@@ -98,22 +97,9 @@ class Results:
         shown += [f"no figure for {name.removeprefix('robust_')}" for name in self.withheld]
         return f"<Results of {self.num_examples:,} examples: {', '.join(shown)}>"
 
-    def _repr_html_(self) -> str:
-        return _report().as_html(self)
-
-    def summary(self) -> str:
-        """The tables and warnings that `crobust evaluate` prints."""
-        return _report().as_text(self)
-
-    def plot(self) -> Any:
-        """A Matplotlib figure with a bar for each threat, and any curves."""
-        return _report().overview(self)
-
-    def to_dataframe(self) -> Any:
+    def to_dataframe(self) -> pd.DataFrame:
         """A pandas table with a row for each example: its `verdicts`, then its `details`."""
-        import pandas
-
-        table = pandas.DataFrame(self.verdicts | self.details)
+        table = pd.DataFrame(self.verdicts | self.details)
         if (indices := (self.settings["data"] or {}).get("indices")) is not None:
             table.insert(0, "index_in_split", indices)
         return table.rename_axis("example")
@@ -122,7 +108,7 @@ class Results:
     def model_name(self) -> str:
         """The model's file or name without its folders, for a reader on another machine."""
         parts = re.split(r"[/\\]", self.settings["model"] or "a model in memory")
-        return next((part for part in parts[::-1] if part not in _UNTELLING_NAMES), parts[-1])
+        return next((part for part in parts[::-1] if part not in _GENERIC_NAMES), parts[-1])
 
     @property
     def threat(self) -> ThreatModel:
@@ -141,31 +127,31 @@ class Results:
 
     @property
     def cautions(self) -> list[str]:
-        """The warnings, with those that results from an earlier release lack."""
+        """The stored warnings, and one more if an older version of the attacks was used."""
         if self.attack_version >= ATTACK_VERSION:
             return self.warnings
         return [*self.warnings, *low_effort(self.settings), older_attacks(self.attack_version)]
 
-    def save(self, folder: files.PathLike, page: bool = True) -> None:
-        """Writes the arrays, then the record, which marks them as whole, and then the page.
+    def class_name(self, label: int) -> str:
+        """The class's name, or else its number."""
+        names = self.class_names or ()
+        return names[label] if label < len(names) else str(label)
 
-        A folder that holds other results is refused.
-        """
+    def save(self, folder: files.PathLike) -> None:
+        """Writes the arrays, and last the record. A folder that holds other results is refused."""
         self.check_arrays()
         owned = OwnedFolder(folder)
         arrays = {f"{WITNESSES}/{name}.npz": w.as_arrays() for name, w in self.witnesses.items()}
         arrays |= {VERDICTS: self.verdicts, EXHIBITS: self.exhibits, DETAILS: self.details}
         arrays |= {PROOFS: self.proofs.as_arrays()} if self.proofs else {}
-        owned.refuse_foreign(RECORD, *arrays, *[_report().PAGE] * page)
+        owned.refuse_foreign(RECORD, *arrays)
         self._refuse_other_work(folder)
         for name, content in arrays.items():
             owned.write_arrays(name, content)
         owned.write_json(RECORD, self._record())
-        if page:
-            _report().write_page({self.model_name: self}, owned.path(_report().PAGE))
 
     @classmethod
-    def load(cls, folder: files.PathLike, arrays: bool = True) -> "Results":
+    def load(cls, folder: files.PathLike, arrays: bool = True) -> Self:
         """Without `arrays` it reads the record alone, which is all that a table needs."""
         path = files.join(folder, RECORD)
         if not files.gfile.exists(path):
@@ -199,7 +185,7 @@ class Results:
         return found
 
     def check_arrays(self) -> None:
-        """Refuses arrays that lack their shape or their type."""
+        """Refuses an array of the wrong shape or type."""
         count = self.num_examples
         checks.check_columns("verdicts", self.verdicts, count)
         checks.check_columns("details", self.details, count)
@@ -215,7 +201,7 @@ class Results:
         return json.loads(json.dumps({"format": FORMAT, **fields}))
 
     def _refuse_other_work(self, folder: files.PathLike) -> None:
-        """Only these very results, or the stopped evaluation that they finish, may be replaced."""
+        """Allows overwriting only identical results, or the unfinished run of this evaluation."""
         own, job = self._record(), files.join(folder, UNFINISHED)
         if files.gfile.exists(files.join(folder, RECORD)):
             is_free = Results.load(folder, arrays=False)._record() == own
@@ -226,7 +212,7 @@ class Results:
                 for name in ("model_fingerprint", "examples_fingerprint")
             )
         else:
-            is_free = not files.gfile.exists(files.join(folder, _report().COMPARISON))
+            is_free = not files.gfile.exists(files.join(folder, COMPARISON))
         if not is_free:
             raise UserError(f"{folder} already holds other results: choose another folder.")
 
@@ -254,8 +240,3 @@ def older_attacks(version: int | None) -> str:
         f"These figures are from {which} of the attacks. Version {ATTACK_VERSION} may find lower "
         "ones: measure again in a new folder before you compare."
     )
-
-
-def _report() -> Any:
-    """The package that draws results. It is built on this one, so it is loaded late."""
-    return importlib.import_module("tf_crobust.report")

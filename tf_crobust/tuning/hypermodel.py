@@ -15,7 +15,7 @@ from tf_crobust.errors import DivergedError, UserError
 from tf_crobust.evaluation.measurement import Job
 from tf_crobust.evaluation.run import run_job
 from tf_crobust.models.loading import load
-from tf_crobust.results import Results
+from tf_crobust.report import Results
 from tf_crobust.store import files, jobs
 from tf_crobust.training import checkpoints
 from tf_crobust.training.plan import Plan, make_plan

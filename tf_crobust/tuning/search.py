@@ -10,8 +10,7 @@ import tensorflow as tf
 
 from tf_crobust.config import TrainConfig, TuneConfig
 from tf_crobust.errors import UserError
-from tf_crobust.report import figures, tables
-from tf_crobust.results import Results
+from tf_crobust.report import Results, figures, tables, words
 from tf_crobust.runtime import hardware
 from tf_crobust.store import files, jobs, saving
 from tf_crobust.store.ownership import OwnedFolder
@@ -144,7 +143,7 @@ def _choose(hypermodel: BetaHyperModel) -> Trial:
     if not whole:
         raise UserError("Every full trial diverged: lower --learning_rate, in a new --output_dir.")
     betas, clean, robust = zip(*((trial.beta, *_accuracies(trial)) for trial in whole), strict=True)
-    threat = tables.THREAT_NAMES[hypermodel.search.objective]
+    threat = words.THREAT_NAMES[hypermodel.search.objective]
     OwnedFolder(folder).write_bytes(PLOT, figures.trade_off(betas, clean, robust, threat))
     best = max(whole, key=lambda trial: (trial.score, trial.clean_accuracy))
     if best.status == "below_floor":

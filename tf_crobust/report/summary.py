@@ -1,0 +1,121 @@
+"""The tables of one evaluation, for the terminal and for its page."""
+
+import textwrap
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from tf_crobust.report import words
+from tf_crobust.report.tables import Table, percent
+from tf_crobust.report.words import THREAT_NAMES
+from tf_crobust.results import Results, interval
+
+_NAMED_ONLY = "Only the named attacks ran. The default, standard, may find far lower figures."
+_MOST_CLASSES = 100
+
+
+def _figure(found: Results, key: str, fraction: float | None) -> str:
+    return "no figure" if key in found.withheld else percent(fraction)
+
+
+def _with_interval(found: Results, key: str, fraction: float | None) -> list[str]:
+    if fraction is None:
+        return [_figure(found, key, None), ""]
+    low, high = interval(fraction, found.num_examples)
+    return [percent(fraction), f"{100 * low:.1f}–{100 * high:.1f}"]
+
+
+def by_threat(found: Results) -> Table:
+    """Each threat's accuracy with its interval, and the proved one if there are proofs."""
+    rows = [
+        [THREAT_NAMES.get(name, name), *_with_interval(found, f"robust_{name}", value)]
+        for name, value in {"clean": found.accuracy["clean"], **found.robust_accuracy}.items()
+    ]
+    if not found.certified:
+        return Table(["Threat", "Accuracy", "95% interval"], rows)
+    proved = [found.certified.get(name) for name in ("clean", *found.robust_accuracy)]
+    for row, figure in zip(rows, proved, strict=True):
+        row += ["", ""] if figure is None else _with_interval(found, "", figure)
+    return Table(["Threat", "Under attack", "95% interval", "Proved", "95% interval"], rows)
+
+
+def by_outcome(found: Results) -> Table:
+    """How many examples are proved, broken or unknown, and what stopped the unknown ones."""
+    rows = []
+    by_search = found.proving["unknown"] if found.proving else {}
+    for threat in filter(by_search.__contains__, THREAT_NAMES):
+        unknown = by_search[threat]
+        proved = round(found.certified[threat] * found.num_examples)
+        counts = [proved, found.num_examples - proved - sum(unknown.values()), *unknown.values()]
+        rows.append([THREAT_NAMES[threat], *(f"{count:,}" for count in counts)])
+    return Table(
+        ["Examples", "Proved", "Broken", "Unknown: bound too loose", "Unknown: out of cells"], rows
+    )
+
+
+def by_attack(found: Results, title: Callable[[str], str] = str) -> Table:
+    """Each named attack's accuracy with its interval."""
+    attacks = {name: value for name, value in found.accuracy.items() if name != "clean"}
+    rows = [[title(name), *_with_interval(found, name, value)] for name, value in attacks.items()]
+    return Table(["Attack", "Accuracy", "95% interval"], rows)
+
+
+def by_stage(found: Results) -> Table:
+    """What each stage attacked, broke and cost."""
+    columns = ("attacked", "broken", "forward", "gradient")
+    rows = [
+        [
+            words.stage(stage),
+            *(f"{stage[name]:,}" for name in columns),
+            f"{stage['seconds']:.1f}",
+        ]
+        for stage in found.stages
+        if stage["name"] not in ("clean", "probe", "weakness")
+    ]
+    return Table(["Stage", "Attacked", "Broken", "Forwards", "Gradients", "Seconds"], rows)
+
+
+def by_class(found: Results) -> Table:
+    """Every class, or the weakest hundred."""
+    labels = found.verdicts["label"]
+    keys = ["clean", *(f"robust_{threat}" for threat in found.searched)]
+    classes, places, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    shares = np.array([np.bincount(places, found.verdicts[key]) / counts for key in keys]).T
+    shown = np.sort(np.argsort(shares.min(axis=1), kind="stable")[:_MOST_CLASSES])
+    rows = [
+        [found.class_name(classes[row]), counts[row], *(f"{share:.1%}" for share in shares[row])]
+        for row in shown
+    ]
+    title = "Class" if len(shown) == len(classes) else f"The {len(shown)} weakest classes"
+    return Table([title, "Examples", "clean", *map(THREAT_NAMES.__getitem__, found.searched)], rows)
+
+
+def side_by_side(models: Mapping[str, Results]) -> Table:
+    """A row for each model, and a column for each threat that any was searched under."""
+    threats = [t for t in THREAT_NAMES if any(t in found.searched for found in models.values())]
+    rows = [
+        [
+            name,
+            found.num_examples,
+            percent(found.accuracy["clean"]),
+            *(_figure(found, f"robust_{t}", found.searched.get(t)) for t in threats),
+        ]
+        for name, found in models.items()
+    ]
+    return Table(["Model", "Images", "clean", *(THREAT_NAMES[t] for t in threats)], rows)
+
+
+def as_text(found: Results) -> str:
+    """What `crobust evaluate` prints."""
+    tables = [by_attack(found), by_outcome(found), by_threat(found)]
+    if "standard" in found.witness_sets:
+        tables.insert(0, by_stage(found))
+    heading = f"{found.num_examples:,} examples; {found.threat}"
+    warnings = [textwrap.fill(f"Warning: {sentence}", 100) for sentence in found.cautions]
+    shown = [str(table) for table in tables if table]
+    return "\n\n".join([heading, *shown, *named_only(found), *warnings])
+
+
+def named_only(found: Results) -> list[str]:
+    """A caution, if the figures are not those of `standard`."""
+    return [] if "standard" in found.witness_sets or not found.searched else [_NAMED_ONLY]
