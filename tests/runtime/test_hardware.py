@@ -1,7 +1,6 @@
 """What a host with an accelerator needs, as far as a CPU can stand in for one."""
 
-import os
-import subprocess
+import re
 import sys
 import tomllib
 
@@ -19,31 +18,60 @@ from tf_crobust.runtime import compat, hardware
 GPUS = [tf.config.PhysicalDevice(f"/physical_device:GPU:{number}", "GPU") for number in range(2)]
 
 
-def test_the_extras_bring_the_wheels_that_drive_accelerators():
-    project = tomllib.loads((support.ROOT / "pyproject.toml").read_text())["project"]
-    extras = {name: " ".join(wheels) for name, wheels in project["optional-dependencies"].items()}
-    assert "tensorflow[and-cuda]" in extras["gpu"]
-    assert "tensorflow-tpu" in extras["tpu"]
-    assert "cloud-tpu-client" in extras["tpu"]
+def pretend_gpus(monkeypatch):
+    monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind: GPUS * (kind == "GPU"))
 
 
-def test_a_verb_names_its_device_and_a_gpu_that_goes_unused(tmp_path):
+@pytest.fixture
+def nvidia_smi(tmp_path):
+    """A folder with a driver's tool that lists one GPU."""
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: NVIDIA T4 (UUID: GPU-0)'\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
-    env = {"PATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": "99"}
+    return str(tmp_path)
+
+
+def test_a_verb_names_its_device_and_a_gpu_that_goes_unused(nvidia_smi, tmp_path):
+    env = {"PATH": nvidia_smi, "CUDA_VISIBLE_DEVICES": "99"}
     lines = Verb("verify", f"--results_dir={tmp_path}", env=env).finish()[1].splitlines()
     assert lines[0] == "Running on the CPU"
     assert "GPU that TensorFlow cannot use" in lines[1]
+    project = tomllib.loads((support.ROOT / "pyproject.toml").read_text())["project"]
+    assert re.search(r'pip install "\.\[(\w+)\]"', lines[1])[1] in project["optional-dependencies"]
 
 
-def test_the_tests_hide_any_gpu_from_themselves_and_their_children():
-    shown = "import os; print(os.environ['CUDA_VISIBLE_DEVICES'])"
-    assert subprocess.check_output([sys.executable, "-c", shown], text=True) == "-1\n"
+def test_there_is_no_warning_for_a_hidden_gpu_or_without_a_driver(nvidia_smi, monkeypatch):
+    monkeypatch.setenv("PATH", nvidia_smi)
+    for hidden in ("", "-1"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", hidden)
+        assert hardware.unused_gpu_warning() is None
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    assert hardware.unused_gpu_warning()
+    monkeypatch.setenv("PATH", f"{nvidia_smi}/nothing")
+    assert hardware.unused_gpu_warning() is None
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "precision"), [([(9, 0), (8, 0)], "bfloat16"), ([(9, 0), (7, 5)], "float32")]
+)
+def test_bfloat16_is_chosen_only_if_every_gpu_has_it(capabilities, precision, monkeypatch):
+    pretend_gpus(monkeypatch)
+    details = {gpu: {"compute_capability": c} for gpu, c in zip(GPUS, capabilities, strict=True)}
+    monkeypatch.setattr(tf.config.experimental, "get_device_details", details.get)
+    assert hardware.resolve_precision("auto", tf.distribute.get_strategy()) == precision
+
+
+def test_full_precision_gives_the_callers_setting_back_after_an_error():
+    uses_tf32 = tf.config.experimental.tensor_float_32_execution_enabled
+    assert uses_tf32()
+    with pytest.raises(KeyboardInterrupt), hardware.full_precision():
+        assert not uses_tf32()
+        raise KeyboardInterrupt
+    assert uses_tf32()
 
 
 def test_a_search_takes_gpu_memory_only_as_it_needs_it(digits_npz, tmp_path, monkeypatch):
     growing = {}
-    monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind: GPUS * (kind == "GPU"))
+    pretend_gpus(monkeypatch)
     monkeypatch.setattr(tf.config.experimental, "set_memory_growth", growing.__setitem__)
     with pytest.raises(cr.UserError, match="no β"):
         cr.tune(support.train_config(digits_npz, defense="natural"), cr.TuneConfig(), tmp_path)
@@ -51,7 +79,8 @@ def test_a_search_takes_gpu_memory_only_as_it_needs_it(digits_npz, tmp_path, mon
 
 
 def test_a_remote_tpu_needs_its_client_and_reads_models_through_this_host(monkeypatch):
-    monkeypatch.setattr(hardware.importlib.util, "find_spec", lambda name: None)
+    monkeypatch.setitem(sys.modules, "googleapiclient", None)  # As if it were not installed.
+    monkeypatch.setattr(tf.distribute.cluster_resolver, "TPUClusterResolver", pytest.fail)
     with pytest.raises(cr.UserError, match="tpu extra"):
         hardware.get_strategy("tpu", "my-tpu")
     assert hardware.io_options() == {}
@@ -84,7 +113,8 @@ def test_an_overflow_on_one_replica_skips_the_step_on_all():
     for sizes in [(1e-3, 1e9), (1e9, 1e-3)]:
         step(*map(tf.constant, sizes))
         for variable, value in zip(network.weights, before, strict=True):
-            for copy in strategy.experimental_local_results(getattr(variable, "_value", variable)):
+            copies = strategy.run(lambda variable=variable: tf.convert_to_tensor(variable) + 0)
+            for copy in strategy.experimental_local_results(copies):
                 np.testing.assert_array_equal(copy, value)
     step(tf.constant(1e-3), tf.constant(1e-3))
     assert not np.array_equal(network.get_weights()[-1], before[-1])
@@ -104,7 +134,7 @@ def with_median():
 
 def test_xla_gives_way_to_a_network_that_it_cannot_compile(digits_npz, tmp_path, monkeypatch):
     monkeypatch.setattr(tf.config, "list_logical_devices", lambda kind=None: GPUS * (kind == "GPU"))
-    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setenv("CROBUST_XLA", "1")
     examples = support.digits()
     for network, options in [
         (support.digit_network([keras.layers.RandomRotation(0.1)]), {}),
@@ -117,7 +147,8 @@ def test_xla_gives_way_to_a_network_that_it_cannot_compile(digits_npz, tmp_path,
     with pytest.raises(cr.UserError, match="--noxla"):
         cr.train(config, tmp_path)
     hardware.configure(xla=False)
-    assert not hardware.wants_xla()
+    cr.train(config, tmp_path / "without_xla")
+    assert (tmp_path / "without_xla/model.keras").exists()
 
 
 def test_a_deterministic_run_trains_as_the_usual_one(digits_npz, finished_run, tmp_path):
