@@ -7,7 +7,7 @@ from PIL import Image
 import tf_crobust as cr
 from tests import support
 from tests.data.test_folder import save
-from tf_crobust.data import sampling
+from tf_crobust.data import label_table, sampling
 
 
 def pictures(folder, names):
@@ -96,3 +96,17 @@ def test_a_place_that_can_be_read_in_two_ways_is_refused(last, tmp_path):
     (tmp_path / "places.csv").write_text(f"index\n3\n17\n{last}\n")
     with pytest.raises(cr.UserError, match="two ways"):
         sampling.given_places(tmp_path / "places.csv", 10_000)
+
+
+@pytest.mark.parametrize(
+    "text", ["cat\r\nsea lion\r\n\r\n", "cat, sea lion", '["cat", "sea lion"]']
+)
+def test_files_of_class_names(text, tmp_path):
+    (tmp_path / "names.txt").write_bytes(text.encode("utf-8-sig"))
+    assert label_table.read_class_names(tmp_path / "names.txt") == ["cat", "sea lion"]
+
+
+def test_a_header_over_the_class_names_does_not_shift_the_labels(tmp_path):
+    (tmp_path / "names.txt").write_text("Class\ncat\ndog\n")
+    with pytest.raises(cr.UserError, match="looks like a header"):
+        label_table.read_class_names(tmp_path / "names.txt")

@@ -1,4 +1,4 @@
-"""Bring images and labels, as people hold them, to one form; refuse what is ambiguous."""
+"""Convert images and labels to one standard form, and refuse what is ambiguous."""
 
 from typing import Any
 

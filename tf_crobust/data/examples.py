@@ -128,7 +128,7 @@ class Source(abc.ABC):
     def chosen(
         self, split: str, places: np.ndarray, held_out: int | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The examples at these rising places of `test` or `validation`. Many go to disk."""
+        """The examples at these sorted indices of `test` or `validation`. Large sets go to disk."""
         if split == "validation":
             split, places = "train", places + self.size("train") - self.validation_size(held_out)
         images, labels = None, []
@@ -140,7 +140,7 @@ class Source(abc.ABC):
         return images.array(), np.concatenate(labels)
 
     def in_blocks(self, split: str, places: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """The images and labels at these rising places, a few megabytes at a time."""
+        """The images and labels at these sorted indices, a few megabytes at a time."""
         blocks = places // spool.rows_per_block(self.image_shape)
         for rows in np.split(places, np.flatnonzero(np.diff(blocks)) + 1):
             images, labels = self.read(split, int(rows[0]), int(rows[-1]) + 1)

@@ -36,7 +36,7 @@ _SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir")
 
 
 class FolderSource(Source):
-    """An unsplit folder serves whole as either split.
+    """A folder of pictures. Without split subfolders, all of it serves as both splits.
 
     Args:
         class_names: the classes of the model at hand, which then decide the labels.
@@ -102,7 +102,7 @@ class FolderSource(Source):
         return images, labels[places]
 
     def stream(self, stop: int) -> Examples:
-        """Decodes each file once, into shards of raw pixels that last as long as the examples."""
+        """Decodes each file once, into temporary shards of raw pixels."""
         with explaining_full_tmpdir():
             scratch = tempfile.TemporaryDirectory(prefix="crobust-")
         log.info("Decoding %d images into %s", stop, scratch.name)
@@ -176,6 +176,13 @@ def _pictures_below(folder: str) -> Iterator[str]:
             yield from _pictures_below(path)
 
 
+def _list_pictures(folder: str, room: int, root: str) -> list[str]:
+    paths = list(itertools.islice(_pictures_below(folder), room + 1))
+    if len(paths) > room:
+        raise UserError(f"{root} has over {MAX_FILES:,} images, the limit: use TFDS.")
+    return paths
+
+
 def _label_tables(root: str) -> list[str]:
     names = {name.lower(): name for name in files.names_in(root)}
     return [names[name] for name in label_table.FILES if name in names]
@@ -186,28 +193,19 @@ def _has_labels(root: str) -> bool:
 
 
 def _files_by_class(root: str) -> dict[str, list[str]]:
-    """In the order of their names, unless a table's columns give another."""
+    """The pictures of each class, sorted by class name unless a one-hot table gives an order."""
     by_class: dict[str, list[str]] = {}
-    count = 0
+    room = MAX_FILES
     for name in _subfolders(root):
-        for path in _pictures_below(files.join(root, name)):
-            by_class.setdefault(normal(name), []).append(path)
-            count += 1
-            if count > MAX_FILES:
-                raise _too_many(root)
-    if (tables := _label_tables(root)) and len(
-        by_class
-    ) < 2:  # One subfolder, such as images/, is no class.
-        paths = list(itertools.islice(_pictures_below(root), MAX_FILES + 1))
-        if len(paths) > MAX_FILES:
-            raise _too_many(root)
+        if paths := _list_pictures(files.join(root, name), room, root):
+            by_class.setdefault(normal(name), []).extend(paths)
+            room -= len(paths)
+    tables = _label_tables(root)
+    if tables and len(by_class) < 2:  # One subfolder, such as images/, is no class.
+        paths = _list_pictures(root, MAX_FILES, root)
         return label_table.files_by_class(files.join(root, tables[0]), paths)
     if not by_class:
         raise UserError(
             f"{root} has no images in class folders, such as {root}/cat/1.png, and no labels.csv."
         )
     return dict(sorted(by_class.items()))
-
-
-def _too_many(root: str) -> UserError:
-    return UserError(f"{root} has over {MAX_FILES:,} images, the limit: use TFDS.")

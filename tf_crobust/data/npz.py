@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
+from numpy.lib.npyio import NpzFile
 
 from tf_crobust.config import DataConfig
 from tf_crobust.data.arrays import clean_images, clean_labels
@@ -67,12 +68,12 @@ class ArraySource(Source):
         return images, labels - self._first_label
 
 
-def _usual_name(name: str) -> str:
-    """Such as `x_test` for MedMNIST's `test_images`. A name of another kind stays as it is."""
-    words = re.split(r"[_\-. ]", name)
+def _parse_name(name: str) -> tuple[str, list[str]]:
+    """Our name for an array, and the other words: `digits_test_images` is `x_test` and `digits`."""
+    words = re.split(r"[_\-. ]", name.lower())
     sides, splits = [_SIDES[w] for w in words if w in _SIDES], [w for w in words if w in _SPLITS]
-    is_known = len(sides) == 1 and len(words) == 1 + len(splits) <= 2
-    return "_".join([*sides, *splits]) if is_known else name
+    key = "_".join([*sides, *splits]) if len(sides) == 1 else ""
+    return key, [word for word in words if word not in (*_SIDES, *_SPLITS)]
 
 
 def open_npz(config: DataConfig, split: str) -> ArraySource:
@@ -82,26 +83,21 @@ def open_npz(config: DataConfig, split: str) -> ArraySource:
         raise UserError(f"There is no file at {path}: check --dataset.")
 
     @contextlib.contextmanager
-    def opened() -> Iterator[zipfile.ZipFile]:
-        try:
-            with files.gfile.GFile(path, "rb") as file, zipfile.ZipFile(file) as archive:
-                yield archive
-        except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
-            raise UserError(
-                f"{path} is not a whole .npz of plain arrays ({first_line(error)}): "
-                "save it again with numpy.savez."
-            ) from error
+    def opened() -> Iterator[NpzFile]:
+        with _explaining_damage(path, ".npz", "savez"), files.gfile.GFile(path, "rb") as file:
+            yield NpzFile(file, allow_pickle=False)
 
     with opened() as archive:
-        members = {
-            member.filename.removesuffix(".npy").lower(): member for member in archive.filelist
-        }
-    members = {_usual_name(name): member for name, member in members.items()} | members
+        members = {m.filename.removesuffix(".npy").lower(): m for m in archive.zip.filelist}
+    for name, member in list(members.items()):
+        key, other_words = _parse_name(name)
+        if key and not other_words:
+            members.setdefault(key, member)
 
     def load(key: str) -> np.ndarray:
         _check_size(members[key].file_size, f"{key} of {path}")
-        with opened() as archive, archive.open(members[key]) as member:
-            return np.lib.format.read_array(member, allow_pickle=False)
+        with opened() as archive:
+            return archive[members[key].filename]
 
     return ArraySource(config, split, members, load)
 
@@ -109,20 +105,14 @@ def open_npz(config: DataConfig, split: str) -> ArraySource:
 def npy_files(path: str) -> dict[str, str]:
     """The `.npy` files of a folder, or those that go with the one named, by their arrays' names."""
     folder, chosen = (path, None) if files.gfile.isdir(path) else os.path.split(path)
-    found = {}
+    keys, families = {}, {}
     for name in files.names_in(folder or "."):
-        words = re.split(r"[_\-. ]", name.lower())
-        sides = [_SIDES[word] for word in words if word in _SIDES]
-        if words[-1] == "npy" and len(sides) == 1:
-            split = "".join(f"_{word}" for word in words if word in _SPLITS)
-            rest = tuple(word for word in words if word not in (*_SIDES, *_SPLITS))
-            found[name] = (rest, sides[0] + split, bool(split))
-    if chosen in found:
-        found = {name: of for name, of in found.items() if of[::2] == found[chosen][::2]}
-    elif chosen:
-        return {}
-    by_key = {key: files.join(folder or ".", name) for name, (_, key, _) in found.items()}
-    if len(by_key) < len(found):
+        key, other_words = _parse_name(name)
+        if key and name.lower().endswith(".npy"):
+            keys[name], families[name] = key, (other_words, "_" in key)
+    names = [name for name in keys if not chosen or families[name] == families.get(chosen)]
+    by_key = {keys[name]: files.join(folder or ".", name) for name in names}
+    if len(by_key) < len(names):
         raise UserError(f"{path} fits several sets of .npy files: name the images' own file.")
     return by_key
 
@@ -135,21 +125,25 @@ def open_npy(config: DataConfig, split: str) -> ArraySource:
             f"{config.dataset} needs a partner: name the images x.npy and their labels y.npy, or "
             "x_test.npy and y_test.npy."
         )
-
     return ArraySource(config, split, paths, lambda key: read_npy(paths[key]))
 
 
 def read_npy(path: str) -> np.ndarray:
     """One array of plain numbers."""
     _check_size(files.gfile.stat(path).length if files.gfile.exists(path) else 0, path)
+    content = io.BytesIO(files.read_bytes(path))
+    with _explaining_damage(path, ".npy", "save"):
+        return np.lib.format.read_array(content, allow_pickle=False)
+
+
+@contextlib.contextmanager
+def _explaining_damage(path: str, kind: str, writer: str) -> Iterator[None]:
     try:
-        return np.lib.format.read_array(io.BytesIO(files.read_bytes(path)), allow_pickle=False)
-    except UserError:
-        raise
-    except (ValueError, EOFError) as error:
+        yield
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
         raise UserError(
-            f"{path} is not a whole .npy of plain numbers ({first_line(error)}): "
-            "save it again with numpy.save."
+            f"{path} is not a whole {kind} of plain arrays ({first_line(error)}): "
+            f"save it again with numpy.{writer}."
         ) from error
 
 

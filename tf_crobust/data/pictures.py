@@ -61,7 +61,7 @@ def _in_eight_bits(picture: Image.Image, depth: int, unsigned: bool, path: str) 
 
 
 def _white_of(values: np.ndarray, depth: int, path: str) -> int:
-    """Floats and 32-bit integers have no white of their own, so it is the least that fits."""
+    """The value of white. For floats and 32-bit integers, the smallest usual one that fits."""
     low, high = float(values.min()), float(values.max())
     if values.dtype.kind == "f":
         whites = [1, 255]

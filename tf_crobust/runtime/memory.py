@@ -1,4 +1,4 @@
-"""Keep memory level over many models in one process."""
+"""Stop memory from growing when one process builds many models."""
 
 import contextlib
 import gc

@@ -44,7 +44,7 @@ def _can_draw() -> bool:
 
 
 def announce(sentence: str) -> None:
-    """Tells whoever would see a bar."""
+    """Prints a sentence on stderr, if progress bars are shown."""
     if _is_watched():
         tqdm.write(sentence, file=sys.stderr)
 

@@ -25,7 +25,7 @@ def choose(condition: tf.Tensor, chosen: tf.Tensor, otherwise: tf.Tensor) -> tf.
 def slope_of(loss_of: Callable[[tf.Tensor], tf.Tensor], logits: tf.Tensor) -> tf.Tensor:
     """A loss's slope in the logits, scaled so that each example's largest entry is the same.
 
-    A step is blind to that, and no gradient underflows, in float16 or at a loss near zero.
+    Steps use only its direction. The scaling prevents underflow in float16 and near zero loss.
     """
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(logits)
@@ -45,7 +45,7 @@ def pulled_back(
             tape.watch(inputs)
             logits = logits_of(*inputs)
         gradients = tape.gradient(logits, list(inputs), slope_at(logits))
-    else:  # A tape would pass over the quicker gradient.
+    else:  # A tape would ignore the faster tiled gradient.
         with tiled_gradients():
             logits = logits_of(*inputs)
         gradients = tf.gradients(logits, list(inputs), slope_at(logits))
