@@ -8,6 +8,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Callable, Collection, Iterator
+from typing import Any
 
 import numpy as np
 from numpy.lib.npyio import NpzFile
@@ -83,7 +84,7 @@ def open_npz(config: DataConfig, split: str) -> ArraySource:
         raise UserError(f"There is no file at {path}: check --dataset.")
 
     @contextlib.contextmanager
-    def opened() -> Iterator[NpzFile]:
+    def opened() -> Iterator[Any]:
         with _explaining_damage(path, ".npz", "savez"), files.gfile.GFile(path, "rb") as file:
             yield NpzFile(file, allow_pickle=False)
 

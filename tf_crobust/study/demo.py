@@ -6,8 +6,9 @@ import logging
 from tf_crobust import report
 from tf_crobust.config import AttackConfig, DataConfig, TrainConfig
 from tf_crobust.evaluation import evaluate_dataset
+from tf_crobust.report import Results
 from tf_crobust.report.tables import Table
-from tf_crobust.results import RECORD, Results
+from tf_crobust.results import RECORD
 from tf_crobust.runtime import compat
 from tf_crobust.store import files
 from tf_crobust.store.ownership import OwnedFolder
