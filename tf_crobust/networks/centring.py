@@ -7,7 +7,7 @@ import keras
 import numpy as np
 from keras import layers
 
-from tf_crobust.errors import UserError
+from tf_crobust.errors import UserError, check_range
 
 _BLACK = 0.3
 _SHIFTS = np.arange(-5, 5.5, 0.5)
@@ -15,25 +15,23 @@ _PULL = 0.02
 _WINDOW_SHARE, _WINDOW_PIXELS = 6 / 7, 22
 
 
-def centring_cnn(input_shape: Sequence[int], num_classes: int) -> keras.Model:
-    """Flattens noise of up to 0.3 on black and white, centres the ink, and classifies that.
+def steep_centring_cnn(input_shape: Sequence[int], num_classes: int) -> keras.Model:
+    """`centring_cnn` with full ink from 0.58 on, so that a stroke that a warp blurs stays solid."""
+    return centring_cnn(input_shape, num_classes, white=0.58, leak=0.001, name="steep_centring_cnn")
+
+
+def centring_cnn(
+    input_shape: Sequence[int],
+    num_classes: int,
+    white: float = 0.7,
+    leak: float = 0.01,
+    name: str = "centring_cnn",
+) -> keras.Model:
+    """Flattens pixels below 0.3 and above `white` to slope `leak`, centres the ink, and classifies.
 
     centring_cnn((28, 28, 1), 10)
     """
-    return _network("centring_cnn", input_shape, num_classes, white=0.7, leak=0.01)
-
-
-def steep_centring_cnn(input_shape: Sequence[int], num_classes: int) -> keras.Model:
-    """`centring_cnn` with full ink from 0.58 on, so that a stroke that a warp blurs stays solid.
-
-    steep_centring_cnn((28, 28, 1), 10)
-    """
-    return _network("steep_centring_cnn", input_shape, num_classes, white=0.58, leak=0.001)
-
-
-def _network(
-    name: str, input_shape: Sequence[int], num_classes: int, white: float, leak: float
-) -> keras.Model:
+    check_range("white", white, _BLACK + 0.01, 1)
     height, width, channels = input_shape
     if channels != 1 or not 16 <= min(height, width) <= max(height, width) <= 64:
         raise UserError(
@@ -53,7 +51,7 @@ def _network(
 def _ink(images: Any, white: float, leak: float) -> Any:
     """Near 0 up to `_BLACK`, near 1 from `white` on, and linear between.
 
-    A signed step is blind to a gradient's size, so the leak keeps every pixel open to attack.
+    The leak leaves every pixel a small gradient, which is all that PGD's signed steps need.
     """
     span = white - _BLACK
     blank = layers.LeakyReLU(leak)(layers.Rescaling(-1 / span, white / span)(images))
@@ -71,7 +69,7 @@ def _centred(ink: Any) -> Any:
 
 
 def _resampler(flat: Any, places: np.ndarray, length: int) -> Any:
-    """One axis's matrix: a blend of one per shift. `places` has each pixel's place on the axis."""
+    """One axis's resampling matrix, blended over the shifts. `places` is each pixel's position."""
     centres = (length - 1) / 2 + _SHIFTS
     # A shift's score is minus the ink's squared distance from it, less what all shifts share.
     scores = _PULL * ((places[:, None] - (length - 1) / 2) ** 2 - (places[:, None] - centres) ** 2)

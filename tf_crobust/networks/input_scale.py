@@ -42,7 +42,7 @@ def with_input_scale(
 
 
 def stated_for(network: keras.Model) -> ModelConfig:
-    """Plain RGB pixels from 0 to 1, as far as `with_input_scale` has settled that."""
+    """A config that states 0 to 1, or RGB, if `with_input_scale` added the layer that converts."""
     names = {layer.name for layer in network.layers}
     return ModelConfig(
         1 if _SCALE in names else None, channel_order="rgb" if _ORDER in names else None

@@ -15,30 +15,27 @@ _RAMPS = 2
 _STARTING_INPUTS = 6
 
 
-def interval_cnn(input_shape: Sequence[int], num_classes: int, epsilon: float = 0.3) -> keras.Model:
+def wide_interval_cnn(
+    input_shape: Sequence[int], num_classes: int, epsilon: float = 0.3
+) -> keras.Model:
+    """`interval_cnn` with three times the hidden layer, for a long run."""
+    return interval_cnn(input_shape, num_classes, epsilon, 768, name="wide_interval_cnn")
+
+
+def interval_cnn(
+    input_shape: Sequence[int],
+    num_classes: int,
+    epsilon: float = 0.3,
+    hidden_units: int = 256,
+    name: str = "interval_cnn",
+) -> keras.Model:
     """Fixed ramps, three convolutions and a hidden layer, small enough to bound many times over.
 
         interval_cnn((28, 28, 1), 10, epsilon=0.1)
 
     Args:
-        epsilon: the ramps run from it to 1 less it, so that noise leaves black and white alone.
+        epsilon: the ramps run from ε to 1 − ε, so that noise leaves black and white alone.
     """
-    return _network("interval_cnn", input_shape, num_classes, epsilon, hidden_units=256)
-
-
-def wide_interval_cnn(
-    input_shape: Sequence[int], num_classes: int, epsilon: float = 0.3
-) -> keras.Model:
-    """`interval_cnn` with three times the hidden layer, for a long run.
-
-    wide_interval_cnn((28, 28, 1), 10)
-    """
-    return _network("wide_interval_cnn", input_shape, num_classes, epsilon, hidden_units=768)
-
-
-def _network(
-    name: str, input_shape: Sequence[int], num_classes: int, epsilon: float, hidden_units: int
-) -> keras.Model:
     if not 4 <= min(input_shape[:2]) <= max(input_shape[:2]) <= 64:
         raise UserError(f"{name} needs 4 to 64 pixels a side; got {tuple(input_shape)}.")
     check_range("epsilon", epsilon, 0, 1)
