@@ -1,5 +1,6 @@
 site_name: tf_crobust
 site_dir: build/site
+exclude_docs: "*.py*"
 theme:
   name: readthedocs
   highlightjs: false
@@ -11,6 +12,7 @@ plugins:
       handlers:
         python:
           options:
+            extensions: [docs/show_settings.py]
             heading_level: 3
             show_root_heading: true
             show_root_full_path: false

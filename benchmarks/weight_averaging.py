@@ -22,7 +22,7 @@ SPANS = (0.03, 0.15)
 VALIDATION_IMAGES = 500
 
 FLAGS = train.FLAGS
-FLAGS.text("output", str(RESULTS / "weight_averaging.json"), "The file of figures.")
+FLAGS.define("output", str, str(RESULTS / "weight_averaging.json"), "The file of figures.")
 
 
 def train_with_averages(config: cr.TrainConfig, folder: str) -> None:

@@ -1,11 +1,12 @@
 """What every verb does around its work: parse flags, keep the output clean, explain failures."""
 
+import contextlib
 import importlib
 import io
 import logging
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from absl import flags
@@ -18,13 +19,11 @@ from . import flag_files
 _INTERRUPTED = 130
 
 
-def run_program(
-    description: str,
-    values: flags.FlagValues,
-    prepare: Callable[[], Callable[[], None]],
-    bare_flag: str | None = None,
-) -> None:
-    """`prepare` checks the parsed flags and returns the work; TensorFlow is loaded in between.
+@contextlib.contextmanager
+def reading_flags(
+    description: str, values: flags.FlagValues, bare_flag: str | None = None
+) -> Iterator[None]:
+    """Parses the command line, for a block that checks it without TensorFlow. An error exits 2.
 
     Args:
         bare_flag: the repeated flag that bare arguments go to.
@@ -37,17 +36,21 @@ def run_program(
         heading = "Flags (--flagfile=FILE reads them from a file, one a line):"
         listing = values.get_help(include_special_flags=False).split(":\n", 1)[1].rstrip()
         sys.stdout.write(f"{description}\n\n{heading}\n{listing}\n")
-        return
+        sys.exit(0)
     os.environ["KERAS_BACKEND"] = "tensorflow"  # The user's shell may have chosen another.
     try:
         parse(values, sys.argv[1:], bare_flag)
-        work = prepare()
+        yield
     except (flags.Error, UserError) as error:
         _fail(str(error), 2)
+
+
+@contextlib.contextmanager
+def running(values: flags.FlagValues) -> Iterator[Any]:
+    """Loads TensorFlow, and gives the strategy if the verb has that flag. An error exits 1."""
     try:
         _start_quietly()
-        _set_up_devices(values.flag_values_dict())
-        work()
+        yield _set_up_devices(values.flag_values_dict())
     except (UserError, OSError) as error:
         _fail(str(error), 1)
     except KeyboardInterrupt as stop:
@@ -62,6 +65,14 @@ def parse(values: flags.FlagValues, arguments: Sequence[str], bare_flag: str | N
         values[bare_flag].parse(stray)
     elif stray:
         raise UserError(f"Unexpected argument {stray[0]!r}: flags are written --name=value.")
+
+
+def print_report_path(folder: str) -> None:
+    """Tells the user where a folder's page is."""
+    from tf_crobust import report
+    from tf_crobust.store import files
+
+    print(f"\nThe report is {files.join(folder, report.PAGE)}")
 
 
 class _AboveBars(logging.Handler):
@@ -90,7 +101,7 @@ def _start_quietly() -> None:
         logging.getLogger(name).setLevel(logging.CRITICAL)
 
 
-def _set_up_devices(given: dict[str, Any]) -> None:
+def _set_up_devices(given: dict[str, Any]) -> Any:
     from tf_crobust.runtime import hardware
 
     hardware.configure(given.get("xla", True), given.get("deterministic", False))
@@ -98,6 +109,7 @@ def _set_up_devices(given: dict[str, Any]) -> None:
     log.info("Running on %s", hardware.describe(given.get("tpu")))
     if warning := hardware.unused_gpu_warning():
         log.warning(warning)
+    return hardware.get_strategy(given["strategy"], given["tpu"]) if "strategy" in given else None
 
 
 def _fail(message: str, code: int) -> None:

@@ -1,23 +1,20 @@
 """Check an evaluation's witnesses, proofs and figures again. Exits with 0 only if all hold."""
 
-from collections.abc import Callable
-
 from tf_crobust.errors import UserError
 
-from . import shared_flags
-from .program import run_program
+from . import program, shared_flags
 
 FLAGS = shared_flags.Flags()
-FLAGS.text("results_dir", None, "The --output_dir of an evaluation.")
-FLAGS.text("model", None, "The model, if it has moved, or is a SavedModel or a module:function.")
-FLAGS.text("dataset", None, "Where the data set is, if it has moved.")
+FLAGS.define("results_dir", str, None, "The --output_dir of an evaluation.")
+FLAGS.define("model", str, None, "The model, if it has moved, or is a SavedModel or a function.")
+FLAGS.define("dataset", str, None, "Where the data set is, if it has moved.")
 
 
-def prepare() -> Callable[[], None]:
-    """Checks the flags, and returns the work."""
-    FLAGS.require("results_dir")
-
-    def work() -> None:
+def run() -> None:
+    """The program's entry point."""
+    with program.reading_flags(__doc__, FLAGS):
+        FLAGS.require("results_dir")
+    with program.running(FLAGS):
         from tf_crobust import evaluation
 
         checked = evaluation.verify(FLAGS.results_dir, FLAGS.model, dataset=FLAGS.dataset)
@@ -30,13 +27,6 @@ def prepare() -> Callable[[], None]:
         )
         for sentence in checked.unchecked:
             print(f"Not checked: {sentence}")
-
-    return work
-
-
-def run() -> None:
-    """The program's entry point."""
-    run_program(__doc__, FLAGS, prepare)
 
 
 if __name__ == "__main__":

@@ -9,14 +9,12 @@ import numpy as np
 
 from tf_crobust import user_code
 from tf_crobust.errors import UserError, check_choice, check_range
+from tf_crobust.settings import REQUIRED, Settings, same_as, setting
 from tf_crobust.threat import NORMS, THREATS, ThreatModel
 
 DEFENSES = ("natural", "linf", "rt", "union", "composition", "all", "joint", "certified")
 PAPER_DEFENSES = DEFENSES[:6]
-# Numbers from 0 to 1. The joint defence takes the first too.
-CERTIFIED_SETTINGS = ("blurred_share", "cell", "loss_exponent", "noiseless_share", "upright_share")
-# The settings of training that only some defences take.
-DEFENSE_SETTINGS = ("beta", "pgd_steps", "pgd_step_size", "rt_draws", *CERTIFIED_SETTINGS)
+# For naming the rows of studies and reports, which cannot load TensorFlow to ask the classes.
 WITHOUT_BETA = ("natural", "joint")
 NETWORKS = (
     "small_cnn",
@@ -29,26 +27,18 @@ NETWORKS = (
     "compact_resnet",
 )
 WIDE_RESNET = re.compile(r"wrn[-_](\d+)[-_](\d+)", re.IGNORECASE)
-FACTORY = user_code.NAME
-RECIPES = ("fast", "paper")
-PRECISIONS = ("auto", "float32", "bfloat16", "float16")
 STRATEGIES = ("auto", "mirrored", "multi_worker", "tpu")
-TUNERS = ("random", "grid", "bayesian", "hyperband")
 AAA_SCHEDULES = ("auto", "first", "second")
 SAMPLES = ("first", "random")
 SPLITS = ("test", "validation")
-CHANNEL_ORDERS = ("rgb", "bgr")
 CLASS_ORDERS = ("numeric", "text")
 MAX_IMAGE_SIDE = 1024
 MAX_CLASSES = 10_000
 MAX_STUDY_ROWS = 1000
-MAX_STABILITY_EXAMPLES = 4096
 MAX_THEORY_VALUES = 2**28
-MAX_CELLS = 100_000_000
-MAX_RT_DRAWS = 100
 MAX_SEED = 2**31 - 2
 
-# What differs among the rows of a study, and what only says which rows there are.
+# The training settings that vary between a study's rows, and the settings that list those rows.
 ROW_SETTINGS = ("defense", "beta", "seed")
 GRID_SETTINGS = ("defenses", "betas", "seeds", "shard")
 
@@ -66,6 +56,17 @@ ATTACK_THREATS = {
         ("pgd_comp_rt", "aaa_comp_rt", "pgd_comp_rt_kl", "aaa_comp_rt_kl", "joint"), "composition"
     ),
 }
+_ATTACKS = ("standard", "paper", "none", *ATTACK_THREATS)
+_THREAT_KEYS = (*NORMS, *THREATS[1:])
+_CURVES = ("epsilon", "rotation")
+_PRECISIONS = ("auto", "float32", "bfloat16", "float16")
+_TUNERS = ("random", "grid", "bayesian", "hyperband")
+_NETWORK_NAMES = f"{', '.join(NETWORKS)}, wrn-DEPTH-WIDTH, a .keras file or module:function"
+
+
+def is_users_network(name: str) -> bool:
+    """Whether a `--network` is a `.keras` file or a `module:function`, and so not one of ours."""
+    return name.endswith(".keras") or bool(user_code.NAME.fullmatch(name))
 
 
 def check_cell_shares(noiseless: float, upright: float) -> None:
@@ -78,44 +79,29 @@ def largest_step(threat: ThreatModel | None) -> float:
     return 2 * max(0.5, threat.epsilon) if threat and threat.norm != "linf" else 1
 
 
-def _check_name(setting: str, name: str, ours: tuple[str, ...]) -> None:
+def _check_name(field: str, name: str, ours: tuple[str, ...]) -> None:
     if not (isinstance(name, str) and user_code.NAME.fullmatch(name)):
-        check_choice(setting, name, (*ours, "or module:Class"))
+        check_choice(field, name, (*ours, "or module:Class"))
 
 
 @dataclasses.dataclass(frozen=True)
-class DataConfig:
-    """Where the images come from.
+class DataConfig(Settings):
+    """Where the images come from; see docs/data.md."""
 
-    Args:
-        dataset: a TFDS name or built folder, `mnist_5k`, an `.npz`, or a folder of images.
-        data_dir: where TFDS keeps its data sets.
-        manual_dir: files that TFDS uses in place of downloads.
-        image_size: (height, width) to resize to.
-        channels: 1 or 3, to convert images to.
-        resize: the length that each image's shorter side is resized to, with its shape kept.
-        crop: the side of the square that is then cut from the centre.
-        first_label: 0 or 1, the number that arrays, tables and folders give the first class.
-    """
-
-    dataset: str
-    data_dir: str | None = None
-    manual_dir: str | None = None
-    image_size: tuple[int, int] | None = None
-    channels: int | None = None
-    resize: int | None = None
-    crop: int | None = None
-    first_label: int = 0
+    dataset: str = setting(REQUIRED, "A TFDS name, mnist_5k, .npz or .npy files, or a folder.")
+    data_dir: str | None = setting(None, "Where TFDS keeps its data sets.")
+    manual_dir: str | None = setting(None, "Files that TFDS uses in place of downloads.")
+    image_size: tuple[int, int] | None = setting(
+        None, "Resize image files and TFDS images to SIDE or HEIGHTxWIDTH.", 1, MAX_IMAGE_SIDE
+    )
+    channels: int | None = setting(None, "Convert images to 1 or 3 channels.", choices=(1, 3))
+    resize: int | None = setting(None, "Resize each image's shorter side to this, before the crop.")
+    crop: int | None = setting(None, "Cut a central square of this side.", 1, MAX_IMAGE_SIDE)
+    first_label: int = setting(0, "1 if the data numbers its classes from 1.", choices=(0, 1))
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         object.__setattr__(self, "dataset", str(self.dataset))
-        for side in self.image_size or ():
-            check_range("image_size", side, 1, MAX_IMAGE_SIDE)
-        if self.channels not in (None, 1, 3):
-            raise UserError(f"channels must be 1 or 3; got {self.channels}.")
-        if self.first_label not in (0, 1):
-            raise UserError(f"first_label must be 0 or 1; got {self.first_label}.")
-        check_range("crop", self.crop, 1, MAX_IMAGE_SIDE)
         check_range("resize", self.resize, self.crop or 1, 4 * MAX_IMAGE_SIDE)
         if self.resize and not self.crop:
             raise UserError("--resize keeps each image's shape, so it needs --crop as well.")
@@ -129,99 +115,19 @@ class DataConfig:
 
 
 @dataclasses.dataclass(frozen=True)
-class TrainConfig:
-    """One training run. The recipe fills each field that is None; see docs/training.md."""
+class ModelConfig(Settings):
+    """How to call a model that was not made here."""
 
-    data: DataConfig
-    threat: ThreatModel
-    defense: str = "all"
-    beta: float = 6.0
-    recipe: str = "fast"
-    network: str | None = None
-    init_from: str | None = None
-    epochs: int | None = None
-    batch_size: int | None = None
-    learning_rate: float | None = None
-    weight_decay: float | None = None
-    pgd_steps: int | None = None
-    pgd_step_size: float | None = None
-    random_crop: bool | None = None
-    random_flip: bool | None = None
-    train_examples: int | None = None
-    validation_examples: int | None = None
-    rt_candidates: str = "device"
-    precision: str = "auto"
-    seed: int = 0
-    cell: float | None = None
-    loss_exponent: float | None = None
-    noiseless_share: float | None = None
-    blurred_share: float | None = None
-    rt_draws: int | None = None
-    upright_share: float | None = None
-    input_range: int | None = None
-    input_mean: tuple[float, ...] | None = None
-    input_std: tuple[float, ...] | None = None
-    channel_order: str | None = None
-
-    @property
-    def model_config(self) -> "ModelConfig":
-        """What the network, if it is the user's, is said to take."""
-        scale = self.input_range, self.input_mean, self.input_std
-        return ModelConfig(*scale, channel_order=self.channel_order)
-
-    def __post_init__(self) -> None:
-        for name in ("input_mean", "input_std"):
-            object.__setattr__(self, name, getattr(self.model_config, name))
-        _check_name("defense", self.defense, DEFENSES)
-        for name in CERTIFIED_SETTINGS:
-            check_range(name, getattr(self, name), 0, 1)
-        check_cell_shares(self.noiseless_share or 0, self.upright_share or 0)
-        check_choice("recipe", self.recipe, RECIPES)
-        check_choice("precision", self.precision, PRECISIONS)
-        check_choice("rt_candidates", self.rt_candidates, ("device", "pipeline"))
-        for name in ("epochs", "batch_size", "pgd_steps", "train_examples"):
-            check_range(name, getattr(self, name), 1)
-        for name in ("beta", "learning_rate", "weight_decay", "validation_examples"):
-            check_range(name, getattr(self, name), 0)
-        check_range("pgd_step_size", self.pgd_step_size, 0, largest_step(self.threat))
-        check_range("rt_draws", self.rt_draws, 1, MAX_RT_DRAWS)
-        check_range("seed", self.seed, 0, MAX_SEED)
-        network = self.network
-        if network and not (
-            network in NETWORKS
-            or network.endswith(".keras")
-            or WIDE_RESNET.fullmatch(network)
-            or FACTORY.fullmatch(network)
-        ):
-            raise UserError(
-                f"network must be {', '.join(NETWORKS)}, wrn-DEPTH-WIDTH, a .keras file or "
-                f"module:function; got {network!r}."
-            )
-
-
-@dataclasses.dataclass(frozen=True)
-class ModelConfig:
-    """How to call a model that was not made here.
-
-    Args:
-        input_range: 1 or 255, the value of white that the model expects.
-        input_mean: subtracted after that scaling; one value, or one per channel.
-        input_std: then divided by.
-        signature: which signature of a SavedModel to call.
-        output_key: which of several outputs holds the class scores.
-        channels_first: the model takes (N, C, H, W).
-        channel_order: `rgb` or `bgr`. The mean and the deviation are in this order.
-        background_class: the model's first output is a class that the data lacks.
-    """
-
-    input_range: int | None = None
-    input_mean: tuple[float, ...] | None = None
-    input_std: tuple[float, ...] | None = None
-    signature: str | None = None
-    output_key: str | None = None
-    channels_first: bool = False
-    channel_order: str | None = None
-    background_class: bool = False
+    input_range: int | None = setting(None, "The model's white: 1 or 255.", choices=(1, 255))
+    input_mean: tuple[float, ...] | None = setting(
+        None, "Subtracted after that scaling; one value, or one per channel in the model's order."
+    )
+    input_std: tuple[float, ...] | None = setting(None, "Divides pixels after the mean.", 1e-6)
+    signature: str | None = setting(None, "Which signature of a SavedModel to call.")
+    output_key: str | None = setting(None, "Which of several outputs holds the class scores.")
+    channels_first: bool = setting(False, "The model takes (N, C, H, W).")
+    channel_order: str | None = setting(None, "The model's colour order.", choices=("rgb", "bgr"))
+    background_class: bool = setting(False, "The model's first output is a class the data lacks.")
 
     @property
     def states_scale(self) -> bool:
@@ -229,138 +135,167 @@ class ModelConfig:
         return bool(self.input_range or self.input_mean or self.input_std)
 
     def __post_init__(self) -> None:
-        if self.output_key is not None:  # A tuple's outputs go by their places.
+        if self.output_key is not None:  # The outputs of a tuple are keyed by their index.
             object.__setattr__(self, "output_key", str(self.output_key))
-        if self.channel_order is not None:
-            check_choice("channel_order", self.channel_order, CHANNEL_ORDERS)
-        if self.input_range not in (None, 1, 255):
-            raise UserError(f"input_range must be 1 or 255; got {self.input_range}.")
         for name in ("input_mean", "input_std"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, tuple(np.ravel(getattr(self, name)).tolist()))
-        for value in self.input_std or ():
-            check_range("input_std", value, 1e-6)
+        super().__post_init__()
 
 
 @dataclasses.dataclass(frozen=True)
-class AttackConfig:
+class TrainConfig(Settings):
+    """One training run. The recipe fills each field that is None; see docs/training.md."""
+
+    data: DataConfig
+    threat: ThreatModel
+    defense: str = setting("all", f"{', '.join(DEFENSES)}, or module:Class.")
+    beta: float = setting(6.0, "The weight of robustness against clean accuracy, in TRADES.", 0)
+    recipe: str = setting("fast", "Fills every setting left unset.", choices=("fast", "paper"))
+    network: str | None = setting(None, f"{_NETWORK_NAMES}.")
+    init_from: str | None = setting(None, "A finished run or a .keras file to fine-tune.")
+    epochs: int | None = setting(None, "Passes over the training images.", 1)
+    batch_size: int | None = setting(None, "Images per step, over all replicas.", 1)
+    learning_rate: float | None = setting(None, "The highest learning rate.", 0)
+    weight_decay: float | None = setting(None, "The coupled (L2) weight decay.", 0)
+    pgd_steps: int | None = setting(None, "Steps of the search for noise.", 1)
+    pgd_step_size: float | None = setting(None, "The size of each step of the search for noise.")
+    random_crop: bool | None = setting(None, "Pad by 4 and crop at random; on for colour images.")
+    random_flip: bool | None = setting(None, "Mirror at random; on for colour images.")
+    train_examples: int | None = setting(None, "Train on only this many images.", 1)
+    validation_examples: int | None = setting(None, "Images held out: a tenth, up to 2000.", 0)
+    rt_candidates: str = setting("device", "Where warps are made.", choices=("device", "pipeline"))
+    precision: str = setting("auto", "auto is bfloat16 where it is native.", choices=_PRECISIONS)
+    seed: int = setting(0, "Decides the weights, the data order and every draw.", 0, MAX_SEED)
+    cell: float | None = setting(None, "Half the width in pixels of certified's cells; 0.1.", 0, 1)
+    loss_exponent: float | None = setting(
+        None, "Above 0, certified gives up on hopeless cells.", 0, 1
+    )
+    noiseless_share: float | None = setting(
+        None, "The share of certified's cells with no noise; 0.", 0, 1
+    )
+    blurred_share: float | None = setting(
+        None, "The share of warps that are half-pixel shifts: joint 0, certified 0.15.", 0, 1
+    )
+    rt_draws: int | None = setting(
+        None, "Keep the worst of this many warps: 10, joint 3, certified 1.", 1, 100
+    )
+    upright_share: float | None = setting(
+        None, "The share of certified's cells with no warp; 0.", 0, 1
+    )
+    input_range: int | None = same_as(ModelConfig, "input_range")
+    input_mean: tuple[float, ...] | None = same_as(ModelConfig, "input_mean")
+    input_std: tuple[float, ...] | None = same_as(ModelConfig, "input_std")
+    channel_order: str | None = same_as(ModelConfig, "channel_order")
+
+    @property
+    def model_config(self) -> ModelConfig:
+        """The pixels that the user has said their network takes."""
+        scale = self.input_range, self.input_mean, self.input_std
+        return ModelConfig(*scale, channel_order=self.channel_order)
+
+    def __post_init__(self) -> None:
+        for name in ("input_mean", "input_std"):
+            object.__setattr__(self, name, getattr(self.model_config, name))
+        super().__post_init__()
+        _check_name("defense", self.defense, DEFENSES)
+        check_cell_shares(self.noiseless_share or 0, self.upright_share or 0)
+        check_range("pgd_step_size", self.pgd_step_size, 0, largest_step(self.threat))
+        network = self.network
+        if network and not (
+            network in NETWORKS or WIDE_RESNET.fullmatch(network) or is_users_network(network)
+        ):
+            raise UserError(f"network must be {_NETWORK_NAMES}; got {network!r}.")
+
+
+@dataclasses.dataclass(frozen=True)
+class AttackConfig(Settings):
     """Which attacks and proofs run, and how hard; see docs/evaluation.md and docs/proofs.md.
 
-    Args:
-        attacks: names, `module:Class` for an attack of your own, or `Attack` objects.
-        threats: those that `standard` and the proofs are for.
-        effort: scales the work of every attack but `pgd` and `rt`.
-        eot_samples: draws of a randomised model to average each gradient over.
-        curves: `epsilon`, `rotation` or both, for the accuracy at smaller budgets.
-        batch_size: the most images in one pass, over all replicas.
-        certify: also prove examples robust, within `cells` cells each.
-        attack_proved: attack the proved examples too, as a check on the proofs.
-        precision: `auto` lets `standard` search in bfloat16 where that is quicker, and `float32`
-            forbids it. Breaks are always confirmed in float32.
-        pixel_levels: count only breaks that survive rounding to so many levels, such as 256.
+    `attacks` also takes `Attack` objects. Breaks are confirmed in float32 at any `precision`.
     """
 
-    attacks: tuple[Any, ...] = ("standard",)
-    threats: tuple[str, ...] = THREATS
-    effort: float = 1.0
-    pgd_steps: int = 40
-    pgd_step_size: float | None = None
-    aaa_schedule: str = "auto"
-    eot_samples: int = 8
-    curves: tuple[str, ...] = ()
-    batch_size: int = 128
-    seed: int = 0
-    certify: bool = False
-    cells: int = 200_000
-    attack_proved: bool = False
-    precision: str = "auto"
-    pixel_levels: int | None = None
+    attacks: tuple[Any, ...] = setting(("standard",), f"{', '.join(_ATTACKS)}, or module:Class.")
+    threats: tuple[str, ...] = setting(
+        THREATS, "The threats for standard and for proofs.", choices=_THREAT_KEYS
+    )
+    effort: float = setting(1.0, "Scales the work of every attack but pgd and rt.", 0.01, 100)
+    pgd_steps: int = setting(40, "The steps of the pgd attacks.", 1)
+    pgd_step_size: float | None = setting(None, "The size of pgd's steps; ε/30 if unset.", 1e-9, 1)
+    aaa_schedule: str = setting("auto", "Force one of aaa's two schedules.", choices=AAA_SCHEDULES)
+    eot_samples: int = setting(8, "Draws of a randomised model to average each gradient over.", 1)
+    curves: tuple[str, ...] = setting(
+        (), "epsilon, rotation or both: accuracy at smaller budgets.", choices=_CURVES
+    )
+    batch_size: int = setting(128, "The most images in one pass, over all replicas.", 1, 65_536)
+    seed: int = setting(0, "Decides the attacks' random draws.", 0, MAX_SEED)
+    certify: bool = setting(False, "Also prove examples robust, for a lower bound.")
+    cells: int = setting(200_000, "The most cells that one example's proofs may cost.", 1, 10**8)
+    attack_proved: bool = setting(False, "Attack the proved examples too, to check the proofs.")
+    precision: str = setting(
+        "auto", "auto lets standard search in bfloat16 if quicker.", choices=("auto", "float32")
+    )
+    pixel_levels: int | None = setting(
+        None, "Count only breaks that survive rounding to so many levels, such as 256.", 2, 65_536
+    )
 
     def __post_init__(self) -> None:
-        for field, choices in (
-            ("attacks", ("standard", "paper", "none", *ATTACK_THREATS)),
-            ("threats", (*NORMS, *THREATS[1:])),
-            ("curves", ("epsilon", "rotation")),
-        ):
+        for field in ("attacks", "threats", "curves"):
             given = getattr(self, field)
-            items = [given] if isinstance(given, str) or hasattr(given, "run") else list(given)
-            if not items and field != "curves":
-                raise UserError(f"{field} is empty: name at least one of {', '.join(choices)}.")
-            spelt_out: list[Any] = []
+            items = [given] if isinstance(given, str) or hasattr(given, "run") else given
+            unique: list[Any] = []
             for item in items:
-                if field != "attacks":
-                    check_choice(field, item, choices)
-                elif not hasattr(item, "run"):
-                    _check_name(field, item, choices)
-                for each in PAPER_ATTACKS if item == "paper" else [item]:
-                    spelt_out += [] if each in spelt_out else [each]
-            object.__setattr__(self, field, tuple(spelt_out))
-        check_choice("precision", self.precision, ("auto", "float32"))
-        check_range("pixel_levels", self.pixel_levels, 2, 65_536)
-        check_choice("aaa_schedule", self.aaa_schedule, AAA_SCHEDULES)
-        check_range("effort", self.effort, 0.01, 100)
-        check_range("cells", self.cells, 1, MAX_CELLS)
-        check_range("pgd_step_size", self.pgd_step_size, 1e-9, 1)
-        check_range("batch_size", self.batch_size, 1, 65_536)
-        check_range("seed", self.seed, 0, MAX_SEED)
-        for name in ("pgd_steps", "eot_samples"):
-            check_range(name, getattr(self, name), 1)
+                for each in PAPER_ATTACKS if (field, item) == ("attacks", "paper") else [item]:
+                    unique += [] if each in unique else [each]
+            object.__setattr__(self, field, tuple(unique))
+        for field, choices in (("attacks", _ATTACKS), ("threats", _THREAT_KEYS)):
+            if not getattr(self, field):
+                raise UserError(f"{field} is empty: name at least one of {', '.join(choices)}.")
+        for attack in self.attacks:
+            if not hasattr(attack, "run"):
+                _check_name("attacks", attack, _ATTACKS)
+        super().__post_init__()
 
 
 @dataclasses.dataclass(frozen=True)
-class TuneConfig:
+class TuneConfig(Settings):
     """A search over β; see docs/tuning.md."""
 
-    tuner: str = "bayesian"
-    max_trials: int = 8
-    objective: str = "composition"
-    min_beta: float = 0.5
-    max_beta: float = 16.0
-    tune_learning_rate: bool = False
-    min_clean_accuracy: float = 0.0
-    num_examples: int = 500
-    effort: float = 1.0
+    tuner: str = setting("bayesian", "Which of keras-tuner's searches to run.", choices=_TUNERS)
+    max_trials: int = setting(8, "The most trials; a grid has this many points.", 1, 1000)
+    objective: str = setting("composition", "The threat that scores a trial.", choices=_THREAT_KEYS)
+    min_beta: float = setting(0.5, "The low end of the search, on a log scale.", 1e-3)
+    max_beta: float = setting(16.0, "The high end of the search.")
+    tune_learning_rate: bool = setting(False, "Also search from a quarter to 4 times the rate.")
+    min_clean_accuracy: float = setting(0.0, "A trial below this fraction cannot win.", 0, 1)
+    num_examples: int = setting(500, "Images that score a trial, and the winner.", 1)
+    effort: float = setting(1.0, "Scales the work of the attack that scores trials.", 0.01, 100)
 
     def __post_init__(self) -> None:
-        check_choice("tuner", self.tuner, TUNERS)
-        check_choice("objective", self.objective, (*NORMS, *THREATS[1:]))
-        check_range("max_trials", self.max_trials, 1, 1000)
-        check_range("min_beta", self.min_beta, 1e-3)
+        super().__post_init__()
         check_range("max_beta", self.max_beta, self.min_beta)
-        check_range("min_clean_accuracy", self.min_clean_accuracy, 0, 1)
-        check_range("num_examples", self.num_examples, 1)
-        check_range("effort", self.effort, 0.01, 100)
 
 
 @dataclasses.dataclass(frozen=True)
-class StudyConfig:
-    """The rows of a study, and how each is attacked; see docs/studies.md.
+class StudyConfig(Settings):
+    """The rows of a study, and how each is attacked; see docs/studies.md."""
 
-    Args:
-        defenses: a name stands for a row at each of `betas`, and `NAME:BETA` for one row.
-        shard: `I/N` takes the I-th of every N rows, counting from 1.
-        attacks: their names. By default the paper's seven, `pgd_comp_rt_kl` and `joint`.
-    """
-
-    defenses: tuple[str, ...] = PAPER_DEFENSES
-    betas: tuple[float, ...] = (1.0, 3.0, 6.0)
-    seeds: tuple[int, ...] = (0,)
-    shard: str = "1/1"
-    num_examples: int | None = None
-    effort: float = 1.0
-    attack_pgd_steps: int = 40
-    attack_pgd_step_size: float | None = None
-    stability_examples: int = 128
-    attacks: tuple[str, ...] | None = None
+    defenses: tuple[str, ...] = setting(PAPER_DEFENSES, "NAME at every β, or NAME:BETA at one.")
+    betas: tuple[float, ...] = setting((1.0, 3.0, 6.0), "The values of β.", 0)
+    seeds: tuple[int, ...] = setting((0,), "Each row's seeds; if unset, --seed's.", 0, MAX_SEED)
+    shard: str = setting("1/1", "I/N works on the I-th of every N rows, counting from 1.")
+    num_examples: int | None = setting(None, "Attack only the first so many test images.", 1)
+    effort: float = same_as(AttackConfig, "effort")
+    attack_pgd_steps: int = same_as(AttackConfig, "pgd_steps")
+    attack_pgd_step_size: float | None = same_as(AttackConfig, "pgd_step_size")
+    stability_examples: int = setting(128, "Images for the figures; 0 draws none.", 0, 4096)
+    attacks: tuple[str, ...] | None = setting(None, "Names; paper,pgd_comp_rt_kl,joint if unset.")
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         for name in ("defenses", "betas", "seeds"):
             if not len(getattr(self, name)):
                 raise UserError(f"{name} is empty: give at least one.")
-        for seed in self.seeds:
-            check_range("seeds", seed, 0, MAX_SEED)
-        check_range("num_examples", self.num_examples, 1)
-        check_range("stability_examples", self.stability_examples, 0, MAX_STABILITY_EXAMPLES)
         self.attack_config()
         if not self.points_of_shard():
             raise UserError(f"Shard {self.shard} is empty: there are {len(self.points())} rows.")
@@ -386,7 +321,6 @@ class StudyConfig:
             if colon and not re.fullmatch(r"\d+\.?\d*|\.\d+", only):
                 raise UserError(f"defenses takes NAME or NAME:BETA, such as all:6; got {item!r}.")
             for beta in [float(only)] if colon else self.betas:
-                check_range("betas", beta, 0)
                 pairs[defense, 0.0 if defense in WITHOUT_BETA else float(beta)] = None
         seeds = dict.fromkeys(self.seeds)
         if len(pairs) * len(seeds) > MAX_STUDY_ROWS:
@@ -402,22 +336,19 @@ class StudyConfig:
 
 
 @dataclasses.dataclass(frozen=True)
-class TheoryConfig:
-    """The theorem's experiment; see docs/theory.md. η is 3/√d unless it is given."""
+class TheoryConfig(Settings):
+    """The theorem's experiment; see docs/theory.md."""
 
-    dimension: int = 1024
-    p: float = 0.9
-    eta: float | None = None
-    swaps: tuple[int, ...] = ()
-    train_examples: int = 10_000
-    test_examples: int = 20_000
-    seed: int = 0
+    dimension: int = setting(1024, "d, the number of features.", 2, 2**20)
+    p: float = setting(0.9, "How often the strong feature agrees with the label.", 0.5, 1)
+    eta: float | None = setting(None, "η, a weak feature's mean; 3/√d if unset. ε = 2η.", 1e-6, 100)
+    swaps: tuple[int, ...] = setting((), "Each N, the places that RT reaches; up to 48 if unset.")
+    train_examples: int = setting(10_000, "Examples to train on.")
+    test_examples: int = setting(20_000, "Fresh examples to attack.")
+    seed: int = setting(0, "Decides the examples.", 0, MAX_SEED)
 
     def __post_init__(self) -> None:
-        check_range("dimension", self.dimension, 2, 2**20)
-        check_range("p", self.p, 0.5, 1)
-        check_range("eta", self.eta, 1e-6, 100)
-        check_range("seed", self.seed, 0, MAX_SEED)
+        super().__post_init__()
         for name in ("train_examples", "test_examples"):
             check_range(name, getattr(self, name), 1, MAX_THEORY_VALUES // self.dimension)
         for count in self.swaps:

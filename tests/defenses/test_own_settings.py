@@ -6,7 +6,8 @@ import tensorflow as tf
 
 import tf_crobust as cr
 from tests import support
-from tf_crobust import warp
+from tf_crobust import config, warp
+from tf_crobust.defenses import BY_NAME
 from tf_crobust.defenses.search import Batch
 from tf_crobust.training.plan import make_plan
 
@@ -72,3 +73,22 @@ def test_the_pipeline_and_the_defence_draw_as_many_warps_as_asked(
 def test_draws_beyond_the_limits_are_refused(draws):
     with pytest.raises(cr.UserError, match="rt_draws"):
         support.train_config("mnist_5k", rt_draws=draws)
+
+
+@pytest.mark.parametrize("name", ["joint", "certified"])
+def test_a_subclass_inherits_the_recipe_and_the_optimiser(digits_npz, monkeypatch, name):
+    monkeypatch.setitem(globals(), "Mine", type("Mine", (BY_NAME[name],), {}))
+    unset = dict.fromkeys(("network", "epochs", "batch_size", "pgd_steps"))
+    ours, mine = (
+        make_plan(support.train_config(digits_npz, defense=defense, **unset))
+        for defense in (name, f"{__name__}:Mine")
+    )
+    assert mine.with_settings(defense=name).config == ours.config
+    optimizers = [plan.build_model().optimizer for plan in (ours, mine)]
+    assert type(optimizers[0]) is type(optimizers[1])
+
+
+def test_the_names_that_flags_are_checked_against_agree_with_the_classes():
+    assert tuple(BY_NAME) == config.DEFENSES
+    without_beta = tuple(name for name, kind in BY_NAME.items() if "beta" not in kind.settings)
+    assert without_beta == config.WITHOUT_BETA

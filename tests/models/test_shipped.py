@@ -35,7 +35,6 @@ def test_it_is_small_and_of_stock_layers(path):
 def test_its_flag_file_builds_the_same_network_and_it_reads_digits(path):
     values = shared_flags.Flags()
     shared_flags.define_training(values)
-    values.number("beta", 6.0, "Only `train` has it.")
     program.parse(values, [f"--flagfile={path.with_suffix('.flags')}", "--output_dir=unused"])
     built = getattr(cr.networks, shared_flags.train_config(values).network)((28, 28, 1), 10)
     stored = keras_files.load_network(path)

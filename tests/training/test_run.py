@@ -147,7 +147,7 @@ def test_the_paper_recipe_is_the_papers(shape, epsilon, expected, rates):
         full.pgd_step_size,
         full.weight_decay,
     ) == expected
-    schedule = recipes.learning_rate_schedule(full, shape[2] > 1, 10 * full.epochs)
+    schedule = recipes.recipe_of(full).schedule(full.learning_rate, shape[2] > 1, 10 * full.epochs)
     for epoch, rate in rates.items():
         first_and_last = [float(schedule(10 * epoch - back)) for back in (10, 1)]
         assert first_and_last == pytest.approx([rate] * 2)

@@ -8,19 +8,19 @@ import keras
 import tensorflow as tf
 
 from tf_crobust import losses, warp
-from tf_crobust.config import MAX_SEED, largest_step
+from tf_crobust.config import TrainConfig, largest_step
 from tf_crobust.defenses import network_check
 from tf_crobust.defenses.inputs import as_batch, as_pixels, sample_of, with_arrays_as_datasets
+from tf_crobust.defenses.recipes import FastRecipe, PaperRecipe, Recipe, default_step_size
 from tf_crobust.defenses.search import Batch, Search
 from tf_crobust.errors import UserError, check_range
 from tf_crobust.runtime import compat, hardware
+from tf_crobust.settings import check_values
 from tf_crobust.store import files, saving
 from tf_crobust.threat import ThreatModel
 
 _fold_in = tf.random.experimental.stateless_fold_in
 _NOISE, _TRANSFORMS, _LAYERS = range(3)
-# The share of a run over which ε grows, wherever the user has not said.
-EPSILON_RAMP_SHARE = 0.3
 
 
 class Defense(keras.Model):
@@ -36,7 +36,7 @@ class Defense(keras.Model):
         beta: the weight of the KL term.
         pgd_steps: signed steps in the search for noise; 10 for the TRADES defences.
         pgd_step_size: their size; by default 5/3 of ε shared among them.
-        rt_draws: random warps per image, of which the worst is kept; 10 for those too.
+        rt_draws: random warps per image, to keep the worst of; 10 for the TRADES defences.
         epsilon_ramp_steps: updates over which ε grows from nothing.
         weight_decay: coupled, as an L2 term on every trainable weight.
         seed: with the step and the replica, it decides every random draw.
@@ -48,8 +48,12 @@ class Defense(keras.Model):
     perturbs = True
     uses_warps = True
     usual_pgd_steps, usual_rt_draws, rt_spread = 10, 10, 1.0
-    # The fields of a `TrainConfig` that it takes, among those that only some defences do.
+    # The optional fields of a `TrainConfig` that it takes. A new run refuses the others.
     settings: tuple[str, ...] = ("beta", "pgd_steps", "pgd_step_size", "rt_draws")
+    # What fills a run's open settings and makes its optimiser, for each value of `--recipe`.
+    recipes: dict[str, Recipe] = {"fast": FastRecipe(), "paper": PaperRecipe()}
+    # Whether `--init_from` revives the network's dead units, and may widen it.
+    revives_units = False
 
     def __init__(
         self,
@@ -69,20 +73,18 @@ class Defense(keras.Model):
         super().__init__(**{**kwargs, "dtype": "float32"})
         if not isinstance(threat, ThreatModel) and (self.perturbs or threat is not None):
             raise UserError(f"threat must be a ThreatModel; got {threat!r}.")
-        check_range("beta", beta, 0)
-        check_range("pgd_steps", pgd_steps, 1)
+        check_values(TrainConfig, beta=beta, pgd_steps=pgd_steps)
+        check_values(TrainConfig, weight_decay=weight_decay, seed=seed)
         check_range("pgd_step_size", pgd_step_size, 0, largest_step(threat))
         check_range("rt_draws", rt_draws, 1)
         check_range("epsilon_ramp_steps", epsilon_ramp_steps, 0)
-        check_range("weight_decay", weight_decay, 0)
-        check_range("seed", seed, 0, MAX_SEED)
         self.num_classes = _count_logits(network)
         self.network = network
         self.threat = threat or ThreatModel(0, 0, 0)
         self.has_threat = threat is not None
         self.beta = float(beta)
         self.pgd_steps = pgd_steps or self.usual_pgd_steps
-        default_size = self.threat.epsilon * min(1.0, 5 / 3 / self.pgd_steps)
+        default_size = default_step_size(self.threat.epsilon, self.pgd_steps)
         self.pgd_step_size = default_size if pgd_step_size is None else pgd_step_size
         self.rt_draws = rt_draws or self.usual_rt_draws
         self.epsilon_ramp_steps = epsilon_ramp_steps
@@ -100,7 +102,7 @@ class Defense(keras.Model):
         """Refuses a network that this defence cannot train."""
 
     def ramp_share(self, step: tf.Tensor | int) -> tf.Tensor | float:
-        """How much of ε applies at `step`."""
+        """The fraction of ε that applies at `step`."""
         if not self.epsilon_ramp_steps:
             return 1.0
         return tf.minimum(1.0, tf.cast(step + 1, tf.float32) / self.epsilon_ramp_steps)
@@ -233,8 +235,8 @@ class Defense(keras.Model):
         if self.has_threat:
             seed = self._seed(_TRANSFORMS, 0, 0)
             batch = self._with_transforms(batch, seed)
-            standing = self._search(1.0, seed).survives(batch, self.monitored_threat)
-            figures["robust_accuracy"] = correct & standing
+            survives = self._search(1.0, seed).survives(batch, self.monitored_threat)
+            figures["robust_accuracy"] = correct & survives
         return {name: tf.cast(values, tf.float32) for name, values in figures.items()}
 
     def export(self, filepath: files.PathLike) -> None:
@@ -245,22 +247,23 @@ class Defense(keras.Model):
         saving.export_saved_model(self.network, filepath, list(shape)[1:], self.record())
 
     def record(self) -> dict[str, Any]:
-        """What an evaluation takes its defaults from."""
+        """The record of an exported model, from which an evaluation takes its threat."""
         threat = dataclasses.asdict(self.threat) if self.has_threat else None
         return {"format": 1, "settings": {"threat": threat}}
 
     def get_config(self) -> dict[str, Any]:
         """What Keras stores of the defence."""
         plain = ("name", "beta", "pgd_steps", "pgd_step_size", "rt_draws", "epsilon_ramp_steps")
+        own = [name for name in self.settings if hasattr(self, name)]
         return {
             "network": keras.saving.serialize_keras_object(self.network),
             **self.record()["settings"],
-            **{name: getattr(self, name) for name in (*plain, "weight_decay", "seed")},
+            **{name: getattr(self, name) for name in (*plain, "weight_decay", "seed", *own)},
         }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Defense":
-        """From what `get_config` gave."""
+        """Rebuilds a defence from the result of `get_config`."""
         network = keras.saving.deserialize_keras_object(config["network"])
         threat = config["threat"] and ThreatModel(**config["threat"])
         return cls(**{**config, "network": network, "threat": threat})
@@ -313,7 +316,7 @@ class Defense(keras.Model):
 def _overflowing_together(
     gradients: list[tf.Tensor], context: tf.distribute.ReplicaContext
 ) -> list[tf.Tensor]:
-    """Keras 3 decides on skipping a float16 step before the replicas have summed their parts."""
+    """Makes every replica skip a float16 step if one overflows: Keras 3 lets each decide alone."""
     finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(part)) for part in gradients])
     overflows = context.all_reduce("sum", tf.cast(~finite, tf.float32))
     return [gradients[0] + tf.where(overflows > 0, float("nan"), 0.0), *gradients[1:]]

@@ -11,18 +11,27 @@ from tf_crobust import losses, warp
 from tf_crobust.bounds import pixels
 from tf_crobust.bounds.network import Propagation, read_network
 from tf_crobust.bounds.operations import Interval, Mode
-from tf_crobust.config import CERTIFIED_SETTINGS, check_cell_shares
-from tf_crobust.defenses.base import EPSILON_RAMP_SHARE, Defense
+from tf_crobust.config import TrainConfig, check_cell_shares
+from tf_crobust.defenses.base import Defense
+from tf_crobust.defenses.optimizer import ProportionalAdam
+from tf_crobust.defenses.recipes import EPSILON_RAMP_SHARE, FastRecipe, WarmUpCosine
 from tf_crobust.defenses.search import Batch
-from tf_crobust.errors import check_range
 from tf_crobust.runtime import compat
+from tf_crobust.settings import check_values
 
-_CHOICES = 3  # Apart from the streams that every defence draws from.
+_CHOICES = 3  # A random stream that the base class does not use.
 _USUAL_STEPS_PER_EPOCH = 500
+_CELL_SETTINGS = ("blurred_share", "cell", "loss_exponent", "noiseless_share", "upright_share")
+
+
+class _IntervalRecipe(FastRecipe):
+    def optimizer(self, rate: float, colour: bool, total_steps: int) -> keras.optimizers.Optimizer:
+        schedule = WarmUpCosine(rate, total_steps)
+        return ProportionalAdam(schedule, beta_2=0.99, **compat.optimizer_options())
 
 
 class _RampOverFit(keras.callbacks.Callback):
-    """Only Keras knows how many steps a call of `fit` will take. It tells before the first."""
+    """Sets the length of ε's ramp once Keras has counted the steps of this call of `fit`."""
 
     def on_train_begin(self, logs: Any = None) -> None:
         if not self.model.epsilon_ramp_steps:
@@ -43,7 +52,7 @@ class Certified(Defense):
     Args:
         cell: the half-width, in pixels, of the cells that training bounds. A smaller one gives a
             more accurate network, whose proofs cost more cells.
-        loss_exponent: that of generalised cross-entropy. Above 0, the loss gives up on the cells
+        loss_exponent: q of generalised cross-entropy. Above 0, the loss gives up on the cells
             that are far from a proof, which suits a network that is already trained.
         noiseless_share: this share of the cells get no noise, which serves proofs of RT alone.
         blurred_share: this share of the cells are upright and half a pixel off the grid.
@@ -52,7 +61,11 @@ class Certified(Defense):
     """
 
     usual_rt_draws, rt_spread = 1, 2.0
-    settings = ("beta", "rt_draws", *CERTIFIED_SETTINGS)
+    settings = ("beta", "rt_draws", *_CELL_SETTINGS)
+    recipes = {
+        "fast": _IntervalRecipe(1_200_000, most_epochs=100, batch_size=128, network="interval_cnn")
+    }
+    revives_units = True
 
     def __init__(
         self,
@@ -67,16 +80,11 @@ class Certified(Defense):
         super().__init__(*args, **kwargs)
         self.cell, self.loss_exponent, self.noiseless_share = cell, loss_exponent, noiseless_share
         self.blurred_share, self.upright_share = blurred_share, upright_share
-        for name in CERTIFIED_SETTINGS:
-            check_range(name, getattr(self, name), 0, 1)
+        check_values(TrainConfig, **{name: getattr(self, name) for name in _CELL_SETTINGS})
         check_cell_shares(noiseless_share, upright_share)
 
-    def get_config(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in CERTIFIED_SETTINGS}
-        return super().get_config() | own
-
     def fit(self, *args: Any, callbacks: Any = None, **kwargs: Any) -> keras.callbacks.History:
-        """As Keras's."""
+        """As Keras's, with ε growing over the first steps."""
         return super().fit(*args, callbacks=[_RampOverFit(), *(callbacks or ())], **kwargs)
 
     def check_network(self) -> None:

@@ -44,7 +44,7 @@ def as_batch(data: Any, num_classes: int | None) -> Batch:
     pixels_fit = tf.reduce_all((images >= -1e-4) & (images <= 1 + 1e-4))
     labels_fit = tf.reduce_all((labels >= 0) & (labels < (num_classes or tf.int32.max)))
     if control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()):
-        # XLA drops assertions; a NaN loss is the only refusal that it can give.
+        # XLA drops assertions, so a NaN loss is the only way to signal bad input.
         images += tf.where(pixels_fit & labels_fit, 0.0, float("nan"))
     else:
         tf.debugging.Assert(pixels_fit, [_PIXELS])

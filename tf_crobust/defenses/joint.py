@@ -5,15 +5,17 @@ from typing import Any
 import tensorflow as tf
 
 from tf_crobust import losses, warp
+from tf_crobust.config import TrainConfig
 from tf_crobust.defenses.base import Defense
+from tf_crobust.defenses.recipes import FastRecipe
 from tf_crobust.defenses.search import Batch, Search
-from tf_crobust.errors import check_range
 from tf_crobust.runtime import compat
+from tf_crobust.settings import check_values
 
 
 @compat.register
 class Joint(Defense):
-    """Cross-entropy on a composite example alone. It has no use for β.
+    """Cross-entropy on the warped and noisy image alone, so it has no β.
 
         model = Joint(network, ThreatModel(0.3))
 
@@ -26,26 +28,24 @@ class Joint(Defense):
 
     usual_pgd_steps, usual_rt_draws, rt_spread = 4, 3, 2.0
     settings = ("pgd_steps", "pgd_step_size", "rt_draws", "blurred_share")
+    recipes = Defense.recipes | {"fast": FastRecipe(images=240_000, pgd_steps=usual_pgd_steps)}
 
     def __init__(self, *args: Any, blurred_share: float = 0.0, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        check_range("blurred_share", blurred_share, 0, 1)
+        check_values(TrainConfig, blurred_share=blurred_share)
         self.blurred_share = blurred_share
 
-    def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {"blurred_share": self.blurred_share}
-
     def start(self, search: Search, centres: tf.Tensor) -> tf.Tensor:
-        """Where the warps are judged and the search for noise begins.
+        """The point nearest to grey within ε, where warps are compared and PGD starts.
 
         A robust network thresholds away what is near black or white, and has no gradient there.
         """
         return search.norm.project(tf.fill(tf.shape(centres), 0.5), centres, search.epsilon)
 
     def step_scales(self, search: Search, count: tf.Tensor | int) -> tf.Tensor:
-        """Falling, and random.
+        """A factor on each PGD step's size, for each image. They fall, and vary at random.
 
-        Even steps from grey reach only a few pixel values, and a network learns to be right at
+        Equal steps from grey reach only a few pixel values, and a network learns to be right at
         those alone.
         """
         jitter = tf.random.stateless_uniform([search.pgd_steps, count], search.seed, 0.6, 1.4)

@@ -1,4 +1,4 @@
-"""Examine a user's network before training, as an evaluation would, so that none is wrecked."""
+"""Check a user's network before training: the wrong pixels or labels would ruin its weights."""
 
 import keras
 import numpy as np

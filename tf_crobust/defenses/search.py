@@ -96,7 +96,7 @@ class Search:
 
         Args:
             loss_of: takes [N, K, classes].
-            seen_as: what the network is shown of a candidate.
+            seen_as: changes each candidate before the network scores it.
         """
         warped = batch.warped
         if warped is None:
@@ -114,7 +114,7 @@ class Search:
         return self.worst_warp(batch, lambda logits: losses.kl_divergence(clean[:, None], logits))
 
     def survives(self, batch: Batch, threat: str) -> tf.Tensor:
-        """Which images a quick attack that knows the labels fails on: a monitor, not a verdict."""
+        """Which images withstand a quick attack. It tracks training, and is too weak to report."""
         labels = batch.labels
 
         def survives_noise(centres: tf.Tensor) -> tf.Tensor:

@@ -1,4 +1,4 @@
-"""The paper's six defences, each of which says only how x' is found, and the names of all."""
+"""The paper's six defences, which differ only in how x' is found, and every defence by name."""
 
 import tensorflow as tf
 

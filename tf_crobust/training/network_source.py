@@ -6,7 +6,7 @@ import keras
 import numpy as np
 
 from tf_crobust import networks, user_code
-from tf_crobust.config import FACTORY, WIDE_RESNET
+from tf_crobust.config import WIDE_RESNET
 from tf_crobust.errors import UserError, first_line
 from tf_crobust.runtime import compat
 from tf_crobust.store import files, keras_files, saving
@@ -19,7 +19,7 @@ def make_network(
     compat.refuse_other_backend()
     if name.endswith(".keras"):
         network = keras_files.load_network(name)
-    elif FACTORY.fullmatch(name):
+    elif user_code.NAME.fullmatch(name):
         network = _call_factory(name, image_shape, num_classes)
     elif size := WIDE_RESNET.fullmatch(name):
         network = networks.wide_resnet(image_shape, num_classes, *map(int, size.groups()))
@@ -44,7 +44,7 @@ def make_network(
 
 
 def keras_file_of(model: str) -> str:
-    """The `.keras` file that `--init_from` means."""
+    """The `.keras` file for an `--init_from`, which names that file or a finished run."""
     path = model if model.endswith(".keras") else files.join(model, saving.KERAS_FILE)
     if not files.gfile.exists(path):
         raise UserError(
@@ -71,7 +71,7 @@ def copy_weights(path: str, network: keras.Model, may_widen: bool) -> None:
 
 
 def _with_dead_units(weights: list[np.ndarray], units: int) -> list[np.ndarray]:
-    """The weights end in two dense layers, and zeros bring the first up to so many units."""
+    """Pads the last hidden layer with zeros up to `units`. The last two layers must be dense."""
     *earlier, incoming, bias, outgoing, last_bias = weights
     extra, none = (0, units - len(bias)), (0, 0)
     widened = np.pad(incoming, [none, extra]), np.pad(bias, extra), np.pad(outgoing, [extra, none])

@@ -9,13 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_crobust import __version__, defenses, networks, warp
-from tf_crobust.config import (
-    CERTIFIED_SETTINGS,
-    DEFENSE_SETTINGS,
-    FACTORY,
-    ModelConfig,
-    TrainConfig,
-)
+from tf_crobust.config import ModelConfig, TrainConfig, is_users_network
 from tf_crobust.data import Examples, Pipeline, Source, open_source
 from tf_crobust.defenses import network_check
 from tf_crobust.errors import UserError
@@ -26,11 +20,13 @@ from tf_crobust.training.network_source import copy_weights, keras_file_of, make
 from tf_crobust.training.revival import revive_dead_units
 
 _MONITORED_EXAMPLES, _REVIVAL_EXAMPLES = 256, 512
+# The fields of a `TrainConfig` that only some defences take.
+_OPTIONAL_SETTINGS = {name for kind in defenses.BY_NAME.values() for name in kind.settings}
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """A config with nothing left open, and its data."""
+    """A config whose every setting has been filled in, and its data."""
 
     config: TrainConfig
     strategy: tf.distribute.Strategy
@@ -43,9 +39,14 @@ class Plan:
         return dataclasses.replace(self, config=dataclasses.replace(self.config, **changes))
 
     @property
+    def defense(self) -> type[defenses.Defense]:
+        """The class that the config names."""
+        return defenses.named(self.config.defense)
+
+    @property
     def pipeline(self) -> Pipeline:
-        """What feeds the steps."""
-        config, kind = self.config, defenses.named(self.config.defense)
+        """The tf.data pipeline of training batches."""
+        config, kind = self.config, self.defense
         assert config.batch_size is not None
         return Pipeline(
             self.examples,
@@ -61,13 +62,13 @@ class Plan:
 
     @property
     def total_steps(self) -> int:
-        """The updates of the whole run."""
+        """The number of updates in the whole run."""
         assert self.config.epochs is not None
         return self.config.epochs * self.pipeline.steps_per_epoch
 
     @property
     def precision(self) -> str:
-        """What the network computes in on these devices."""
+        """The dtype that the network computes in on these devices."""
         return hardware.resolve_precision(self.config.precision, self.strategy)
 
     def record(self) -> dict[str, Any]:
@@ -94,31 +95,32 @@ class Plan:
 
     def build_model(self) -> defenses.Defense:
         """The compiled model at step 0, spread over the strategy's devices."""
-        config, shape = self.config, self.source.image_shape
+        config, colour = self.config, self.source.image_shape[2] > 1
+        assert config.learning_rate is not None
         keras.utils.set_random_seed(config.seed)
         with self.strategy.scope():
             network = self._starting_network()
-            if config.init_from and config.defense == "certified":
+            if config.init_from and self.defense.revives_units:
                 revive_dead_units(network, self._warped_sample(), config.seed)
             model = self.wrap(compat.with_precision(network, self.precision))
-            schedule = recipes.learning_rate_schedule(config, shape[2] > 1, self.total_steps)
-            model.compile(recipes.make_optimizer(config, schedule))
+            recipe = recipes.recipe_of(config)
+            model.compile(recipe.optimizer(config.learning_rate, colour, self.total_steps))
         return model
 
     def refuse_unfit(self) -> None:
-        """Examines a network or weights that the user brought, unless a run of ours made them."""
+        """Refuses a user's network that expects other pixels or labels. Our own runs are exempt."""
         config = self.config
         origin = keras_file_of(config.init_from) if config.init_from else str(config.network)
         if origin.endswith(".keras") and saving.record_of_model(origin):
             return
-        if origin.endswith(".keras") or FACTORY.fullmatch(origin):
+        if is_users_network(origin):
             sample = self.source.read("train", 0, min(network_check.EXAMPLES, self.examples.size))
             network_check.refuse_unfit(self._starting_network(), *sample)
 
     def _starting_network(self) -> keras.Model:
         config, network = self.config, self._bare_network()
         if config.init_from and keras_file_of(config.init_from) != config.network:
-            copy_weights(keras_file_of(config.init_from), network, config.defense == "certified")
+            copy_weights(keras_file_of(config.init_from), network, self.defense.revives_units)
         return with_stated_input(network, config, self.source.image_shape)
 
     def new_network(self) -> keras.Model:
@@ -129,7 +131,7 @@ class Plan:
         config, source = self.config, self.source
         assert config.network is not None
         dropout = recipes.dropout_rate(config)
-        # Noise in another norm has no level that it cannot lift a pixel past.
+        # interval_cnn flattens pixels within ε of black or white, which helps only under ℓ∞.
         epsilon = config.threat.epsilon if config.threat.norm == "linf" else 0.0
         return make_network(
             config.network, source.image_shape, source.num_classes, dropout, epsilon
@@ -138,21 +140,14 @@ class Plan:
     def wrap(self, network: keras.Model) -> defenses.Defense:
         """The config's defence around a network."""
         config = self.config
-        assert config.pgd_steps is not None and config.weight_decay is not None
-        kind = defenses.named(config.defense)
-        names = [name for name in ("rt_draws", *CERTIFIED_SETTINGS) if name in kind.settings]
-        own = {name: value for name in names if (value := getattr(config, name)) is not None}
-        return kind(
-            network,
-            config.threat,
-            beta=config.beta,
-            pgd_steps=config.pgd_steps,
-            pgd_step_size=config.pgd_step_size,
-            epsilon_ramp_steps=recipes.epsilon_ramp_steps(config, self.total_steps),
-            weight_decay=config.weight_decay,
-            seed=config.seed,
-            **own,
-        )
+        # Every defence gets these, since even its validation attack runs PGD.
+        names = {"beta", "pgd_steps", "pgd_step_size", "weight_decay", "seed"}
+        names |= _OPTIONAL_SETTINGS.intersection(self.defense.settings)
+        given = {name: value for name in names if (value := getattr(config, name)) is not None}
+        # A model that is fine-tuned can meet the whole budget at once.
+        ramp_share = 0 if config.init_from else recipes.recipe_of(config).ramp_share
+        ramp_steps = round(ramp_share * self.total_steps)
+        return self.defense(network, config.threat, epsilon_ramp_steps=ramp_steps, **given)
 
     def _warped_sample(self) -> np.ndarray:
         size = min(_REVIVAL_EXAMPLES, self.examples.size)
@@ -165,7 +160,7 @@ class Plan:
 def with_stated_input(
     network: keras.Model, config: TrainConfig, image_shape: Sequence[int]
 ) -> keras.Model:
-    """The network behind the scale and the order of colours that the config states, if any."""
+    """The network, behind layers for the pixel scale and colour order that the config states."""
     if config.model_config == ModelConfig():
         return network
     return networks.with_input_scale(network, image_shape, **vars(config.model_config))
@@ -174,8 +169,8 @@ def with_stated_input(
 def refuse_unused_settings(config: TrainConfig, names: Sequence[str]) -> None:
     """Stops a new job that is given a setting which none of these defences takes."""
     taken = {setting for name in names for setting in defenses.named(name).settings}
-    for setting in DEFENSE_SETTINGS:
-        if setting not in taken and getattr(config, setting) != getattr(TrainConfig, setting):
+    for setting in sorted(_OPTIONAL_SETTINGS - taken):
+        if getattr(config, setting) != getattr(TrainConfig, setting):
             raise UserError(
                 f"--{setting} is no setting of the defence {' or '.join(names)}: leave it out."
             )

@@ -18,10 +18,10 @@ _CHANNELWISE = (keras.layers.ReLU, keras.layers.MaxPooling2D, keras.layers.Flatt
 
 
 def revive_dead_units(network: keras.Model, images: np.ndarray, seed: int) -> None:
-    """Makes each hidden unit that is zero on all `images` a twin of a busy one.
+    """Turns each hidden unit that is zero on all `images` into a copy of an active one.
 
-    The twins deal the busy one's outgoing weights between them, so the logits stay as they were,
-    and the two then get different gradients.
+    The two split the active unit's outgoing weights at random, so the logits stay as they were
+    and the two get different gradients.
     """
     calls, rng = read_network(network), np.random.default_rng(seed)
     sizes = _summed_sizes(calls, images)
@@ -45,7 +45,7 @@ def _summed_sizes(calls: list[Call], images: np.ndarray) -> list[np.ndarray]:
 
 
 def _neighbours(calls: list[Call]) -> Iterator[tuple[Call, Call]]:
-    """Each trainable layer whose units only one other reads, with that other."""
+    """Pairs of trainable layers in which the second is the only reader of the first's units."""
     sources = [source for call in calls for source in call.sources]
     layers = [call.layer for call in calls]
 

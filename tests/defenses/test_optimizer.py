@@ -4,7 +4,7 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tf_crobust.training.optimizer import OrthogonalAdam, orthogonalised
+from tf_crobust.defenses.optimizer import OrthogonalAdam, orthogonalised
 
 
 @given(st.integers(1, 8), st.booleans(), st.integers(0, 99))

@@ -1,0 +1,112 @@
+"""The `fast` and `paper` recipes. Each defence lists those that can train it in `recipes`."""
+
+import dataclasses
+import math
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_crobust.config import TrainConfig
+from tf_crobust.defenses.optimizer import MATRIX_RATE_SHARE, OrthogonalAdam
+from tf_crobust.runtime import compat
+
+# The share of a run over which ε grows, unless the user says otherwise.
+EPSILON_RAMP_SHARE = 0.3
+_WARM_UP_SHARE = 0.05
+
+
+def default_step_size(epsilon: float, steps: int) -> float:
+    """PGD's steps add up to 5/3 of ε, but no step is larger than ε."""
+    return epsilon * min(1.0, 5 / 3 / steps)
+
+
+def _looks_like_digits(image_shape: tuple[int, ...]) -> bool:
+    return image_shape[2] == 1 and 16 <= min(image_shape[:2]) <= max(image_shape[:2]) <= 64
+
+
+class WarmUpCosine(keras.optimizers.schedules.LearningRateSchedule):
+    """A cosine decay over the whole run, multiplied by a short linear warm-up.
+
+    Keras's CosineDecay starts its cosine after the warm-up, so it would change resumed runs.
+    """
+
+    def __init__(self, peak: float, total_steps: int) -> None:
+        self.peak, self.total_steps = peak, total_steps
+
+    def __call__(self, step: tf.Tensor | int) -> tf.Tensor:
+        done = tf.cast(step, tf.float32)
+        warm_up = tf.minimum(1.0, (done + 1) / max(1.0, _WARM_UP_SHARE * self.total_steps))
+        return self.peak * warm_up * (1 + tf.cos(math.pi * done / self.total_steps)) / 2
+
+    def get_config(self) -> dict[str, Any]:
+        """What Keras stores of the schedule."""
+        return {"peak": self.peak, "total_steps": self.total_steps}
+
+
+@dataclasses.dataclass(frozen=True)
+class FastRecipe:
+    """Muon and Adam on about `images` images, in 2 to `most_epochs` epochs."""
+
+    images: int = 120_000
+    most_epochs: int = 30
+    batch_size: int = 64
+    pgd_steps: int = 5
+    network: str | None = None
+    ramp_share: float = EPSILON_RAMP_SHARE
+
+    def defaults(self, config: TrainConfig, shape: tuple[int, ...], size: int) -> dict[str, Any]:
+        """A value for each open setting, for `size` training images of that shape."""
+        steps = config.pgd_steps or self.pgd_steps
+        network = "small_cnn" if _looks_like_digits(shape) else "compact_resnet"
+        return {
+            "network": self.network or network,
+            "epochs": min(max(round(self.images / size), 2), self.most_epochs),
+            "batch_size": self.batch_size,
+            "learning_rate": 5e-4 if config.init_from else 5e-3,
+            "weight_decay": 0.0,
+            "pgd_steps": steps,
+            "pgd_step_size": default_step_size(config.threat.epsilon, steps),
+        }
+
+    def optimizer(self, rate: float, colour: bool, total_steps: int) -> keras.optimizers.Optimizer:
+        """The optimiser, with a schedule that peaks at `rate`."""
+        schedule = WarmUpCosine(rate / MATRIX_RATE_SHARE, total_steps)
+        return OrthogonalAdam(schedule, **compat.optimizer_options())
+
+
+class PaperRecipe:
+    """The paper's SGD. Grey images get its settings for MNIST, and colour ones CIFAR-10's."""
+
+    ramp_share = 0.0
+
+    def defaults(self, config: TrainConfig, shape: tuple[int, ...], size: int) -> dict[str, Any]:
+        """A value for each open setting, for `size` training images of that shape."""
+        colour = shape[2] > 1
+        return {
+            "network": "small_cnn" if _looks_like_digits(shape) else "wrn-34-10",
+            "epochs": 76 if colour else 100,
+            "batch_size": 128,
+            "learning_rate": 0.1 if colour else 0.01,
+            "weight_decay": 2e-4 if colour else 0.0,
+            "pgd_steps": 10 if colour else 40,
+            # 0.007 and 0.01 at the paper's budgets, and in proportion at others.
+            "pgd_step_size": round(config.threat.epsilon * (7 / 31 if colour else 1 / 30), 12),
+        }
+
+    def schedule(self, rate: float, colour: bool, total_steps: int) -> Any:
+        """The learning rate at each step. A shorter run keeps the paper's proportions."""
+        # The rate falls as these epochs begin, counting from 1.
+        drops, epochs = ((75,), 76) if colour else ((55, 75, 90), 100)
+        return keras.optimizers.schedules.PiecewiseConstantDecay(
+            [max(0, (drop - 1) * total_steps // epochs - 1) for drop in drops],
+            [rate * 0.1**fallen for fallen in range(len(drops) + 1)],
+        )
+
+    def optimizer(self, rate: float, colour: bool, total_steps: int) -> keras.optimizers.Optimizer:
+        """The optimiser, with a schedule that starts at `rate`."""
+        schedule = self.schedule(rate, colour, total_steps)
+        return keras.optimizers.SGD(schedule, momentum=0.9, **compat.optimizer_options())
+
+
+Recipe = FastRecipe | PaperRecipe
