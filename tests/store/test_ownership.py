@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import tf_crobust as cr
 from tests import support
-from tf_crobust.store import files, saving
+from tf_crobust.store import files, legacy, saving
 from tf_crobust.store.ownership import OwnedFolder
 from tf_crobust.study import demo
 from tf_crobust.training.plan import make_plan
@@ -89,6 +89,14 @@ def test_the_demo_keeps_a_page_that_it_did_not_write(tmp_path):
     with planted(tmp_path, ["report.html", "natural/notes.txt"]):  # noqa: SIM117
         with pytest.raises(cr.UserError, match="already holds report.html"):
             demo.run_demo(tmp_path, 1, 64, 1)
+
+
+def test_a_demo_without_a_ledger_is_known_by_the_model_on_its_page(tmp_path):
+    record = {"format": 1, "settings": {}, "fingerprints": {"model_fingerprint": "files:12ab"}}
+    files.write_json(tmp_path / "natural/results/results.json", record)
+    for page, is_ours in (("Model files:12ab; digits", True), ("Model files:99; mine", False)):
+        (tmp_path / "report.html").write_text(page)
+        assert legacy.has_demo_page(tmp_path) == is_ours
 
 
 def test_files_put_into_a_stopped_run_stay(digits_npz, tmp_path):

@@ -10,10 +10,9 @@ import tf_crobust as cr
 from tests import support
 from tests.processes import Verb
 from tests.support import train_config
-from tf_crobust import folders
 from tf_crobust.errors import DivergedError
 from tf_crobust.runtime import compat
-from tf_crobust.store import files
+from tf_crobust.store import files, jobs
 from tf_crobust.training import checkpoints, recipes
 from tf_crobust.training.plan import make_plan
 from tf_crobust.training.run import run_plan
@@ -48,7 +47,7 @@ def test_another_runs_folder_is_refused_and_untouched(finished_run, digits_npz, 
 
 
 def test_a_folder_in_use_is_refused(digits_npz, tmp_path):
-    with folders.locked(tmp_path):
+    with jobs.locked(tmp_path):
         code, output = Verb("train", *support.train_flags(digits_npz, tmp_path)).finish()
     assert code == 1
     assert "Another process" in output

@@ -22,15 +22,15 @@ def clear(output_dir: files.PathLike) -> None:
 
 
 class Journal:
-    """Numbered `.npz` files whose arrays are named `KEY|NAME`. A damaged one is worked again."""
+    """Numbered `.npz` files whose arrays are named `KEY|NAME`. A damaged one is redone."""
 
     def __init__(self, output_dir: files.PathLike, writes: bool = True) -> None:
-        # Another release may cut its work into other pieces, so it starts afresh.
         self._owned, self._writes = OwnedFolder(output_dir), writes
+        # Another release may cut its work into other pieces, so it starts afresh.
         self._place = f"{FOLDER}/{__version__}.{ATTACK_VERSION}"
-        self._folder = self._owned.path(self._place)
         self._read = functools.lru_cache(maxsize=1)(self._read_pieces)
-        names = [name for name in files.names_in(self._folder) if self._is_piece(name)]
+        paths = [f"{self._place}/{name}" for name in files.names_in(self._owned.path(self._place))]
+        names = list(filter(self._owned.owns, paths))
         self._file_of = {key: name for name in names for key in self._read(name)}
         self._files = len(names)
         self._pending: Arrays = {}
@@ -61,12 +61,9 @@ class Journal:
             self._files += 1
         self._pending, self._pending_bytes, self._flushed_at = {}, 0, time.monotonic()
 
-    def _is_piece(self, name: str) -> bool:
-        return self._owned.owns(f"{self._place}/{name}")
-
     def _read_pieces(self, name: str) -> dict[str, Arrays]:
         try:
-            arrays = files.read_arrays(files.join(self._folder, name))
+            arrays = files.read_arrays(self._owned.path(name))
         except files.DamagedFileError:
             return {}
         pieces: dict[str, Arrays] = {}

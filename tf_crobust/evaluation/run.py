@@ -1,6 +1,5 @@
 """Evaluate a model on examples that are in hand."""
 
-import contextlib
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
@@ -11,13 +10,13 @@ from tf_crobust.bounds.proofs import Proofs
 from tf_crobust.config import AttackConfig, ModelConfig
 from tf_crobust.data.arrays import clean_examples
 from tf_crobust.errors import UserError
-from tf_crobust.evaluation.folder import ResultsFolder
+from tf_crobust.evaluation.folder import measure_in
 from tf_crobust.evaluation.measurement import Job, examine
 from tf_crobust.models import surrogates
 from tf_crobust.models.loading import load
 from tf_crobust.results import Results
 from tf_crobust.runtime import hardware
-from tf_crobust.store import files, jobs, records
+from tf_crobust.store import files, records
 from tf_crobust.threat import THREATS, ThreatModel
 
 
@@ -104,11 +103,9 @@ def run_job(
 ) -> Results:
     """Measures, in a folder if one is given."""
     strategy = strategy or tf.distribute.get_strategy()
-    is_chief = hardware.is_chief(strategy)
-    holds_folder = jobs.locked(output_dir) if output_dir and is_chief else None
-    with holds_folder or contextlib.nullcontext(), hardware.full_precision():
+    with hardware.full_precision():
         measurement = examine(job, strategy)
-        found = ResultsFolder(output_dir, measurement).fill() if output_dir else measurement.run()
+        found = measure_in(output_dir, measurement) if output_dir else measurement.run()
         # A worker that left now would look to the others like a failure.
         hardware.span_over_workers(strategy, 0)
         return found

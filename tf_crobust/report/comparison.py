@@ -8,11 +8,11 @@ from tf_crobust.report.entries import Group, Sources, read_groups
 from tf_crobust.report.page import PAGE, render
 from tf_crobust.report.tables import Table
 from tf_crobust.store import files, jobs, saving
-from tf_crobust.store.ownership import OwnedFolder
 
 COMPARISON, CSV, MARKDOWN, LATEX = "report.json", "table.csv", "table.md", "table.tex"
 FIGURES = ("figure1.png", "figure2.png", "figure3.png")
 PRODUCTS = (PAGE, CSV, MARKDOWN, LATEX, *FIGURES)
+_JOB = jobs.JobKind(COMPARISON, compared=(), products=PRODUCTS, shared=True)
 
 
 def compare(result_dirs: Sources, output_dir: files.PathLike | None = None) -> str:
@@ -28,12 +28,10 @@ def compare(result_dirs: Sources, output_dir: files.PathLike | None = None) -> s
     groups = read_groups(result_dirs)  # A mistake should leave no folder behind.
     if output_dir is None:
         return table_files.as_text([standings.headline(group) for group in groups])
-    with jobs.locked(output_dir, wait=True):
+    jobs.refuse_taken(output_dir, [results.RECORD, saving.RUN_RECORD])
+    with jobs.job_folder(_JOB, output_dir, {}) as owned:
         groups = read_groups(result_dirs)
-        record, owned = {"format": 1}, OwnedFolder(output_dir)
-        jobs.refuse_taken(output_dir, [results.RECORD, saving.RUN_RECORD])
-        if not jobs.holds_same_job(output_dir, COMPARISON, record, (), PRODUCTS):
-            owned.write_json(COMPARISON, record)
+        owned.begin()
         tables = [standings.headline(group) for group in groups]
         owned.write_csv(CSV, *table_files.as_records(tables))
         owned.write_bytes(MARKDOWN, table_files.as_markdown(tables))

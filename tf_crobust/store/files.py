@@ -1,7 +1,4 @@
-"""Atomic reads and writes through `tf.io.gfile`, so that any path may lie in a bucket.
-
-Jobs write through `store.ownership`, which first checks whose file is in the way.
-"""
+"""Atomic reads and writes through `tf.io.gfile`, so that any path may lie in a bucket."""
 
 import contextlib
 import csv
@@ -32,6 +29,11 @@ DRAFT_SUFFIX = ".draft"
 def join(folder: PathLike, *names: str) -> str:
     """A path within a folder, which may lie in a bucket."""
     return "/".join([os.fspath(folder).rstrip("/"), *names])
+
+
+def exists(folder: PathLike, *names: str) -> bool:
+    """Whether there is a file or a folder at this path, or at these names below it."""
+    return gfile.exists(join(folder, *names))
 
 
 def is_local(path: PathLike) -> bool:
@@ -103,7 +105,7 @@ def read_bytes(path: PathLike) -> bytes:
 
 @contextlib.contextmanager
 def scratch_folder() -> Iterator[str]:
-    """A temporary folder. Having no room in it is explained."""
+    """A temporary folder. If it fills up, the error says how to choose another TMPDIR."""
     with explaining_full_tmpdir(), tempfile.TemporaryDirectory(prefix="crobust-") as folder:
         yield folder
 
@@ -124,7 +126,7 @@ def write_json(path: PathLike, value: Any) -> None:
     write_bytes(path, json.dumps(value, indent=1, ensure_ascii=False, allow_nan=False) + "\n")
 
 
-def read_json(path: PathLike, newest_format: int = 1) -> dict[str, Any]:
+def read_json(path: PathLike) -> dict[str, Any]:
     """Reads one of our versioned records."""
     try:
         record = json.loads(read_bytes(path))
@@ -132,7 +134,7 @@ def read_json(path: PathLike, newest_format: int = 1) -> dict[str, Any]:
         raise UserError(f"{path} is not valid JSON: {first_line(error)}.") from error
     if not isinstance(record, dict) or not isinstance(record.get("format"), int):
         raise UserError(f"{path} was not written by tf_crobust; choose another folder.")
-    check_format(path, record["format"], newest_format)
+    check_format(path, record["format"], 1)
     return record
 
 
@@ -143,7 +145,7 @@ def check_format(path: PathLike, found: int, newest: int) -> None:
 
 
 def write_arrays(path: PathLike, arrays: Mapping[str, Any]) -> None:
-    """Writes an `.npz`, a block at a time."""
+    """Writes an `.npz` by blocks. `np.savez` would keep all of a spooled array in memory."""
     with staged(path) as local, zipfile.ZipFile(local, "w") as archive:
         for name, array in arrays.items():
             array = np.asarray(array)
@@ -188,7 +190,7 @@ def _read_array(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> np.ndarray:
 
 
 def write_csv(path: PathLike, columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
-    """Writes these columns of the rows, under a header. No cell of text can pass for a formula."""
+    """Writes these columns of the rows. Text that a spreadsheet would run gets a leading quote."""
 
     def as_text(cell: Any) -> Any:
         if not isinstance(cell, str):

@@ -1,21 +1,96 @@
-"""Claim an output folder: one process at a time, and never over someone else's work."""
+"""A job's output folder: one process at a time, one set of settings, and no one else's files."""
 
 import contextlib
-import json
+import dataclasses
 import os
 from collections.abc import Collection, Iterator
-from typing import Any
 
 import filelock
 
 from tf_crobust.errors import UserError
 from tf_crobust.store import files, records
-from tf_crobust.store.ownership import LEDGER
+from tf_crobust.store.ownership import LEDGER, OwnedFolder
+from tf_crobust.store.records import Record
+
+
+@dataclasses.dataclass(frozen=True)
+class JobKind:
+    """How one kind of job, such as training, uses its folder.
+
+    Args:
+        record: the file that holds the job's settings.
+        compared: the entries of that record that must be equal for a job to resume.
+        products: the names that must be free before a new job begins.
+        ignored: settings within the compared entries that may differ.
+        final_record: a file that replaces `record` when the job has finished.
+        shared: whether processes take turns in the folder. Otherwise a second one is refused.
+    """
+
+    record: str
+    compared: Collection[str]
+    products: Collection[str]
+    ignored: Collection[str] = ()
+    final_record: str | None = None
+    shared: bool = False
+
+
+class JobFolder(OwnedFolder):
+    """A folder that is free for a job or already holds it. Any other is refused.
+
+    Making one takes no lock and writes nothing; `job_folder` is for jobs that write.
+
+    Attributes:
+        stored: the record that the folder held, or None if the job is new.
+    """
+
+    def __init__(
+        self, kind: JobKind, root: files.PathLike, record: Record, writes: bool = False
+    ) -> None:
+        super().__init__(root)
+        self._kind, self._record, self.writes = kind, record, writes
+        found = [name for name in (kind.final_record, kind.record) if name and self.has(name)]
+        self.stored = records.read(self.path(found[0])) if found else None
+        if self.stored is None:
+            refuse_taken(root, kind.products)
+            return
+        for entry in kind.compared:
+            pair = self.stored.get(entry), record[entry]
+            if difference := next(records.differences(entry, *pair, kind.ignored), None):
+                raise UserError(
+                    f"{root} holds another run: {difference}. "
+                    "Choose another --output_dir, or give the same settings to resume."
+                )
+
+    def begin(self) -> None:
+        """Writes a new job's record. From then on, the folder refuses other settings."""
+        if self.writes and self.stored is None:
+            self.write_json(self._kind.record, {"format": 1, **self._record})
+
+
+@contextlib.contextmanager
+def job_folder(
+    kind: JobKind, root: files.PathLike, record: Record, writes: bool = True
+) -> Iterator[JobFolder]:
+    """Locks a folder, refuses it if it holds other work, and removes half-written files of ours.
+
+        with job_folder(THEORY, "runs/theory", {"settings": settings}) as folder:
+            folder.begin()
+            folder.write_csv("theory.csv", columns, rows)
+
+    Args:
+        writes: False for a worker, which only checks the folder that its chief has locked.
+    """
+    with locked(root, kind.shared) if writes else contextlib.nullcontext():
+        folder = JobFolder(kind, root, record, writes)
+        # A bucket has no lock, so a draft in a shared one may be another process's live work.
+        if writes and (files.is_local(root) or not kind.shared):
+            folder.sweep_drafts()
+        yield folder
 
 
 @contextlib.contextmanager
 def locked(folder: files.PathLike, wait: bool = False) -> Iterator[None]:
-    """Holds the folder against other processes. The system lets go if this one is killed."""
+    """Locks a local folder. The system releases the lock if this process is killed."""
     if not files.is_local(folder):
         yield
         return
@@ -41,46 +116,3 @@ def refuse_taken(folder: files.PathLike, products: Collection[str]) -> None:
     """Stops a new job if the folder already has something of these names."""
     if taken := sorted(set(files.names_in(folder)) & set(products)):
         raise UserError(f"{folder} already holds {taken[0]}: choose another --output_dir.")
-
-
-def holds_same_job(
-    folder: files.PathLike,
-    record_name: str,
-    record: dict[str, Any],
-    compared: Collection[str],
-    products: Collection[str],
-    ignored: Collection[str] = (),
-) -> bool:
-    """Whether `folder` holds the job that `record` describes; False if it is free for it.
-
-    Args:
-        record_name: the file that describes the folder's job.
-        compared: the entries of the record that make two jobs the same.
-        products: the names that the job would write.
-        ignored: settings within those entries that may differ.
-    """
-    path = files.join(folder, record_name)
-    if not files.gfile.exists(path):
-        refuse_taken(folder, products)
-        return False
-    stored, wanted = records.read(path), json.loads(json.dumps(record))
-    for entry in compared:
-        if change := _first_change(entry, stored.get(entry), wanted[entry], ignored):
-            raise UserError(
-                f"{folder} holds another run: {change}. "
-                "Choose another --output_dir, or give the same settings to resume."
-            )
-    return True
-
-
-def _first_change(name: str, stored: Any, wanted: Any, ignored: Collection[str]) -> str | None:
-    if not (isinstance(stored, dict) and isinstance(wanted, dict)):
-        return None if stored == wanted else f"its {name} is {stored}, not {wanted}"
-    changes = (
-        _first_change(key, stored.get(key), wanted[key], ignored)
-        if key in wanted
-        else f"its setting {key} is from a later release of tf_crobust"
-        for key in {**wanted, **stored}
-        if key not in ignored
-    )
-    return next(filter(None, changes), None)

@@ -1,7 +1,6 @@
 """The one way to write in an output folder. It replaces or removes only what we wrote there."""
 
 import contextlib
-import json
 import os
 import re
 import urllib.parse
@@ -12,25 +11,11 @@ from typing import Any
 import tensorflow as tf
 
 from tf_crobust.errors import UserError
-from tf_crobust.store import files
+from tf_crobust.store import files, legacy
 
-# An empty file for each of ours, so that processes that share a folder never write the same one.
+# Lists our files by one empty file each, so that several processes can add to it at once.
 LEDGER = ".crobust"
 _DRAFT = re.compile(r"\.(.+)\.[0-9a-f]{8}" + re.escape(files.DRAFT_SUFFIX))
-_RESULTS = r"results\.json|(verdicts|exhibits|stability|proofs|witnesses/\w+)\.npz|report\.html"
-# A folder from before the ledger, or copied without it, has only its job's record to go by.
-_CLAIMED_BY_RECORD = {
-    "config.json": r"config\.json|model\.keras|history\.csv|checkpoints/step-\d{9}\.npz"
-    r"|tensorboard/events\.out\.tfevents\.0\.crobust",
-    "assets.extra/config.json": r"(saved_model|fingerprint)\.pb|assets\.extra/config\.json"
-    r"|variables/variables\.(index|data-\d+-of-\d+)",
-    "results.json": _RESULTS,
-    "progress/job.json": rf"{_RESULTS}|progress/(job\.json|[\w.]+/\d{{6}}\.npz)",
-    "search.json": r"(search|winner|proposals)\.json|trials\.(csv|png)"
-    r"|trials/beta-[^/]+/epoch-\d+\.json",
-    "report.json": r"report\.(json|html)|table\.(csv|md|tex)|figure[123]\.png",
-    "theory.json": r"theory\.(json|csv|png)",
-}
 
 
 class OwnedFolder:
@@ -48,11 +33,17 @@ class OwnedFolder:
             raise UserError(f"{name} lies outside {self.root}.")
         return files.join(self.root, name)
 
+    def has(self, name: str) -> bool:
+        """Whether the folder holds this name, whoever wrote it."""
+        return files.exists(self.path(name))
+
     def owns(self, name: str) -> bool:
-        """Whether our own record says that we wrote this file."""
-        return files.gfile.exists(self._entry(name)) or any(
-            re.fullmatch(claimed, name) and self._is_unlisted_record(record)
-            for record, claimed in _CLAIMED_BY_RECORD.items()
+        """Whether we wrote this file, by the ledger or by a job's record that is not in it."""
+        return self._is_listed(name) or any(
+            re.fullmatch(names, name)
+            and not self._is_listed(record)
+            and legacy.is_our_record(self.path(record))
+            for record, names in legacy.FILES_OF_RECORD.items()
         )
 
     def refuse_foreign(self, *names: str) -> None:
@@ -73,7 +64,7 @@ class OwnedFolder:
 
     def adopt(self, name: str) -> None:
         """Lists a file that the caller knows to be ours."""
-        if not files.gfile.exists(self._entry(name)):
+        if not self._is_listed(name):
             with files.explaining_failure(self.path(name)):
                 files.gfile.makedirs(self.path(LEDGER))
                 with files.gfile.GFile(self._entry(name), "wb") as entry:
@@ -120,7 +111,7 @@ class OwnedFolder:
         The earlier files stay until all the new ones are copied, and come back if a move fails.
 
         Args:
-            last: the file that makes the others usable. It is there only with a whole set.
+            last: the file that marks the set as complete. It goes first and arrives last.
         """
         with files.scratch_folder() as local:
             yield local
@@ -132,15 +123,15 @@ class OwnedFolder:
                 for name in reversed(names)
                 if self._exists(name)
             ]
-            # The record comes last, as it stops speaking for the others once it is listed.
-            for name in sorted(names, key=lambda name: name in _CLAIMED_BY_RECORD):
+            # List the record last: only while it is unlisted does it mark the others as ours.
+            for name in sorted(names, key=lambda name: name in legacy.FILES_OF_RECORD):
                 self.claim(name)
             moves += [(files.join(scratch, "new", name), self.path(name)) for name in names]
             try:
                 with files.explaining_failure(self.root):
                     for name in names:
                         copy = files.join(scratch, "new", name)
-                        _make_way(copy)
+                        _make_parent(copy)
                         files.gfile.copy(os.path.join(local, name), copy)
                     _move_all(moves)
             finally:
@@ -150,18 +141,11 @@ class OwnedFolder:
     def _entry(self, name: str) -> str:
         return files.join(self.root, LEDGER, urllib.parse.quote(name, safe=""))
 
-    def _exists(self, name: str) -> bool:
-        return files.gfile.exists(self.path(name)) or os.path.islink(self.path(name))
+    def _is_listed(self, name: str) -> bool:
+        return files.exists(self._entry(name))
 
-    def _is_unlisted_record(self, name: str) -> bool:
-        if files.gfile.exists(self._entry(name)):
-            return False
-        try:
-            record = json.loads(files.read_bytes(self.path(name)))
-        except ValueError:
-            return False
-        is_versioned = isinstance(record, dict) and isinstance(record.get("format"), int)
-        return is_versioned and ("settings" in record or len(record) == 1)
+    def _exists(self, name: str) -> bool:
+        return self.has(name) or os.path.islink(self.path(name))
 
     def _files_below(self, name: str) -> Iterator[str]:
         if not files.gfile.isdir(self.path(name)):
@@ -194,7 +178,7 @@ def _remove_file(path: str) -> None:
         files.gfile.remove(path)
 
 
-def _make_way(path: str) -> None:
+def _make_parent(path: str) -> None:
     files.gfile.makedirs(path.rpartition("/")[0])
 
 
@@ -202,7 +186,7 @@ def _move_all(moves: Sequence[tuple[str, str]]) -> None:
     done = []
     try:
         for source, target in moves:
-            _make_way(target)
+            _make_parent(target)
             files.gfile.rename(source, target)
             done.append((source, target))
     except BaseException:

@@ -47,7 +47,7 @@ def export_saved_model(
 
 
 def _is_ours(path: files.PathLike) -> bool:
-    """Whether the folder is that of an export that was cut short, or a run's place for its own."""
+    """Whether the folder holds an interrupted export of ours, or is a run's `saved_model`."""
     folder, name = os.path.split(os.fspath(path).rstrip("/"))
     in_run = name == SAVED_MODEL and OwnedFolder(folder).owns(RUN_RECORD)
     return in_run or OwnedFolder(path).owns(_GRAPH)
@@ -61,7 +61,7 @@ def save_keras(network: keras.Model, path: files.PathLike) -> None:
 
 def is_saved_model(path: files.PathLike) -> bool:
     """Whether the folder holds a SavedModel."""
-    return files.gfile.exists(files.join(path, _GRAPH))
+    return files.exists(path, _GRAPH)
 
 
 def record_of_model(path: files.PathLike) -> dict[str, Any] | None:
@@ -71,6 +71,6 @@ def record_of_model(path: files.PathLike) -> dict[str, Any] | None:
     if name == KERAS_FILE:
         places.append(files.join(folder or ".", SAVED_MODEL, _EXTRAS))
     for place in places:
-        if files.gfile.exists(files.join(place, RUN_RECORD)):
+        if files.exists(place, RUN_RECORD):
             return records.read(files.join(place, RUN_RECORD))
     return None

@@ -1,4 +1,4 @@
-"""The product's point in a few minutes: a weak attack flatters a model, and a proof does not."""
+"""`crobust demo`: compare the paper's attack, ours and a proof on four small MNIST models."""
 
 import dataclasses
 import logging
@@ -7,9 +7,9 @@ from tf_crobust import report
 from tf_crobust.config import AttackConfig, DataConfig, TrainConfig
 from tf_crobust.evaluation import evaluate_dataset
 from tf_crobust.report.tables import Table
-from tf_crobust.results import RECORD, Results
+from tf_crobust.results import Results
 from tf_crobust.runtime import compat
-from tf_crobust.store import files
+from tf_crobust.store import files, legacy
 from tf_crobust.store.ownership import OwnedFolder
 from tf_crobust.threat import ThreatModel
 from tf_crobust.training import train
@@ -34,7 +34,7 @@ def run_demo(
 ) -> dict[str, Results]:
     """Trains and attacks two small models, then two shipped ones, and writes one page of all."""
     owned = OwnedFolder(output_dir)
-    if _holds_page_of_these_models(output_dir):
+    if legacy.has_demo_page(output_dir):
         owned.adopt(report.PAGE)
     owned.refuse_foreign(report.PAGE)
     attacks = AttackConfig((_PAPERS_ATTACK, "standard"), ("composition",))
@@ -91,12 +91,3 @@ def as_text(found: dict[str, Results]) -> str:
         "No attack can go below a proved figure. The shipped models have seen these digits in\n"
         "training; docs/benchmarks.md has their figures on new ones."
     )
-
-
-def _holds_page_of_these_models(folder: files.PathLike) -> bool:
-    """A demo from before the ledger is known by the fingerprint that its page shows."""
-    page, results_dir = files.join(folder, report.PAGE), files.join(folder, "natural", "results")
-    if not (files.gfile.exists(page) and files.gfile.exists(files.join(results_dir, RECORD))):
-        return False
-    fingerprint = Results.load(results_dir, arrays=False).fingerprints["model_fingerprint"]
-    return f"Model {fingerprint};".encode() in files.read_bytes(page)

@@ -13,7 +13,7 @@ from tf_crobust.models.protocol import Model
 from tf_crobust.report.tables import Table
 from tf_crobust.runtime.hardware import span_over_workers
 from tf_crobust.runtime.progress import duration, progress_bar
-from tf_crobust.store import files, saving
+from tf_crobust.store import files
 from tf_crobust.study.rows import Row, Study
 from tf_crobust.training import checkpoints
 from tf_crobust.training.plan import Plan
@@ -59,7 +59,7 @@ def estimate(
 
 
 def _steps_left(row: Row) -> int:
-    if row.is_done or row.has(saving.KERAS_FILE):
+    if not row.needs_training:
         return 0
     latest = checkpoints.load_latest(row.folder)
     return row.plan.total_steps - (latest.progress.step if latest else 0)

@@ -10,34 +10,43 @@ from tf_crobust import report, results
 from tf_crobust.config import GRID_SETTINGS, ROW_SETTINGS, WITHOUT_BETA, StudyConfig, TrainConfig
 from tf_crobust.data.sources import open_split
 from tf_crobust.results import stability
-from tf_crobust.store import files, jobs, saving
-from tf_crobust.training import recipes, run
+from tf_crobust.store import files, records, saving
+from tf_crobust.store.jobs import JobFolder, JobKind
+from tf_crobust.training import recipes
 from tf_crobust.training.plan import Plan, make_plan, refuse_unused_settings
+from tf_crobust.training.run import RUN
 
-RECORD = "study.json"
+STUDY = JobKind(
+    "study.json",
+    compared=("settings", "data", "attacks"),
+    products=(*RUN.products, *report.PRODUCTS),
+    ignored=RUN.ignored,
+    shared=True,
+)
 
 
 class Row(NamedTuple):
-    """`plotted` marks the row that stands for its defence in the figures."""
+    """One defence, β and seed. `plotted` marks the one row of each defence in the figures."""
 
     name: str
     folder: str
     plan: Plan
     plotted: bool
 
-    def has(self, name: str) -> bool:
-        """Whether its folder holds that file."""
-        return files.gfile.exists(files.join(self.folder, name))
+    @property
+    def needs_training(self) -> bool:
+        """Whether it has yet to be trained to the end."""
+        return not (self.is_done or files.exists(self.folder, saving.KERAS_FILE))
 
     @property
     def needs_results(self) -> bool:
         """Whether it has yet to be attacked."""
-        return not self.has(results.RECORD)
+        return not files.exists(self.folder, results.RECORD)
 
     @property
     def needs_stability(self) -> bool:
         """Whether it has yet to be measured for the figures."""
-        return self.plotted and not self.has(stability.FILE)
+        return self.plotted and not files.exists(self.folder, stability.FILE)
 
     @property
     def is_done(self) -> bool:
@@ -46,7 +55,7 @@ class Row(NamedTuple):
 
 
 class Study:
-    """Refuses a folder whose rows were made with other settings. Its grid may grow."""
+    """The rows of this shard. A folder may gain rows, but one of other settings is refused."""
 
     def __init__(
         self,
@@ -64,20 +73,11 @@ class Study:
         self.test_size = min(self.test.size("test"), grid.num_examples or sys.maxsize)
         trained = self.plan.record()
         self.record = {
-            "format": 1,
             "settings": _without(trained["settings"], ROW_SETTINGS),
             "data": trained["data"],
-            "attacks": _without(dataclasses.asdict(grid), GRID_SETTINGS),
+            "attacks": _without(records.plain(grid), GRID_SETTINGS),
         }
-        self.begun = jobs.holds_same_job(
-            folder,
-            RECORD,
-            self.record,
-            ("settings", "data", "attacks"),
-            (*run.PRODUCTS, *report.PRODUCTS),
-            run.MOVABLE_SETTINGS,
-        )
-        if not self.begun:
+        if JobFolder(STUDY, folder, self.record).stored is None:
             refuse_unused_settings(config, [*dict.fromkeys(point[0] for point in grid.points())])
             self.plan.refuse_unfit()
         self.rows = [self._row(*point) for point in grid.points_of_shard()]
@@ -95,15 +95,7 @@ class Study:
         filled = recipes.fill_in(plan.config, plan.source.image_shape, plan.examples.size)
         plan = dataclasses.replace(plan, config=filled)
         folder = files.join(self.folder, name)
-        # A row may have been copied in from another machine.
-        jobs.holds_same_job(
-            folder,
-            saving.RUN_RECORD,
-            plan.record(),
-            ("settings", "data"),
-            run.PRODUCTS,
-            run.MOVABLE_SETTINGS,
-        )
+        JobFolder(RUN, folder, plan.record())  # Refuses a copied-in row of other settings.
         return Row(name, folder, plan, plotted)
 
 

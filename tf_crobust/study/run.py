@@ -1,6 +1,5 @@
 """Work through the rows of a study."""
 
-import dataclasses
 import logging
 
 import tensorflow as tf
@@ -11,9 +10,9 @@ from tf_crobust.errors import DivergedError
 from tf_crobust.evaluation import evaluate_dataset, measure_stability
 from tf_crobust.runtime import hardware
 from tf_crobust.runtime.memory import releasing_graphs
-from tf_crobust.store import files, jobs, saving
-from tf_crobust.store.ownership import OwnedFolder
-from tf_crobust.study.rows import RECORD, Row, Study
+from tf_crobust.store import files, records
+from tf_crobust.store.jobs import job_folder
+from tf_crobust.study.rows import STUDY, Row, Study
 from tf_crobust.training.run import run_plan
 
 log = logging.getLogger(__name__)
@@ -32,9 +31,8 @@ def run_study(
     """
     study = Study(config, grid, output_dir, strategy)
     is_chief = hardware.is_chief(study.plan.strategy)
-    if is_chief and not study.begun:
-        with jobs.locked(output_dir, wait=True):
-            OwnedFolder(output_dir).write_json(RECORD, study.record)
+    with job_folder(STUDY, output_dir, study.record, writes=is_chief) as folder:
+        folder.begin()
     table, diverged = None, []
     for number, row in enumerate(study.rows, 1):
         log.info("Row %d/%d: %s%s", number, len(study.rows), row.name, ", done" * row.is_done)
@@ -56,12 +54,12 @@ def run_study(
 
 def _finish(study: Study, row: Row, checkpoint_seconds: float) -> None:
     plan, grid = row.plan, study.grid
-    if not row.has(saving.KERAS_FILE):
+    if row.needs_training:
         run_plan(plan, plan.build_model(), row.folder, checkpoint_seconds)
     if row.needs_results:
         evaluate_dataset(
             row.folder,
-            dataclasses.asdict(plan.config.data),
+            records.plain(plan.config.data),
             config=grid.attack_config(),
             num_examples=grid.num_examples,
             output_dir=row.folder,

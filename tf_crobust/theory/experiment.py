@@ -1,6 +1,5 @@
 """Train a linear classifier for each threat and each N, and attack them all on fresh examples."""
 
-import dataclasses
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,13 +10,14 @@ from tf_crobust.config import TheoryConfig
 from tf_crobust.report import figures, words
 from tf_crobust.report.tables import Table
 from tf_crobust.runtime.progress import progress_bar
-from tf_crobust.store import files, jobs
-from tf_crobust.store.ownership import OwnedFolder
+from tf_crobust.store import files, records
+from tf_crobust.store.jobs import JobKind, job_folder
 from tf_crobust.theory import linear
 from tf_crobust.theory.distribution import Distribution
 from tf_crobust.threat import THREATS
 
-RECORD, TABLE, FIGURE = "theory.json", "theory.csv", "theory.png"
+TABLE, FIGURE = "theory.csv", "theory.png"
+THEORY = JobKind("theory.json", compared=("settings",), products=(TABLE, FIGURE))
 _NAMES = {threat: words.THREAT_NAMES[threat] for threat in THREATS}
 _TITLES = {"clean": "natural", **_NAMES}
 
@@ -31,22 +31,18 @@ class Outcome(NamedTuple):
 
 
 def run_theory(config: TheoryConfig, output_dir: files.PathLike | None = None) -> list[Outcome]:
-    """With `output_dir`, it leaves the table and the figure there.
+    """Trains and attacks the classifiers. With `output_dir`, writes the table and the figure.
 
     run_theory(TheoryConfig(dimension=400, swaps=(0, 8)))
     """
     if output_dir is None:
         return _outcomes(config)
-    record = {"format": 1, "settings": dataclasses.asdict(config)}
-    with jobs.locked(output_dir):
-        begun = jobs.holds_same_job(output_dir, RECORD, record, ["settings"], [TABLE, FIGURE])
-        outcomes, owned = _outcomes(config), OwnedFolder(output_dir)
-        if not begun:
-            owned.write_json(RECORD, record)
+    with job_folder(THEORY, output_dir, {"settings": records.plain(config)}) as folder:
+        outcomes = _outcomes(config)
+        folder.begin()
         rows = [{**outcome._asdict(), **outcome.accuracy} for outcome in outcomes]
-        columns = ["swaps", "trained_for", *linear.SETTINGS]
-        owned.write_csv(TABLE, columns, rows)
-        owned.write_bytes(FIGURE, _figure(config, outcomes))
+        folder.write_csv(TABLE, ["swaps", "trained_for", *linear.SETTINGS], rows)
+        folder.write_bytes(FIGURE, _figure(config, outcomes))
     return outcomes
 
 

@@ -39,7 +39,7 @@ class Checkpoint:
 
 
 def save(run_dir: files.PathLike, checkpoint: Checkpoint) -> None:
-    """Writes a checkpoint, and removes all but the one before it."""
+    """Writes a checkpoint, and removes older ones except the one before it."""
     name = f"step-{checkpoint.progress.step:09d}.npz"
     owned = OwnedFolder(run_dir)
     owned.write_arrays(
@@ -51,7 +51,7 @@ def save(run_dir: files.PathLike, checkpoint: Checkpoint) -> None:
             **{f"optimizer_{place}": array for place, array in enumerate(checkpoint.optimizer)},
         },
     )
-    # A later name is a damaged file that the run fell back from; it must not push this one out.
+    # A later checkpoint can only be a damaged one, so it does not count among those kept.
     for old in [other for other in _names(run_dir) if other <= name][:-_KEPT]:
         owned.remove(f"{FOLDER}/{old}")
 

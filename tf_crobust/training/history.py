@@ -1,6 +1,5 @@
 """`history.csv` and the TensorBoard log. Both are drawn from the checkpointed history."""
 
-import os
 from typing import Any
 
 import tensorflow as tf
@@ -18,9 +17,10 @@ def write(run_dir: files.PathLike, rows: list[dict[str, Any]]) -> None:
     owned = OwnedFolder(run_dir)
     owned.write_csv(CSV_FILE, ("epoch", "step", *_SCALARS, "seconds"), rows)
     # TensorBoard follows one file as it grows, so the name and the earlier bytes stay the same.
+    # `tf.summary` cannot do that: it names a new file each time, and stamps events with the clock.
     with (
         files.staged(owned.claim(f"{LOG_FOLDER}/events.out.tfevents.0.crobust")) as local,
-        tf.io.TFRecordWriter(os.fspath(local)) as log,
+        tf.io.TFRecordWriter(local) as log,
     ):
         log.write(tf.compat.v1.Event(file_version="brain.Event:2").SerializeToString())
         for row in rows:

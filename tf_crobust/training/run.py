@@ -1,6 +1,5 @@
 """A run's folder: begin or resume it, and export from it."""
 
-import contextlib
 import logging
 from typing import Any
 
@@ -11,8 +10,8 @@ from tf_crobust.config import WITHOUT_BETA, DataConfig, TrainConfig
 from tf_crobust.defenses import Defense
 from tf_crobust.errors import UserError
 from tf_crobust.runtime import hardware
-from tf_crobust.store import files, jobs, keras_files, records, saving
-from tf_crobust.store.ownership import OwnedFolder
+from tf_crobust.store import files, keras_files, records, saving
+from tf_crobust.store.jobs import JobKind, job_folder
 from tf_crobust.threat import ThreatModel
 from tf_crobust.training import checkpoints, history, recipes
 from tf_crobust.training.network_source import make_network
@@ -21,18 +20,22 @@ from tf_crobust.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
-PRODUCTS = (
+RUN = JobKind(
     saving.RUN_RECORD,
-    saving.SAVED_MODEL,
-    saving.KERAS_FILE,
-    checkpoints.FOLDER,
-    history.CSV_FILE,
-    history.LOG_FOLDER,
-    "results.json",
-    "search.json",
+    compared=("settings", "data"),
+    products=(
+        saving.RUN_RECORD,
+        saving.SAVED_MODEL,
+        saving.KERAS_FILE,
+        checkpoints.FOLDER,
+        history.CSV_FILE,
+        history.LOG_FOLDER,
+        "results.json",
+        "search.json",
+    ),
+    # The data is compared by its fingerprint, so it may move between one start and the next.
+    ignored=("dataset", "data_dir", "manual_dir"),
 )
-# The data is known by its fingerprint, so it may move between one start and the next.
-MOVABLE_SETTINGS = ("dataset", "data_dir", "manual_dir")
 
 
 def train(
@@ -45,7 +48,7 @@ def train(
 
     train(TrainConfig(DataConfig("mnist_5k"), ThreatModel(0.3), defense="all"), "runs/all")
     """
-    if not files.gfile.exists(files.join(output_dir, saving.RUN_RECORD)):
+    if not files.exists(output_dir, saving.RUN_RECORD):
         refuse_unused_settings(config, [config.defense])
     plan = make_plan(config, strategy)
     return run_plan(plan, plan.build_model(), output_dir, checkpoint_seconds)
@@ -60,39 +63,23 @@ def run_plan(
 ) -> keras.Model:
     """As `train`. With `stop_epoch` it pauses there, on the schedule of the whole run."""
     is_chief, record = hardware.is_chief(plan.strategy), plan.record()
-    with jobs.locked(output_dir) if is_chief else contextlib.nullcontext():
-        begun = jobs.holds_same_job(
-            output_dir, saving.RUN_RECORD, record, ("settings", "data"), PRODUCTS, MOVABLE_SETTINGS
-        )
-        owned = OwnedFolder(output_dir)
-        owned.refuse_foreign(saving.KERAS_FILE)
-        if not begun:
+    with job_folder(RUN, output_dir, record, writes=is_chief) as folder:
+        folder.refuse_foreign(saving.KERAS_FILE)
+        if folder.stored:
+            _refuse_other_keras(output_dir, folder.stored["started_with"]["keras"])
+        else:
             plan.refuse_unfit()
-        if is_chief:
-            owned.sweep_drafts()
-            if not begun:
-                owned.write_json(saving.RUN_RECORD, record)
-        exported = files.join(output_dir, saving.KERAS_FILE)
-        if begun:
-            _refuse_other_keras(output_dir)
+        folder.begin()
         trainer = Trainer(plan, model, output_dir, checkpoint_seconds)
         trainer.restore()
-        if files.gfile.exists(exported):
-            if trainer.progress.step < plan.total_steps:  # Its checkpoints were cleared away.
-                return keras_files.load_network(exported)
-            log.info("%s has already finished.", output_dir)
-        else:
-            log.info(_describe(plan))
-        per_epoch = plan.pipeline.steps_per_epoch
-        trainer.run_to(
-            min(plan.total_steps, stop_epoch * per_epoch) if stop_epoch else plan.total_steps
-        )
+        is_exported = folder.has(saving.KERAS_FILE)
+        if is_exported and trainer.progress.step < plan.total_steps:  # No checkpoints are left.
+            return keras_files.load_network(folder.path(saving.KERAS_FILE))
+        log.info(f"{output_dir} has already finished." if is_exported else _describe(plan))
+        last_step = stop_epoch * plan.pipeline.steps_per_epoch if stop_epoch else plan.total_steps
+        trainer.run_to(min(last_step, plan.total_steps))
         network = trainer.float32_model.network
-        if (
-            is_chief
-            and trainer.progress.step == plan.total_steps
-            and not files.gfile.exists(exported)
-        ):
+        if is_chief and trainer.progress.step == plan.total_steps and not is_exported:
             write_models(network, output_dir, _trained(record, trainer.progress))
         # A worker that left now would look to the others like a failure.
         hardware.span_over_workers(plan.strategy, 0)
@@ -101,7 +88,7 @@ def run_plan(
 
 def export_run(run_dir: files.PathLike, output_dir: files.PathLike) -> int:
     """Writes the latest checkpoint of a run, finished or not, as a SavedModel. Returns its step."""
-    if not files.gfile.exists(files.join(run_dir, saving.RUN_RECORD)):
+    if not files.exists(run_dir, saving.RUN_RECORD):
         raise UserError(f"{run_dir} is not a run's folder: it has no {saving.RUN_RECORD}.")
     if files.names_in(output_dir):
         raise UserError(f"{output_dir} is not empty: choose another --output_dir.")
@@ -109,7 +96,7 @@ def export_run(run_dir: files.PathLike, output_dir: files.PathLike) -> int:
     checkpoint = checkpoints.load_latest(run_dir)
     if checkpoint is None:
         raise UserError(f"{run_dir} has no whole checkpoint yet.")
-    config, data = config_of(record), record["data"]
+    config, data = _config_of(record["settings"]), record["data"]
     shape = tuple(data["image_shape"])
     network = make_network(
         str(config.network), shape, data["num_classes"], recipes.dropout_rate(config)
@@ -120,24 +107,21 @@ def export_run(run_dir: files.PathLike, output_dir: files.PathLike) -> int:
     return checkpoint.progress.step
 
 
-def config_of(record: dict[str, Any]) -> TrainConfig:
-    """The config that a run's record holds."""
-    settings = record["settings"]
+def _config_of(settings: dict[str, Any]) -> TrainConfig:
     parts = {"data": DataConfig, "threat": ThreatModel}
     built = {name: records.build(kind, settings[name]) for name, kind in parts.items()}
     return records.build(TrainConfig, settings | built)
 
 
 def write_models(network: keras.Model, folder: files.PathLike, record: dict[str, Any]) -> None:
-    """The `.keras` file comes last: it marks the run as finished."""
+    """Writes the SavedModel, and then the `.keras` file, which marks the run as finished."""
     shape = record["data"]["image_shape"]
     saving.export_saved_model(network, files.join(folder, saving.SAVED_MODEL), shape, record)
     saving.save_keras(network, files.join(folder, saving.KERAS_FILE))
 
 
-def _refuse_other_keras(run_dir: files.PathLike) -> None:
+def _refuse_other_keras(run_dir: files.PathLike, began: str) -> None:
     """Checkpoints list their arrays in Keras's order, which a major version may change."""
-    began = records.read(files.join(run_dir, saving.RUN_RECORD))["started_with"]["keras"]
     if began.split(".")[0] != keras.__version__.split(".")[0]:
         raise UserError(f"{run_dir} was begun under Keras {began}: go on with it there.")
 

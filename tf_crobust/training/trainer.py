@@ -47,7 +47,7 @@ class Trainer:
                 model.optimizer, model.network.trainable_weights
             )
         self._step = tf.function(self._distributed_step)
-        # Validation and export use a float32 copy that no strategy spreads out.
+        # Validation and export use a float32 copy, built outside the strategy's scope.
         self.float32_model = plan.wrap(plan.new_network())
         self._monitor = tf.function(self.float32_model.monitor, reduce_retracing=True)
         self.progress = checkpoints.Progress()
@@ -91,7 +91,7 @@ class Trainer:
         self.float32_model.network.set_weights(self._model.network.get_weights())
 
     def trial_step(self) -> Callable[[], object]:
-        """One step on the first batch, for timing. It spoils the model, and writes nothing."""
+        """One step on the first batch, for timing. It changes the weights, and writes nothing."""
         batch, requests = next(self._batches(1)), np.zeros(2, np.float32)
         return lambda: self._step(batch, tf.constant(0), requests).numpy()
 
@@ -114,7 +114,7 @@ class Trainer:
                 yield next(batches)
 
     def _distributed_step(self, batch: Any, step: tf.Tensor, requests: tf.Tensor) -> tf.Tensor:
-        """Mean loss and accuracy, and the workers' requests summed, so that all act together."""
+        """Mean loss and accuracy, then how many replicas ask to save and how many to stop."""
 
         def on_replica(
             batch: dict[str, tf.Tensor], step: tf.Tensor, requests: tf.Tensor

@@ -14,7 +14,6 @@ FOLDER = "workers"
 
 
 def _name(tuner_id: str) -> str:
-    # Earlier releases wrote the bare id, and their files are not on record as ours.
     return f"{FOLDER}/{urllib.parse.quote(tuner_id, safe='')}.beat"
 
 
@@ -39,7 +38,7 @@ def beating(search_dir: files.PathLike, tuner_id: str, timeout: float) -> Iterat
 
 
 class Watch:
-    """Goes by its own clock alone, as those of other hosts may be off."""
+    """Finds workers that have gone silent. It uses this host's clock, as others may differ."""
 
     def __init__(self, search_dir: files.PathLike, timeout: float) -> None:
         self._search_dir, self._timeout = search_dir, timeout

@@ -108,8 +108,8 @@ class BetaHyperModel(keras_tuner.HyperModel):
         callbacks.on_train_end(logs)
         return logs
 
-    def known(self, candidate: Candidate) -> Trial | None:
-        """The trial's record, unless weaker attacks scored it and its model is still at hand."""
+    def stored_trial(self, candidate: Candidate) -> Trial | None:
+        """The stored trial. None if there is none, or if an outdated score can be redone."""
         trial = trials.read(candidate.record_path(self.directory))
         if trial is None or not trial.is_outdated:
             return trial
@@ -128,8 +128,8 @@ class BetaHyperModel(keras_tuner.HyperModel):
             except DivergedError:
                 trial = Trial(**vars(candidate), status="diverged", score=trials.DIVERGED_SCORE)
             else:
-                known = self.known(candidate)
-                trial = known or self._scored(candidate, self.attack(network, *self._validation))
+                stored = self.stored_trial(candidate)
+                trial = stored or self._scored(candidate, self.attack(network, *self._validation))
             trial.save(self.directory)
         return trial
 

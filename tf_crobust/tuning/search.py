@@ -1,6 +1,5 @@
 """A search's folder: begin or resume it, then choose the winner, export it and score it once."""
 
-import contextlib
 import dataclasses
 import logging
 import tempfile
@@ -13,7 +12,8 @@ from tf_crobust.errors import UserError
 from tf_crobust.report import figures, tables
 from tf_crobust.results import Results
 from tf_crobust.runtime import hardware
-from tf_crobust.store import files, jobs, saving
+from tf_crobust.store import files, records, saving
+from tf_crobust.store.jobs import JobFolder, JobKind, job_folder
 from tf_crobust.store.ownership import OwnedFolder
 from tf_crobust.training import run
 from tf_crobust.training.plan import refuse_unused_settings
@@ -23,8 +23,13 @@ from tf_crobust.tuning.trials import Candidate, Trial
 
 log = logging.getLogger(__name__)
 
-RECORD, TABLE, PLOT, BEST, WINNER = "search.json", "trials.csv", "trials.png", "best", "winner.json"
-_PRODUCTS = (TABLE, PLOT, BEST, WINNER, trials.FOLDER, tuner.PROPOSALS, *run.PRODUCTS)
+TABLE, PLOT, BEST, WINNER = "trials.csv", "trials.png", "best", "winner.json"
+SEARCH = JobKind(
+    "search.json",
+    compared=("settings", "search", "data"),
+    products=(TABLE, PLOT, BEST, WINNER, trials.FOLDER, tuner.PROPOSALS, *run.RUN.products),
+    ignored=run.RUN.ignored,
+)
 _COLUMNS = (
     "beta",
     "learning_rate",
@@ -79,7 +84,7 @@ def tune(
     """
     if strategy and hardware.is_multi_worker(strategy):
         raise UserError("A search spreads over hosts by KERASTUNER_ORACLE_IP, not by TF_CONFIG.")
-    is_new = not files.gfile.exists(files.join(output_dir, RECORD))
+    is_new = not files.exists(output_dir, SEARCH.record)
     if is_new:
         refuse_unused_settings(config, [config.defense])
     is_worker = tuner.role() == "worker"
@@ -87,70 +92,61 @@ def tune(
     hypermodel = BetaHyperModel(config, output_dir, search, strategy, checkpoint_seconds)
     if is_new:
         hypermodel.plan.refuse_unfit()
-    record = hypermodel.plan.record() | {"search": dataclasses.asdict(search)}
+    record = hypermodel.plan.record() | {"search": records.plain(search)}
     del record["settings"]["beta"]
-
-    def begun() -> bool:
-        compared = ("settings", "search", "data")
-        return jobs.holds_same_job(
-            output_dir, RECORD, record, compared, _PRODUCTS, run.MOVABLE_SETTINGS
-        )
-
-    with contextlib.nullcontext() if is_worker else jobs.locked(output_dir):
-        if not begun() and not is_worker:
-            OwnedFolder(output_dir).write_json(RECORD, record)
-        OwnedFolder(output_dir).refuse_foreign(WINNER, TABLE, PLOT)
-        if not files.gfile.exists(files.join(output_dir, WINNER)):
+    with job_folder(SEARCH, output_dir, record, writes=not is_worker) as folder:
+        folder.begin()
+        folder.refuse_foreign(WINNER, TABLE, PLOT)
+        if not folder.has(WINNER):
             with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
                 searcher = tuner.Tuner(hypermodel, scratch)
                 if is_worker:  # Once the chief answers, its record is there to compare with.
                     log.info("Waiting for the chief")
                     searcher.oracle.get_space()
-                    if not begun():
+                    if JobFolder(SEARCH, output_dir, record).stored is None:
                         raise UserError("A worker must share the chief's --output_dir.")
                 searcher.run(worker_timeout)
-        return None if is_worker else _conclude(hypermodel)
+        return None if is_worker else _conclude(hypermodel, folder)
 
 
-def _conclude(hypermodel: BetaHyperModel) -> Winner:
-    folder, best_dir = hypermodel.directory, files.join(hypermodel.directory, BEST)
-    best = _choose(hypermodel)
+def _conclude(hypermodel: BetaHyperModel, folder: OwnedFolder) -> Winner:
+    best, best_dir = _choose(hypermodel, folder), OwnedFolder(folder.path(BEST))
     plan = hypermodel.plan_of(best)
-    OwnedFolder(best_dir).refuse_foreign(saving.KERAS_FILE)
-    if not files.gfile.exists(files.join(best_dir, saving.KERAS_FILE)):
-        OwnedFolder(best_dir).write_json(saving.RUN_RECORD, plan.record())
-        run.write_models(hypermodel.train(best, plan.build_model()), best_dir, plan.record())
-    found = _score_on_unseen(hypermodel, best_dir)
+    best_dir.refuse_foreign(saving.KERAS_FILE)
+    if not best_dir.has(saving.KERAS_FILE):
+        best_dir.write_json(saving.RUN_RECORD, plan.record())
+        run.write_models(hypermodel.train(best, plan.build_model()), best_dir.root, plan.record())
+    found = _score_on_unseen(hypermodel, best_dir.root)
     summary = {"format": 1, "trial": dataclasses.asdict(best), "results": f"{BEST}/results"}
-    OwnedFolder(folder).write_json(WINNER, summary)
-    OwnedFolder(folder).remove(heartbeats.FOLDER)
-    return Winner(best, found, best_dir, trials.read_all(folder))
+    folder.write_json(WINNER, summary)
+    folder.remove(heartbeats.FOLDER)
+    return Winner(best, found, best_dir.root, trials.read_all(folder.root))
 
 
-def _choose(hypermodel: BetaHyperModel) -> Trial:
+def _choose(hypermodel: BetaHyperModel, folder: OwnedFolder) -> Trial:
     """The best trial of full length. Writes the table and the plot, even if there is none."""
-    folder, epochs = hypermodel.directory, hypermodel.plan.config.epochs
+    epochs = hypermodel.plan.config.epochs
     assert epochs is not None
-    done = trials.read_all(folder)
+    done = trials.read_all(folder.root)
     if not any(trial.epochs == epochs for trial in done):  # --max_trials cut Hyperband short.
         leader = max(done, key=lambda trial: (trial.epochs, trial.score))
         finished = Candidate(leader.beta, leader.learning_rate, epochs)
         hypermodel.try_out(finished, hypermodel.plan_of(finished).build_model())
-        done = trials.read_all(folder)
+        done = trials.read_all(folder.root)
     for caution in dict.fromkeys(trial.caution for trial in done if trial.is_outdated):
         log.warning("Of some trials: %s", caution)
-    OwnedFolder(folder).write_csv(TABLE, _COLUMNS, map(dataclasses.asdict, done))
+    folder.write_csv(TABLE, _COLUMNS, map(dataclasses.asdict, done))
     whole = [trial for trial in done if trial.epochs == epochs and trial.status != "diverged"]
     if not whole:
         raise UserError("Every full trial diverged: lower --learning_rate, in a new --output_dir.")
     betas, clean, robust = zip(*((trial.beta, *_accuracies(trial)) for trial in whole), strict=True)
     threat = tables.THREAT_NAMES[hypermodel.search.objective]
-    OwnedFolder(folder).write_bytes(PLOT, figures.trade_off(betas, clean, robust, threat))
+    folder.write_bytes(PLOT, figures.trade_off(betas, clean, robust, threat))
     best = max(whole, key=lambda trial: (trial.score, trial.clean_accuracy))
     if best.status == "below_floor":
         raise UserError(
             f"No trial reached --min_clean_accuracy; the best had {best.clean_accuracy:.1%}. "
-            f"{files.join(folder, TABLE)} lists them all."
+            f"{folder.path(TABLE)} lists them all."
         )
     if not best.score and len(whole) > 1:
         log.warning("No trial kept an example, so clean accuracy chose the winner: train longer.")
@@ -162,7 +158,7 @@ def _score_on_unseen(hypermodel: BetaHyperModel, best_dir: str) -> Results:
     data: dict[str, Any] | None = None
     if hypermodel.has_test_split:
         images, labels = plan.source.first("test", count)
-        data = {"source": dataclasses.asdict(plan.config.data), "split": "test", "held_out": None}
+        data = {"source": records.plain(plan.config.data), "split": "test", "held_out": None}
     else:
         seen = hypermodel.searched
         both = plan.source.first("validation", seen + count, plan.config.validation_examples)

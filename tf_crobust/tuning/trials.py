@@ -21,7 +21,7 @@ class Candidate:
     epochs: int
 
     def folder(self, search_dir: files.PathLike) -> str:
-        """Trials that differ only in their epochs continue one run."""
+        """Its folder, which trials that differ only in their epochs share."""
         return files.join(search_dir, FOLDER, f"beta-{self.beta:g}-rate-{self.learning_rate:g}")
 
     def record_path(self, search_dir: files.PathLike) -> str:
@@ -31,9 +31,11 @@ class Candidate:
 
 @dataclasses.dataclass(frozen=True)
 class Trial(Candidate):
-    """`score` is the robust accuracy, or below the floor the clean accuracy less the floor.
+    """A candidate that has been trained and scored.
 
-    `attack_version` is that of the attacks that scored it; None if it was not recorded.
+    Args:
+        score: the robust accuracy; or, if the clean accuracy is too low, minus its shortfall.
+        attack_version: of the attacks that scored it; None if it was not recorded.
     """
 
     status: str
@@ -61,7 +63,7 @@ class Trial(Candidate):
 
 def read(path: str) -> Trial | None:
     """A trial's record; None if it has none yet."""
-    if not files.gfile.exists(path):
+    if not files.exists(path):
         return None
     with records.naming_damage(path):
         return records.pick(Trial, records.read(path))

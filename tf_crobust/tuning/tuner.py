@@ -58,9 +58,9 @@ class Tuner(BaseTuner):
         """Scores one trial, unless its record is there already."""
         hypermodel, hp = self.hypermodel, trial.hyperparameters
         candidate = hypermodel.candidate(hp)
-        if known := hypermodel.known(candidate):
-            log.info("Trial %s was done before: β = %g", trial.trial_id, known.beta)
-            return {"score": known.score}
+        if stored := hypermodel.stored_trial(candidate):
+            log.info("Trial %s was done before: β = %g", trial.trial_id, stored.beta)
+            return {"score": stored.score}
         log.info(
             "Trial %s: β = %g, learning rate %g, %d epoch(s)",
             trial.trial_id,
@@ -77,7 +77,7 @@ class Tuner(BaseTuner):
                 time.sleep(1)
 
     def _take_turn(self, tuner_id: str) -> str:
-        """Unlike in `search`, an error such as a full disk ends the search and spends no trial."""
+        """Runs one trial. An error ends the search, where keras-tuner would skip the trial."""
         trial = self.oracle.create_trial(tuner_id)
         if trial.status == "RUNNING":
             self.oracle.update_trial(trial.trial_id, self.run_trial(trial))
@@ -86,7 +86,7 @@ class Tuner(BaseTuner):
         return trial.status
 
     def _serve(self, worker_timeout: float) -> None:
-        """keras-tuner's chief would wait for a dead worker for ever; ours takes its turns."""
+        """Hands out trials, and runs a dead worker's, for which keras-tuner would wait for ever."""
         log.info("Waiting for workers")
         server = threading.Thread(target=self.search, daemon=True)
         server.start()
@@ -123,7 +123,7 @@ class _ReplayedBayesianOracle(keras_tuner.oracles.BayesianOptimizationOracle):
     def __init__(self, path: str, **options: Any) -> None:
         super().__init__(**options)
         self._path = path
-        self._proposals = records.read(path)["proposals"] if files.gfile.exists(path) else []
+        self._proposals = records.read(path)["proposals"] if files.exists(path) else []
 
     def populate_space(self, trial_id: str) -> dict[str, Any]:
         answer = super().populate_space(trial_id)

@@ -1,0 +1,113 @@
+"""All that files written by earlier releases need in order to open, resume and verify."""
+
+import dataclasses
+import json
+import os
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from tf_crobust import config
+from tf_crobust.store import files
+
+Record = dict[str, Any]
+
+# Settings that AAA and Joint no longer have, at the values that match what they do today.
+# They stay in a record that is read, because its search fingerprint covers them.
+RETIRED_SETTINGS: Record = {"set_size": None, "from_grey": False}
+
+_RESULTS = r"results\.json|(verdicts|exhibits|stability|proofs|witnesses/\w+)\.npz|report\.html"
+# In a folder that has no ledger, each job's record marks the files of these names as ours.
+FILES_OF_RECORD = {
+    "config.json": r"config\.json|model\.keras|history\.csv|checkpoints/step-\d{9}\.npz"
+    r"|tensorboard/events\.out\.tfevents\.0\.crobust",
+    "assets.extra/config.json": r"(saved_model|fingerprint)\.pb|assets\.extra/config\.json"
+    r"|variables/variables\.(index|data-\d+-of-\d+)",
+    "results.json": _RESULTS,
+    "progress/job.json": rf"{_RESULTS}|progress/(job\.json|[\w.]+/\d{{6}}\.npz)",
+    "search.json": r"(search|winner|proposals)\.json|trials\.(csv|png)"
+    r"|trials/beta-[^/]+/epoch-\d+\.json",
+    "report.json": r"report\.(json|html)|table\.(csv|md|tex)|figure[123]\.png",
+    "theory.json": r"theory\.(json|csv|png)",
+}
+
+
+def is_our_record(path: files.PathLike) -> bool:
+    """Whether a file that no ledger lists has the form of a job's record."""
+    try:
+        record = json.loads(files.read_bytes(path))
+    except ValueError:
+        return False
+    is_versioned = isinstance(record, dict) and isinstance(record.get("format"), int)
+    return is_versioned and ("settings" in record or len(record) == 1)
+
+
+def has_demo_page(folder: files.PathLike) -> bool:
+    """Whether a demo without a ledger wrote the folder's page, which then names its model."""
+    page, results = files.join(folder, "report.html"), "natural/results/results.json"
+    if not (files.exists(page) and is_our_record(files.join(folder, results))):
+        return False
+    fingerprints = files.read_json(files.join(folder, results)).get("fingerprints", {})
+    return f"Model {fingerprints.get('model_fingerprint')};".encode() in files.read_bytes(page)
+
+
+def current_attack_names(stored: Iterable[str]) -> list[str]:
+    """Today's names for the attacks of stored settings. `standard_v3` stored `standard`'s sets."""
+    return ["standard" if name == "standard_v3" else name for name in stored]
+
+
+def update(record: Record, path: files.PathLike) -> None:
+    """Gives a record each entry that it lacks, with the value that its release used."""
+    name = os.path.basename(path)
+    if name == "results.json" and "attack_version" not in record:
+        record["attack_version"] = _first_or_second_attacks(record)
+    _fill(record, json.loads(json.dumps(_defaults_of_file(name))))
+
+
+def _first_or_second_attacks(results: Record) -> int:
+    """Version 2 of `standard` ran `joint_from_grey` on whatever survived the composition."""
+    settings, stages = results["settings"], {stage["name"] for stage in results["stages"]}
+    was_searched = "standard" in settings["attacks"] and "composition" in settings["threats"]
+    has_survivors = was_searched and results["robust_accuracy"]["composition"]
+    return 1 if has_survivors and "joint_from_grey" not in stages else 2
+
+
+def _defaults_of_file(name: str) -> Record:
+    threat = {"threat": {"norm": "linf"}}
+
+    def training(*but: str) -> Record:
+        data = {"data": _defaults(config.DataConfig)}
+        return {"settings": _defaults(config.TrainConfig, but) | data | threat}
+
+    match name:
+        case "config.json":
+            return training()
+        case "search.json":
+            return training("beta") | {"search": _defaults(config.TuneConfig)}
+        case "study.json":
+            attacks = _defaults(config.StudyConfig, config.GRID_SETTINGS)
+            return training(*config.ROW_SETTINGS) | {"attacks": attacks}
+        case "theory.json":
+            return {"settings": _defaults(config.TheoryConfig)}
+        case "results.json" | "job.json":
+            settings = _defaults(config.AttackConfig) | _defaults(config.ModelConfig)
+            unknown = dict.fromkeys(("model_graph", "surrogate_graph", "search_fingerprint"))
+            return {"settings": settings | threat | {"own_attacks": {}}, "fingerprints": unknown}
+    return {"attack_version": None} if re.fullmatch(r"epoch-\d+\.json", name) else {}
+
+
+def _defaults(kind: Any, but: tuple[str, ...] = ()) -> Record:
+    """A new setting's default must therefore be what releases without that setting did."""
+    return {
+        field.name: field.default
+        for field in dataclasses.fields(kind)
+        if field.default is not dataclasses.MISSING and field.name not in but
+    }
+
+
+def _fill(record: Record, defaults: Record) -> None:
+    for name, default in defaults.items():
+        if not (isinstance(default, dict) and default):
+            record.setdefault(name, default)
+        elif isinstance(record.get(name), dict):
+            _fill(record[name], default)
