@@ -1,6 +1,8 @@
-"""The jobs whose folders `released-0.1.0.tar.xz` holds, as that release wrote them.
+"""The jobs whose folders the `released-*.tar.xz` archives hold, as those releases wrote them.
 
-To keep the folders of another release, run this file as it is in that release.
+To keep the folders of another release, run this file in that release: it takes the archive's name.
+0.1.0 has no proofs or attack objects. 0.2.0 also has `v3_results`, measured with `standard_v3`, and
+`retired_results`, with `AAA(set_size=6)` and `Joint(from_grey=True)`; both used `SMALL`.
 """
 
 import contextlib
@@ -13,21 +15,26 @@ from unittest import mock
 
 import tf_crobust as cr
 from tests import support
+from tf_crobust.attacks.aaa import AAA
 from tf_crobust.attacks.pool import Pool
+from tf_crobust.store import records
 from tf_crobust.training.plan import make_plan
 from tf_crobust.training.run import run_plan
 from tf_crobust.tuning.hypermodel import BetaHyperModel
 
 RUN = support.train_config("digits.npz", defense="linf")
 ATTACKS = cr.AttackConfig(["pgd", "rt", "standard"], effort=0.05, curves=["epsilon"])
+PROVING = cr.AttackConfig(effort=0.05, certify=True, cells=20_000)
+OBJECTS = cr.AttackConfig([AAA()], effort=0.05)
+# Small enough that some examples are proved under composition, and others under RT alone.
+SMALL = cr.ThreatModel(0.01, 4, 0.2)
 SEARCH = cr.TuneConfig("grid", 2, "composition", 1, 4, num_examples=8, effort=0.05)
 STUDY = cr.StudyConfig(("linf",), (1.0,), num_examples=4, effort=0.05, stability_examples=2)
 
 
-def evaluate(model, folder):
-    data = {"dataset": "digits.npz"}
-    budgets = vars(support.THREAT)
-    return cr.evaluate_dataset(model, data, budgets, ATTACKS, num_examples=12, output_dir=folder)
+def evaluate(model, folder, attacks=ATTACKS, threat=support.THREAT):
+    data, budgets = {"dataset": "digits.npz"}, records.plain(threat)
+    return cr.evaluate_dataset(model, data, budgets, attacks, num_examples=12, output_dir=folder)
 
 
 @contextlib.contextmanager
@@ -50,6 +57,8 @@ def write_all():
     run_plan(plan, plan.build_model(), "stopped_run", stop_epoch=1)
     evaluate("run", "results")
     evaluate("run/model.keras", "keras_results")
+    evaluate("run", "proved_results", PROVING, SMALL)
+    evaluate("run", "object_results", OBJECTS)
     with stopped_at(Pool, "_count", 20):
         evaluate("run", "stopped_results")
     cr.tune(RUN, SEARCH, "search")
