@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tf_crobust.config import ATTACK_THREATS, ATTACK_VERSION
-from tf_crobust.store import records
+from tf_crobust.store import legacy, records
 from tf_crobust.threat import Threat, ThreatModel
 
 PERCENTS = (75, 50, 25, 0)
@@ -53,7 +53,7 @@ class Plan:
     @classmethod
     def of(cls, settings: dict[str, Any], attack_version: int = ATTACK_VERSION) -> "Plan":
         """From the settings as results store them."""
-        names = [name.replace("standard_v3", "standard") for name in settings["attacks"]]
+        names = legacy.current_attack_names(settings["attacks"])
         own = {name: attack["threat"] for name, attack in settings["own_attacks"].items()}
         ours = [name for name in names if name not in (*own, "standard", "none")]
         ours += [part for name in ours if "_union_" in name for part in name.split("_union_")]
