@@ -10,7 +10,7 @@ from absl import flags
 
 from tf_crobust import config, settings
 from tf_crobust.errors import UserError
-from tf_crobust.threat import NORMS, ThreatModel, resolve_threat
+from tf_crobust.threat import ThreatModel, resolve_threat
 
 
 class _Fraction(flags.ArgumentParser):
@@ -119,20 +119,10 @@ class Flags(flags.FlagValues):
 def define_shared(values: Flags) -> None:
     """The flags for the data, the threat and the devices."""
     values.add(config.DataConfig, ThreatModel)
-    if not settings.declared(ThreatModel):
-        _define_threat(values)
     values.define("strategy", str, "auto", "How to spread the work.", choices=config.STRATEGIES)
     values.define("tpu", str, None, "The name or address of a remote TPU.")
     values.define("xla", bool, True, "Compile steps with XLA on a GPU; --noxla if it lacks an op.")
     values.define("deterministic", bool, False, "Use only repeatable ops, to resume on a GPU.")
-
-
-def _define_threat(values: Flags) -> None:
-    values.define("epsilon", float, None, "The noise budget, from 0 to 1, such as 0.3 or 8/255.")
-    values.define("norm", str, None, "How noise is measured; linf, or the run's.", choices=NORMS)
-    values.define("max_rotation", float, None, "Degrees either way; 30, or the run's.")
-    values.define("max_translation", float, None, "Pixels along each axis; 3, or the run's.")
-    values.define("fill", float, None, "What a warp reads outside the image: 0 (black) to 1.")
 
 
 def define_training(values: Flags) -> None:
@@ -146,15 +136,21 @@ def define_training(values: Flags) -> None:
 def given_budgets(values: Flags) -> dict[str, Any]:
     """The threat flags that were set, already checked."""
     budgets = values.given_for(ThreatModel)
-    ThreatModel(**{"epsilon": 0, **budgets})
+    ThreatModel(**{"epsilon": 0, **budgets, "transforms": ()})
     return budgets
 
 
 def train_config(values: Flags) -> config.TrainConfig:
-    """The run that the flags describe."""
+    """The run that the flags describe, but for what `with_own_transforms` adds."""
     values.require("dataset")
-    threat = resolve_threat(given_budgets(values), values.dataset)
+    threat = resolve_threat(given_budgets(values) | {"transforms": ()}, values.dataset)
     data = config.DataConfig(**values.given_for(config.DataConfig))
     run = config.TrainConfig(data, threat, **values.given_for(config.TrainConfig))
     values.require("output_dir")
     return run
+
+
+def with_own_transforms(run: config.TrainConfig, values: Flags) -> config.TrainConfig:
+    """Imports `--transforms`. That may start TensorFlow, so it waits until devices are set up."""
+    threat = dataclasses.replace(run.threat, transforms=values.transforms or ())
+    return dataclasses.replace(run, threat=threat)

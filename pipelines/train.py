@@ -13,6 +13,7 @@ def run() -> None:
     with program.running(FLAGS) as strategy:
         from tf_crobust import training
 
+        config = shared_flags.with_own_transforms(config, FLAGS)
         training.train(config, FLAGS.output_dir, strategy, FLAGS.checkpoint_seconds)
         print(f"The model is in {FLAGS.output_dir}; `crobust evaluate --model` takes that folder.")
 

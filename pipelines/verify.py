@@ -8,6 +8,7 @@ FLAGS = shared_flags.Flags()
 FLAGS.define("results_dir", str, None, "The --output_dir of an evaluation.")
 FLAGS.define("model", str, None, "The model, if it has moved, or is a SavedModel or a function.")
 FLAGS.define("dataset", str, None, "Where the data set is, if it has moved.")
+FLAGS.define("transforms", tuple[str, ...], "", "The threat's own transforms, as module:Class.")
 
 
 def run() -> None:
@@ -17,7 +18,9 @@ def run() -> None:
     with program.running(FLAGS):
         from tf_crobust import evaluation
 
-        checked = evaluation.verify(FLAGS.results_dir, FLAGS.model, dataset=FLAGS.dataset)
+        checked = evaluation.verify(
+            FLAGS.results_dir, FLAGS.model, dataset=FLAGS.dataset, transforms=FLAGS.transforms
+        )
         if not checked:
             raise UserError("\n".join(["These results do not hold.", *checked.problems]))
         proofs = f" and {checked.proofs:,} proofs" if checked.proofs else ""

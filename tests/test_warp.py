@@ -24,7 +24,9 @@ def test_every_warp_agrees_with_scipy(shape, transform, fill):
     on_host = warp.warp_on_host(tf.constant(image[None]), tf.constant(transform[None, None]), fill)
     np.testing.assert_allclose(warp.warp(image[None], [transform], fill)[0], expected, atol=2e-5)
     np.testing.assert_allclose(on_host[0, 0], expected, atol=2e-5)
-    np.testing.assert_allclose(reference_warp(image, transform, fill), expected, atol=1e-7)
+    np.testing.assert_allclose(
+        reference_warp(image, transform, cr.ThreatModel(0, fill=fill)), expected, atol=1e-7
+    )
 
 
 def test_it_turns_counter_clockwise_then_moves_right_and_down():

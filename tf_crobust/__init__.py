@@ -25,6 +25,7 @@ if platform.machine() in ("x86_64", "AMD64"):
 _HOMES = {
     "UserError": "errors",
     "ThreatModel": "threat",
+    "Transform": "threat",
     "DataConfig": "config",
     "TrainConfig": "config",
     "AttackConfig": "config",

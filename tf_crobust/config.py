@@ -11,6 +11,7 @@ from tf_crobust import user_code
 from tf_crobust.errors import UserError, check_choice, check_range
 from tf_crobust.settings import REQUIRED, Settings, same_as, setting
 from tf_crobust.threat import NORMS, THREATS, ThreatModel
+from tf_crobust.threat.model import BUDGETS
 
 DEFENSES = ("natural", "linf", "rt", "union", "composition", "all", "joint", "certified")
 PAPER_DEFENSES = DEFENSES[:6]
@@ -58,7 +59,6 @@ ATTACK_THREATS = {
 }
 _ATTACKS = ("standard", "paper", "none", *ATTACK_THREATS)
 _THREAT_KEYS = (*NORMS, *THREATS[1:])
-_CURVES = ("epsilon", "rotation")
 _PRECISIONS = ("auto", "float32", "bfloat16", "float16")
 _TUNERS = ("random", "grid", "bayesian", "hyperband")
 _NETWORK_NAMES = f"{', '.join(NETWORKS)}, wrn-DEPTH-WIDTH, a .keras file or module:function"
@@ -225,7 +225,7 @@ class AttackConfig(Settings):
     aaa_schedule: str = setting("auto", "Force one of aaa's two schedules.", choices=AAA_SCHEDULES)
     eot_samples: int = setting(8, "Draws of a randomised model to average each gradient over.", 1)
     curves: tuple[str, ...] = setting(
-        (), "epsilon, rotation or both: accuracy at smaller budgets.", choices=_CURVES
+        (), f"Accuracy at smaller budgets of {', '.join(BUDGETS)}, or a parameter of your own."
     )
     batch_size: int = setting(128, "The most images in one pass, over all replicas.", 1, 65_536)
     seed: int = setting(0, "Decides the attacks' random draws.", 0, MAX_SEED)

@@ -3,11 +3,12 @@
 import importlib.util
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
 
 from tf_crobust.threat import ThreatModel, Transform
-from tf_crobust.threat.family import in_reading_order, mapped
+from tf_crobust.threat.family import BuiltIn, after_resampling, in_reading_order, mapped
 from tf_crobust.threat.model import ROTATION_AND_TRANSLATION
 from tf_crobust.threat.translation import farthest_half_pixel
 
@@ -68,7 +69,47 @@ def warp_many(
         return near + rightward * (tf.gather(pixels, start + 1) - near)
 
     upper = along_row(corner)
-    return upper + downward * (along_row(corner + stride) - upper)
+    return _adjusted(upper + downward * (along_row(corner + stride) - upper), transforms, families)
+
+
+def _adjusted(warped: tf.Tensor, transforms: tf.Tensor, families: Families) -> tf.Tensor:
+    """Resampled images [N, K, H, W, C], under the families that are not geometric."""
+    if not (later := after_resampling(families)):
+        return warped
+    images = tf.reshape(warped, [-1, *warped.shape[2:]])
+    rows = tf.reshape(transforms, [-1, transforms.shape[2]])
+    for family, columns in later:
+        if isinstance(family, BuiltIn):
+            images = family.apply(images, rows[:, columns])
+        else:
+            images = _by_own(family, tf.clip_by_value(images, 0.0, 1.0), rows[:, columns])
+    images = tf.reshape(tf.clip_by_value(images, 0.0, 1.0), tf.shape(warped))
+    return tf.ensure_shape(images, warped.shape)
+
+
+def _by_own(family: Transform, images: tf.Tensor, parameters: tf.Tensor) -> tf.Tensor:
+    """A user's transform. Where it has no gradient, that of the image passes straight through."""
+
+    @tf.custom_gradient
+    def applied(*inputs: tf.Tensor) -> Any:
+        with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
+            tape.watch(inputs)
+            result = family.apply(*inputs)
+
+        def backward(slope: tf.Tensor, variables: Any = None) -> Any:
+            try:
+                of_images, of_parameters = tape.gradient(result, inputs, slope)
+            except LookupError:  # An op that has no gradient registered.
+                of_images = of_parameters = None
+            slopes = (
+                slope if of_images is None else of_images,
+                tf.zeros_like(parameters) if of_parameters is None else of_parameters,
+            )
+            return slopes if variables is None else (slopes, [None] * len(variables))
+
+        return tf.ensure_shape(result, images.shape), backward
+
+    return applied(images, parameters)
 
 
 def warp_on_host(
@@ -103,7 +144,8 @@ def warp_on_host(
             fill_value=fill,
             interpolation="BILINEAR",
         )
-    return tf.reshape(warped, [images.shape[0] or -1, count, height, width, channels])
+    warped = tf.reshape(warped, [images.shape[0] or -1, count, height, width, channels])
+    return _adjusted(warped, transforms, families)
 
 
 def has_addons() -> bool:

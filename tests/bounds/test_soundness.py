@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from keras import layers
 
+import tf_crobust as cr
 from tests import support
 from tf_crobust import warp
 from tf_crobust.bounds import operations, pixels, rules
@@ -15,6 +16,7 @@ from tf_crobust.bounds.prover import Claim, Method, Prover
 from tf_crobust.evidence import checker
 from tf_crobust.evidence.checker_network import CheckedNetwork
 
+RT = cr.ThreatModel(0).space
 CORNERS = np.array(np.meshgrid(*[[-1, 1]] * 3)).reshape(3, -1).T
 
 
@@ -37,11 +39,11 @@ def test_pixel_ranges_hold_every_warp_in_their_cell(shape, fill, seed, size):
     warped = [support.scipy_warp(image, transform, fill) for transform in transforms]
     warped += list(warp.warp(np.repeat(image[None], len(transforms), 0), transforms, fill))
     ours = ranges(image, centre, radii, fill, 4)
-    checked = [side[0] for side in checker.cell_ranges(image, centre[None], radii[None], fill)]
+    checked = [side[0] for side in checker.cell_ranges(image, centre[None], radii[None], fill, RT)]
     for low, high in (ours, checked):
         assert (low - 5e-7 <= np.min(warped, axis=0)).all()
         assert (np.max(warped, axis=0) <= high + 5e-7).all()
-    if pixels.window_for(radii, shape) <= 4:
+    if pixels.window_for(radii, shape, RT) <= 4:
         np.testing.assert_allclose(ours, checked, atol=1e-4)
 
 
@@ -51,9 +53,9 @@ def test_the_prover_and_the_checker_agree_on_reads_far_beyond_the_frame(radii):
     rng = np.random.default_rng(0)
     image, centres = rng.random((28, 28, 1), np.float32), rng.uniform(-1, 1, (200, 3)) * [30, 3, 3]
     cells = centres, np.tile(radii, (200, 1))
-    window = pixels.window_for(radii, image.shape)
+    window = pixels.window_for(radii, image.shape, RT)
     ours = pixels.pixel_ranges(image[None], *map(np.float32, cells), 0.4, window)
-    np.testing.assert_allclose(ours, checker.cell_ranges(image, *cells, 0.4), atol=1e-4)
+    np.testing.assert_allclose(ours, checker.cell_ranges(image, *cells, 0.4, RT), atol=1e-4)
 
 
 def test_pixel_ranges_of_a_pure_shift_are_exact():
@@ -116,7 +118,7 @@ def test_margins_of_random_networks_lie_within_every_bound(builder):
             weight.assign(np.float32(abs(drawn) + 0.1 if "variance" in weight.name else drawn))
         image, label = rng.random(shape, np.float32), seed % 4
         centre, radii = rng.uniform(-1, 1, 3) * [30, 2, 2], rng.random(3) * [5, 1, 1] * size
-        claim = Claim(image, label, radii, size * rng.random(), 0.0)
+        claim = Claim(image, label, RT, size * rng.random(), 0.0)
         warped = np.float32([support.scipy_warp(image, t) for t in inside(rng, centre, radii, 56)])
         points, sampled = tf.constant(warped), -np.inf
         for _ in range(4):  # Steps towards the worst noise come far nearer a bound than draws.
@@ -133,7 +135,7 @@ def test_margins_of_random_networks_lie_within_every_bound(builder):
         bounds = [prover.bound(method, claim, centre[None], radii)[0] for method in Method]
         assert sampled.max() <= min(bounds)
         assert size or max(bounds) < sampled.max() + 0.05 * (1 + np.abs(logits).max())
-        low, high = checker.cell_ranges(image, centre[None], radii[None], 0.0)
+        low, high = checker.cell_ranges(image, centre[None], radii[None], 0.0, RT)
         box = np.maximum(low - claim.epsilon, 0), np.minimum(high + claim.epsilon, 1)
         again = CheckedNetwork(network, shape, operations.ROUNDING / 2)
         for refined, bound in ((False, bounds[1]), (True, bounds[2])):

@@ -44,6 +44,7 @@ class Attack:
 
         Returns:
             Transforms [N, 3], as (degrees, pixels right, pixels down), and images [N, H, W, C]
-            that lie within ε of `cr.warp.transformed(images, transforms, threat)`.
+            that lie within ε of `cr.warp.transformed(images, transforms, threat)`. The
+            transforms may also have a column for each further name in `threat.space.names`.
         """
         raise NotImplementedError(f"{type(self).__name__} needs a run method.")

@@ -34,7 +34,8 @@ class Given(PooledAttack):
 
     Args:
         images: one for each example, in the same order, as uint8 or as floats from 0 to 1.
-        transforms: [N, 3], if the images were warped before noise was added.
+        transforms: [N, 3], if the images were warped before noise was added. They may also have
+            a column for each further parameter of the threat.
         name: their key in the results.
     """
 

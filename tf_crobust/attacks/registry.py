@@ -1,12 +1,7 @@
 """Find attacks by name, a user's own among them."""
 
-import dataclasses
-import inspect
-import json
 import re
 from typing import Any
-
-import numpy as np
 
 from tf_crobust import user_code
 from tf_crobust.attacks.aaa import AAA
@@ -25,9 +20,7 @@ from tf_crobust.errors import UserError, check_choice
 from tf_crobust.store import files
 from tf_crobust.threat import NORMS, THREATS
 
-_RESERVED = re.compile(
-    r"clean|label|none|paper|(standard|robust_|certified_).*|(epsilon|rotation)_.*"
-)
+_RESERVED = re.compile(r"clean|label|none|paper|(standard|robust_|certified_).*")
 
 
 def built_in(config: AttackConfig) -> dict[str, PooledAttack]:
@@ -49,7 +42,7 @@ def resolve(config: AttackConfig) -> tuple[dict[str, PooledAttack], dict[str, An
     }
     for union in [attack for attack in attacks.values() if isinstance(attack, Union)]:
         attacks |= {union.noise.name: union.noise, "rt": ours["rt"]}
-    own = {}
+    own: dict[str, dict[str, Any]] = {}
     for item in config.attacks:
         if isinstance(item, str) and not user_code.NAME.fullmatch(item):
             continue
@@ -59,7 +52,10 @@ def resolve(config: AttackConfig) -> tuple[dict[str, PooledAttack], dict[str, An
             name = f"{attack.name}_{(number := number + 1)}"
         is_ours = type(attack).run is PooledAttack.run
         attacks[name] = attack if is_ours else UserAttackAdapter(attack, name)
-        own[name] = {"threat": attack.threat, **_described(attack)}
+        own[name] = {"threat": attack.threat}
+        own[name] |= user_code.described(attack, type(attack).run, files.fingerprint)
+        if is_ours:  # The attack version stands for our code.
+            del own[name]["code"]
     return attacks, own
 
 
@@ -76,25 +72,3 @@ def _checked(attack: Any) -> Any:
         )
     check_choice(f"The threat of {attack.name}", attack.threat, (*NORMS, *THREATS[1:]))
     return attack
-
-
-def _described(attack: Attack) -> dict[str, Any]:
-    """Its settings and a digest of its code, so that no other attack resumes its work."""
-
-    def plain(value: Any) -> Any:
-        if dataclasses.is_dataclass(value):
-            return {"class": type(value).__name__, **vars(value)}
-        if hasattr(value, "__array__"):
-            return files.fingerprint(np.asarray(value))
-        return getattr(value, "__qualname__", type(value).__name__)
-
-    public = {name: value for name, value in vars(attack).items() if not name.startswith("_")}
-    settings = json.loads(json.dumps(public, default=plain, skipkeys=True), parse_constant=str)
-    described = {"class": type(attack).__name__, "settings": settings}
-    if type(attack).run is PooledAttack.run:
-        return described
-    try:
-        source = inspect.getsource(type(attack))
-    except (OSError, TypeError):  # A notebook keeps the source of functions alone.
-        source = repr(type(attack).run.__code__.co_code)
-    return described | {"code": files.fingerprint(source)}

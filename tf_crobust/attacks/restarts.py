@@ -217,7 +217,8 @@ class _JointSearch(_Search):
         ]
         is_blurred = copy % 2 == 0
         kinds = (copy // 2 + self.rounds) % len(others) * bool(self.rounds)
-        transforms = np.where(is_blurred[:, None], blurred, np.choose(kinds[:, None], others))
+        transforms = np.choose(kinds[:, None], others)
+        transforms[:, is_blurred, :3] = blurred[:, is_blurred, :3]
         transforms[:, 2 * (self.rounds % (len(copy) // 2 or 1))] = 0
         return (
             ranks,

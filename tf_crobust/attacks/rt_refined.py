@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from tf_crobust.attacks import grid
+from tf_crobust.attacks import grid, rt_ascent
 from tf_crobust.attacks.context import Context
 from tf_crobust.attacks.leads import Leads, Scan
 from tf_crobust.attacks.pooled import PooledAttack
@@ -14,7 +14,9 @@ from tf_crobust.attacks.runner import Runner, Stage, survivors
 # From one point of the scan to the next, the edge of the image moves by at most so many pixels,
 # or by that many 32nds of a larger image's side.
 _SPACING, _SPACED_SIDE = 1.5, 32
-_FEWEST_POINTS, _MOST_POINTS = (11, 5, 5), 4096
+_FEWEST_POINTS, _FEWEST_OTHERS, _MOST_POINTS = (11, 5, 5), 7, 4096
+# With more parameters that vary, the scan is of so many well-spread points, and is no lattice.
+_MOST_AXES, _SPREAD_POINTS = 3, 384
 # A cell has room for a break if its margin would reach zero at this multiple of the example's
 # slope, which is the 32nd steepest between neighbouring points of the scan.
 _SLOPE_FACTOR, _SLOPE_RANK = 3.0, 32
@@ -28,7 +30,8 @@ class RefinedRT(PooledAttack):
     """A scan that is spaced by how far pixels move, and then a search between its points.
 
     Each point stands for a cell of transforms. The search cuts a cell in three wherever the
-    margin at its centre and the example's slope leave room for a break inside it.
+    margin at its centre and the example's slope leave room for a break inside it. With more than
+    three parameters, it climbs from the scan's worst points instead.
 
     Args:
         half_pixels: also try upright shifts by half a pixel, at which a warp blurs most.
@@ -46,13 +49,16 @@ class RefinedRT(PooledAttack):
         return [scanned, runner.following(scanned.leads).run(self, standing, separable=True)]
 
     def block_size(self, context: Context) -> int:
-        return max(1, (1 << 16) // len(context.scan(np.zeros(0, int)).transforms))
+        most = max(1, (1 << 16) // len(context.scan(np.zeros(0, int)).transforms))
+        return most if _has_lattice(context) else context.block_size(2 * rt_ascent.STARTS)
 
     def search_block(self, context: Context, examples: np.ndarray) -> None:
         scan = context.scan(examples)
         context.seen.margin[examples] = scan.margin.max(axis=1)
         context.seen.transform[examples] = scan.worst
-        if context.space.moves:
+        if not _has_lattice(context):
+            rt_ascent.climb(context, scan)
+        elif context.space.moves:
             _Cells(context, scan).refine()
 
 
@@ -70,17 +76,26 @@ class _Scan(PooledAttack):
         return math.prod(_FEWEST_POINTS) + 36 * self.half_pixels
 
     def search(self, context: Context, examples: np.ndarray) -> None:
-        transforms = [context.space.lattice(_point_counts(context))]
+        space = context.space
+        if _has_lattice(context):
+            transforms = [space.lattice(_point_counts(context))]
+        else:
+            transforms = [space.spread(min(_MOST_POINTS, 48 + context.scaled(_SPREAD_POINTS)))]
         transforms += [context.threat.half_pixel_shifts()] * self.half_pixels
         context.leads.scan = grid.scan(context, examples, np.vstack(transforms))
+
+
+def _has_lattice(context: Context) -> bool:
+    return np.count_nonzero(context.space.radius) <= _MOST_AXES
 
 
 def _point_counts(context: Context) -> list[int]:
     """The scan's points along each axis. The counts are odd, so that zero is among them."""
     reach = context.space.radius * context.space.pixels_per_unit(context.image_shape)
     spacing = _SPACING * max(1, max(context.image_shape[:2]) / _SPACED_SIDE)
+    fewest = [*_FEWEST_POINTS, *[_FEWEST_OTHERS] * (len(reach) - 3)]
     while True:
-        counts = np.maximum(2 * np.ceil(reach / spacing) + 1, _FEWEST_POINTS) ** (reach > 0)
+        counts = np.maximum(2 * np.ceil(reach / spacing) + 1, fewest) ** (reach > 0)
         if counts.prod() <= _MOST_POINTS:
             return counts.astype(int).tolist()
         spacing *= 1.1

@@ -15,6 +15,7 @@ import tensorflow as tf
 from tf_crobust import losses, warp
 from tf_crobust.runtime import steps
 from tf_crobust.runtime.batching import traced
+from tf_crobust.threat.family import all_built_in
 from tf_crobust.threat.norm import Norm
 
 Tensors = dict[str, tf.Tensor]
@@ -136,7 +137,7 @@ def _compiled(
     def kernel(tensors: Tensors, *more: Any) -> Any:
         return part(Slots(norm=norm, families=families, **tensors), *more)
 
-    return traced(kernel, xla)
+    return traced(kernel, xla and all_built_in(families))
 
 
 @traced

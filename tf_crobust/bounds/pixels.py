@@ -1,4 +1,4 @@
-"""The least and the greatest value of each pixel over a cell, which is a box of (θ, dx, dy)."""
+"""The least and the greatest value of each pixel over a cell, which is a box of transforms."""
 
 import functools
 import math
@@ -7,26 +7,41 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
+from tf_crobust.threat import Transform, TransformSpace
+from tf_crobust.threat.family import BuiltIn, Matrix, after_resampling, in_reading_order, mapped
+from tf_crobust.threat.model import ROTATION_AND_TRANSLATION
+
 # Added to every reach, per pixel of the image's side. A float32 warp misplaces a read by less.
 POSITION_SLACK = 1e-6
+# What is left for float32's rounding in a pixel.
+PIXEL_SLACK = 1e-6
 
 
 def pixel_ranges(
-    images: tf.Tensor, centres: tf.Tensor, radii: tf.Tensor, fill: float, window: int
+    images: tf.Tensor,
+    centres: tf.Tensor,
+    radii: tf.Tensor,
+    fill: float,
+    window: int,
+    families: Sequence[Transform] = ROTATION_AND_TRANSLATION,
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """Bounds on `warp(image, t)` for every t within `radii` of `centres`: two [N, H, W, C].
+    """Bounds on the image under every transform within `radii` of `centres`: two [N, H, W, C].
 
     Args:
         images: [N, H, W, C], or [1, H, W, C] for N cells of one image.
-        centres: [N, 3].
-        radii: [N, 3], the cells' half-widths.
+        centres: [N, P].
+        radii: [N, P], the cells' half-widths.
         window: how many source pixels to read along each axis; see `window_for`. A pixel whose
             reads need more gets the range from 0 to 1.
     """
     _, height, width, channels = images.shape
+    at, within = (tf.unstack(rows[..., None, None], axis=1) for rows in (centres, radii))
     # Compiled as one, XLA would work out each cosine and each position again for every read.
-    angles = centres[:, 0] * (math.pi / 180)
-    corners, *spans = _spans(tf.cos(angles), tf.sin(angles), centres, radii, height, width)
+    moves = [
+        (family.matrix(*at[columns]), family.drift(at[columns], within[columns]))
+        for family, columns in in_reading_order(families)
+    ]
+    corners, *spans = _spans(moves, height, width)
     framed = tf.pad(images, [[0, 0], [1, window], [1, window], [0, 0]], constant_values=fill)
     rows, columns = height + 2, width + 2
     patches = tf.stack(
@@ -34,35 +49,54 @@ def pixel_ranges(
     )
     first = tf.range(tf.shape(images)[0])[:, None, None] * (rows * columns)
     reads = tf.gather(tf.reshape(patches, [-1, window**2, channels]), first + corners)
-    return _extremes(reads, *spans)
+    return _adjusted(*_extremes(reads, *spans), centres - radii, centres + radii, families)
 
 
-def window_for(radii: np.ndarray, image_shape: tuple[int, ...]) -> int:
+def window_for(radii: np.ndarray, image_shape: tuple[int, ...], space: TransformSpace) -> int:
     """The window that holds the reads of every pixel, for cells of these half-widths."""
     turn, shift = math.radians(radii[0]), math.hypot(radii[1], radii[2])
+    others = (radii * space.is_geometric)[3:].sum()
     # Reads from beyond the frame are all of the fill, so those within it have the longest lever.
     lever = max(image_shape[:2]) / 2 + 2 + shift
-    return 3 + math.floor(2 * (shift + lever * (turn + turn**2 / 2)) + 0.01)
+    reach = space.stretch * (shift + lever * (turn + turn**2 / 2 + others))
+    return 3 + math.floor(2 * reach + 0.01)
+
+
+def _adjusted(
+    low: tf.Tensor,
+    high: tf.Tensor,
+    least: tf.Tensor,
+    greatest: tf.Tensor,
+    families: Sequence[Transform],
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The ranges after the families that are not geometric, which may enlarge any rounding."""
+    if not (later := after_resampling(families)):
+        return low, high
+    for family, columns in later:
+        low, high = tf.maximum(low - PIXEL_SLACK, 0.0), high + PIXEL_SLACK
+        ends = [least[:, columns], greatest[:, columns]]
+        if not isinstance(family, BuiltIn):
+            limits = np.array(list(family.limits.values()), np.float32).T
+            ends = [tf.clip_by_value(end, *limits) for end in ends]
+            low, high = tf.minimum(low, 1.0), tf.clip_by_value(high, 0.0, 1.0)
+        low, high = family.ranges(low, high, *ends)
+    # A range that is not a number says nothing.
+    low, high = tf.where(low > 0, low, 0.0), tf.where(high < 1, high, 1.0)
+    return tf.minimum(low, 1.0), tf.maximum(high, 0.0)
 
 
 @tf.function(jit_compile=True, autograph=False)
-def _spans(
-    cos: tf.Tensor, sin: tf.Tensor, centres: tf.Tensor, radii: tf.Tensor, height: int, width: int
-) -> tuple[tf.Tensor, ...]:
+def _spans(moves: list[tuple[Matrix, Matrix]], height: int, width: int) -> tuple[tf.Tensor, ...]:
     """For each pixel, the first framed pixel that it may read, and its reads' ends from there."""
-    cos, sin = cos[:, None, None], sin[:, None, None]
-    _, dx, dy = tf.unstack(centres[..., None, None], num=3, axis=1)
-    turn, right, down = tf.unstack(radii[..., None, None], num=3, axis=1)
-    turn *= math.pi / 180
-    x = tf.range(width, dtype=tf.float32) - (width - 1) / 2 - dx
-    y = tf.range(height, dtype=tf.float32)[:, None] - (height - 1) / 2 - dy
-    u, v = cos * x - sin * y, sin * x + cos * y
-    shift_u, shift_v = abs(cos) * right + abs(sin) * down, abs(sin) * right + abs(cos) * down
-    far_u, far_v = abs(u) + shift_u, abs(v) + shift_v
-    slack = POSITION_SLACK * max(height, width)
-    # A turn by a moves u by at most |v| sin a + |u| (1 − cos a).
-    reach_u = shift_u + far_v * turn + far_u * turn**2 / 2 + slack
-    reach_v = shift_v + far_u * turn + far_v * turn**2 / 2 + slack
+    u = tf.range(width, dtype=tf.float32) - (width - 1) / 2
+    v = tf.range(height, dtype=tf.float32)[:, None] - (height - 1) / 2
+    reach_u, reach_v, slack = 0.0, 0.0, POSITION_SLACK / 2 * max(height, width)
+    for matrix, drift in moves:
+        u, v = mapped(matrix, u, v)
+        first, second = ((abs(row[0]), abs(row[1]), 0) for row in matrix)
+        reach_u, reach_v = mapped((first, second), reach_u, reach_v)
+        drift_u, drift_v = mapped(drift, abs(u) + reach_u, abs(v) + reach_v)
+        reach_u, reach_v = reach_u + drift_u + slack, reach_v + drift_v + slack
     # A pixel that reads only the fill needs no reach, and its long lever would overrun the window.
     reads_image = (abs(u) - reach_u < (width + 1) / 2) & (abs(v) - reach_v < (height + 1) / 2)
     reach_u, reach_v = tf.where(reads_image, reach_u, 0.0), tf.where(reads_image, reach_v, 0.0)

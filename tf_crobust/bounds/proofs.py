@@ -18,12 +18,9 @@ def claim_of(threat: Threat, image: np.ndarray, label: int, budgets: ThreatModel
 
     A claim is about ℓ∞ noise, whose box holds the ball of the same ε in any other norm.
     """
-    limits = np.array([budgets.max_rotation, *[budgets.max_translation] * 2]) * threat.holds(
-        Threat.RT
-    )
-    return Claim(
-        image, int(label), limits, budgets.epsilon * threat.holds(Threat.NOISE), budgets.fill
-    )
+    space = (budgets if threat.holds(Threat.RT) else ThreatModel(0, 0, 0)).space
+    epsilon = budgets.epsilon * threat.holds(Threat.NOISE)
+    return Claim(image, int(label), space, epsilon, budgets.fill)
 
 
 def searches_for(threats: Collection[str], norm: str = "linf") -> list[str]:
@@ -66,8 +63,13 @@ class Proofs:
 
     @property
     def transforms(self) -> dict[str, np.ndarray]:
-        """The transform at which each search failed, or zeros: [N, 3]."""
-        return {name: np.array([a.transform for a in row]) for name, row in self.attempts.items()}
+        """The transform at which each search failed, or zeros, in as many columns as any has."""
+        rows = {name: [a.transform for a in row] for name, row in self.attempts.items()}
+        width = max(len(transform) for row in rows.values() for transform in row)
+        return {
+            name: np.array([np.pad(transform, (0, width - len(transform))) for transform in row])
+            for name, row in rows.items()
+        }
 
     @property
     def proved(self) -> dict[str, np.ndarray]:

@@ -13,10 +13,12 @@ from tf_crobust.bounds import pixels
 from tf_crobust.bounds.layers import UnsupportedError
 from tf_crobust.bounds.network import Propagation, read_network
 from tf_crobust.bounds.operations import Interval, Mode
+from tf_crobust.bounds.pixels import PIXEL_SLACK
 from tf_crobust.runtime import hardware
+from tf_crobust.threat import TransformSpace
 
-# What is left for float32's rounding in a pixel, and in a softmax after the logits.
-PIXEL_SLACK, MARGIN_SLACK = 1e-6, 1e-5
+# What is left for float32's rounding in a softmax after the logits.
+MARGIN_SLACK = 1e-5
 BATCH = 64
 _LINEAR_BATCH = 32
 # A linear bound repeats the intervals, then goes back through the network for each close rival.
@@ -36,7 +38,7 @@ class Claim(NamedTuple):
 
     image: np.ndarray
     label: int
-    limits: np.ndarray
+    space: TransformSpace
     epsilon: float
     fill: float
 
@@ -72,14 +74,20 @@ class Prover:
         points = tf.constant(images)
         return self._propagate(points, points, Mode(0)).interval_margins(labels).numpy()
 
+    def pixel_ranges(
+        self, claim: Claim, centres: np.ndarray, radii: np.ndarray
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """For up to `BATCH` cells, which are repeated to fill a batch."""
+        window = pixels.window_for(radii.max(axis=0), self._shape, claim.space)
+        padded = (np.resize(rows, (BATCH, rows.shape[1])) for rows in (centres, radii))
+        boxes = (tf.constant(part, tf.float32) for part in (claim.image[None], *padded))
+        return self._ranges(*boxes, claim.fill, window, claim.space.families)
+
     def bound(
         self, method: Method, claim: Claim, centres: np.ndarray, radii: np.ndarray
     ) -> np.ndarray:
         """For up to `BATCH` cells of one size, a bound that proves the claim if it is below 0."""
-        count, window = len(centres), pixels.window_for(radii, self._shape)
-        padded = np.resize(centres, (BATCH, 3)), np.tile(radii, (BATCH, 1))
-        boxes = (tf.constant(part, tf.float32) for part in (claim.image[None], *padded))
-        ranges = self._ranges(*boxes, claim.fill, window)
+        count, ranges = len(centres), self.pixel_ranges(claim, centres, radii[None])
         terms = tf.constant(claim.epsilon, tf.float32), tf.constant(claim.label, tf.int32)
         margins = self._by_intervals(*ranges, *terms).numpy()[:count] + MARGIN_SLACK
         margins[:, claim.label] = -np.inf

@@ -11,9 +11,10 @@ import numpy as np
 
 from tf_crobust.bounds import pixels
 from tf_crobust.bounds.prover import BATCH, Claim, Method, Prover
+from tf_crobust.threat import TransformSpace
 from tf_crobust.threat.translation import farthest_half_pixel
 
-# A node of a proof's tree is the axis that it halves (0 to 2), or one of these leaves.
+# A node of a proof's tree is one of these leaves, or the axis that it halves, counted past them.
 LEAF, REFINED_LEAF = 3, 4
 _WIDEST_WINDOW = 4
 # A method goes on through a level's cells while it proves this share of its last batch. A cell
@@ -58,67 +59,78 @@ def prove(prover: Prover, claim: Claim, budget: int, stop: Event | None = None) 
     """Searches for a proof of the claim within `budget` cells. Setting `stop` cancels it."""
     search = _Search(prover, claim, budget, stop or Event())
     try:
-        tree = search.tree() if claim.limits.any() else search.single_leaf()
+        tree = search.tree() if claim.space.moves else search.single_leaf()
     except _GiveUpError as end:
         return Attempt(end.outcome, search.spent, transform=end.transform)
     return Attempt(Outcome.PROVED, search.spent, tree)
 
 
-def fewest_cells(limits: np.ndarray, image_shape: tuple[int, ...]) -> int:
+def fewest_cells(space: TransformSpace, image_shape: tuple[int, ...]) -> int:
     """How many cells the limits must be cut into before any is small enough to bound."""
-    radii, count = limits.astype(np.float64), 1
-    while pixels.window_for(radii, image_shape) > _WIDEST_WINDOW:
-        radii[np.argmax(radii * _pixels_per_unit(image_shape))] /= 2
+    radii, count = space.radius * space.is_geometric, 1
+    while pixels.window_for(radii, image_shape, space) > _WIDEST_WINDOW:
+        radii[np.argmax(radii * space.pixels_per_unit(image_shape))] /= 2
         count *= 2
     return count
 
 
-def _pixels_per_unit(image_shape: tuple[int, ...]) -> np.ndarray:
-    """How far each axis moves a typical pixel."""
-    return np.array([math.radians(max(image_shape[:2]) / 3), 1, 1])
+def _pixels_per_unit(prover: Prover, claim: Claim) -> np.ndarray:
+    """How far each axis moves a typical pixel, or the shift that widens the ranges as much."""
+    space, shape = claim.space, claim.image.shape
+    usual = space.pixels_per_unit(shape).astype(np.float64)
+    if len(usual) > 3:  # What these do depends on the image: contrast leaves black as it is.
+        centres = space.at(np.full((1, len(usual)), 0.5))
+        low, high = prover.pixel_ranges(claim, centres, np.diag(0.02 / usual))
+        widths = np.sum(high - low, axis=(1, 2, 3))[: len(usual)]
+        usual *= np.clip(widths / max(widths[1:3].mean(), 1e-9), 0.05, 20)
+    return np.r_[math.radians(max(shape[:2]) / 3), 1, 1, usual[3:]]
 
 
 class _Search:
     def __init__(self, prover: Prover, claim: Claim, budget: int, stop: Event) -> None:
         self._prover, self._claim, self._budget, self._stop = prover, claim, budget, stop
         self._methods, self._may_refine = [Method.INTERVALS, Method.LINEAR], False
-        self._pixels_per_unit = _pixels_per_unit(claim.image.shape)
+        self._pixels_per_unit = _pixels_per_unit(prover, claim)
+        self._point = np.zeros(len(claim.space.names))
         self._rng, self.spent = np.random.default_rng(0), 0
 
     def single_leaf(self) -> np.ndarray:
         """Noise alone is one cell, whatever it takes to bound it."""
         self.spent = 1
         for method in Method:
-            if self._prover.bound(method, self._claim, np.zeros((1, 3)), np.zeros(3))[0] < 0:
+            if self._prover.bound(method, self._claim, self._point[None], self._point)[0] < 0:
                 return np.array([_leaf(method)], np.uint8)
         raise _GiveUpError(Outcome.FAILS_AT_A_TRANSFORM)
 
     def tree(self) -> np.ndarray:
-        centres, radii = np.zeros((1, 3)), self._claim.limits.astype(np.float64)
+        space = self._claim.space
+        centres, radii = space.ends.mean(axis=0)[None], (space.ends[1] - space.ends[0]) / 2
         scores, levels, is_probed = np.zeros(1), [], False
         while len(centres):
             if len(centres) > min(MOST_OPEN_CELLS, self._budget - self.spent):
                 raise _GiveUpError(Outcome.OUT_OF_CELLS)
-            axis = int(np.argmax(radii * self._pixels_per_unit))
-            nodes = np.full(len(centres), axis, np.uint8)
-            if pixels.window_for(radii, self._claim.image.shape) <= _WIDEST_WINDOW:
+            fits = pixels.window_for(radii, self._claim.image.shape, space) <= _WIDEST_WINDOW
+            axis = int(np.argmax(radii * self._pixels_per_unit * (fits | space.is_geometric)))
+            halved = axis if axis < LEAF else axis + 2
+            nodes = np.full(len(centres), halved, np.uint8)
+            if fits:
                 if not is_probed:
                     self._may_refine = (
                         self._prover.cost(Method.REFINED) * len(centres) <= 4 * self._budget
                     )
-                    self._check_transforms(_likely_failures(self._claim.limits))
+                    self._check_transforms(_likely_failures(space))
                 self._bound_level(centres, radii, scores, nodes, whole=not is_probed)
                 is_probed = True
-                failing = np.flatnonzero(nodes == axis)
+                failing = np.flatnonzero(nodes == halved)
                 worst = failing[np.argsort(-scores[failing])][: max(BATCH, len(failing) // 8)]
                 starts = centres[worst[:: max(1, len(worst) // BATCH)][:BATCH]]
                 rounds = min(_MOST_ROUNDS, len(failing) // _CELLS_PER_ROUND)
                 self._check_transforms(self._climbed(starts, rounds))
             levels.append(nodes)
             radii[axis] /= 2
-            step = np.outer([-1, 1], radii * (np.arange(3) == axis))
-            centres = (centres[nodes == axis][:, None] + step).reshape(-1, 3)
-            scores = scores[nodes == axis].repeat(2)
+            step = np.outer([-1, 1], radii * (np.arange(len(radii)) == axis))
+            centres = (centres[nodes == halved][:, None] + step).reshape(-1, len(radii))
+            scores = scores[nodes == halved].repeat(2)
         return np.concatenate(levels)
 
     def _bound_level(
@@ -143,7 +155,7 @@ class _Search:
                 ranks_all = whole and method == Method.INTERVALS
                 if np.mean(bounds < 0) < _WORTHWHILE[method] and not ranks_all:
                     break
-            waiting = waiting[nodes[waiting] < LEAF]
+            waiting = waiting[~np.isin(nodes[waiting], (LEAF, REFINED_LEAF))]
 
     def _climbed(self, transforms: np.ndarray, rounds: int) -> np.ndarray:
         """The transforms of worst bound, after so many rounds of random steps from the worst.
@@ -152,25 +164,24 @@ class _Search:
         """
         if not rounds:
             return transforms
-        limits, point = self._claim.limits, np.zeros(3)
+        point, shape = self._point, (BATCH, len(self._point))
         bounds = self._bound(Method.INTERVALS, transforms, point)
         for reach in np.geomspace(0.3, 0.05, rounds):
             if bounds.max() >= 0:
                 break
-            parents = np.resize(transforms[np.argsort(-bounds)[:_PARENTS]], (BATCH, 3))
-            steps = self._rng.normal(0, reach / self._pixels_per_unit, (BATCH, 3))
-            children = np.clip(parents + steps, -limits, limits)
+            parents = np.resize(transforms[np.argsort(-bounds)[:_PARENTS]], shape)
+            steps = self._rng.normal(0, reach / self._pixels_per_unit, shape)
+            children = np.clip(parents + steps, *self._claim.space.ends)
             transforms = np.concatenate([transforms, children])
             bounds = np.concatenate([bounds, self._bound(Method.INTERVALS, children, point)])
         return transforms[np.argsort(-bounds)[:_PARENTS]]
 
     def _check_transforms(self, transforms: np.ndarray) -> None:
         """Gives up if no method proves one of these single transforms, as no cell around it can."""
-        point = np.zeros(3)
         for method in (Method.INTERVALS, Method.LINEAR):
             if not len(transforms):
                 return
-            bounds = self._bound(method, transforms, point)
+            bounds = self._bound(method, transforms, self._point)
             order = np.argsort(-bounds)[: np.sum(bounds >= 0)]
             transforms = transforms[order]
             # Where the worst one fails, the others need no second look.
@@ -180,9 +191,9 @@ class _Search:
             raise _GiveUpError(Outcome.FAILS_AT_A_TRANSFORM, transforms[0])
 
     def _holds_at(self, transform: np.ndarray) -> bool:
-        if self._bound(Method.LINEAR, transform, np.zeros(3))[0] < 0:
+        if self._bound(Method.LINEAR, transform, self._point)[0] < 0:
             return True
-        if not self._may_refine or self._bound(Method.REFINED, transform, np.zeros(3))[0] >= 0:
+        if not self._may_refine or self._bound(Method.REFINED, transform, self._point)[0] >= 0:
             return False
         self._methods = list(Method)
         return True
@@ -201,9 +212,11 @@ def _leaf(method: Method) -> int:
     return REFINED_LEAF if method == Method.REFINED else LEAF
 
 
-def _likely_failures(limits: np.ndarray) -> np.ndarray:
+def _likely_failures(space: TransformSpace) -> np.ndarray:
     """The limits' corners and edges, and the half-pixel shifts at which a warp blurs most."""
-    turn, reach = limits[:2]
+    if len(space.names) > 3:
+        return space.spread(BATCH).astype(np.float64)
+    turn, reach = space.ends[1, :2]
     half = farthest_half_pixel(reach)
     turned = itertools.product((-turn, turn), *[np.linspace(-reach, reach, 4)] * 2)
     upright = itertools.product([0], *[(-half, -min(half, 0.5), min(half, 0.5), half)] * 2)

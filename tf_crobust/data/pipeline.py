@@ -83,7 +83,9 @@ class Pipeline:
             )
             batch["transforms"] = transforms
             if self.warp_candidates:
-                batch["warped"] = warp.warp_on_host(images, transforms, self.threat.fill)
+                batch["warped"] = warp.warp_on_host(
+                    images, transforms, self.threat.fill, self.threat.families
+                )
         return batch
 
     def _crop(self, images: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:

@@ -1,6 +1,5 @@
 """The training step that all defences share."""
 
-import dataclasses
 import inspect
 from typing import Any
 
@@ -18,6 +17,7 @@ from tf_crobust.runtime import compat, hardware
 from tf_crobust.settings import check_values
 from tf_crobust.store import files, saving
 from tf_crobust.threat import ThreatModel
+from tf_crobust.warp_checks import check_own_transforms
 
 _fold_in = tf.random.experimental.stateless_fold_in
 _NOISE, _TRANSFORMS, _LAYERS = range(3)
@@ -54,6 +54,8 @@ class Defense(keras.Model):
     recipes: dict[str, Recipe] = {"fast": FastRecipe(), "paper": PaperRecipe()}
     # Whether `--init_from` revives the network's dead units, and may widen it.
     revives_units = False
+    # Whether it bounds pixels, for which a user's own transform must have `ranges`.
+    needs_ranges = False
 
     def __init__(
         self,
@@ -90,7 +92,7 @@ class Defense(keras.Model):
         self.epsilon_ramp_steps = epsilon_ramp_steps
         self.weight_decay = weight_decay
         self.seed = seed
-        self._xla_allowed = True
+        self._xla_allowed, self._checked_transforms = True, False
         self.seen_shape: tf.TensorShape | None = None
         self.mean_loss = keras.metrics.Mean(name="loss")
         self.mean_accuracy = keras.metrics.Mean(name="accuracy")
@@ -151,7 +153,9 @@ class Defense(keras.Model):
     def uses_xla(self) -> bool:
         """Whether the step is compiled. `compile(jit_compile=False)` keeps it from that."""
         layers = compat.all_layers(self.network)
-        return self._xla_allowed and hardware.wants_xla() and hardware.suits_xla(layers)
+        # A user's own transform might use an op that XLA lacks.
+        is_allowed = self._xla_allowed and not self.threat.transforms
+        return is_allowed and hardware.wants_xla() and hardware.suits_xla(layers)
 
     @property
     def metrics(self) -> list[keras.metrics.Metric]:
@@ -248,7 +252,7 @@ class Defense(keras.Model):
 
     def record(self) -> dict[str, Any]:
         """The record of an exported model, from which an evaluation takes its threat."""
-        threat = dataclasses.asdict(self.threat) if self.has_threat else None
+        threat = self.threat.record() if self.has_threat else None
         return {"format": 1, "settings": {"threat": threat}}
 
     def get_config(self) -> dict[str, Any]:
@@ -277,6 +281,11 @@ class Defense(keras.Model):
         if not self.network.built:
             with tf.init_scope():
                 self.network(tf.zeros([1, *batch.images.shape[1:]]))
+        if self.threat.transforms and not self._checked_transforms:
+            with tf.init_scope():
+                sample = tf.random.stateless_uniform([4, *batch.images.shape[1:]], [0, 0]).numpy()
+                check_own_transforms(self.threat, sample, self.needs_ranges)
+            self._checked_transforms = True
         return batch
 
     def _seed(self, purpose: int, step: tf.Tensor | int, replica: tf.Tensor | int) -> tf.Tensor:

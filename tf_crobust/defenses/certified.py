@@ -65,7 +65,7 @@ class Certified(Defense):
     recipes = {
         "fast": _IntervalRecipe(1_200_000, most_epochs=100, batch_size=128, network="interval_cnn")
     }
-    revives_units = True
+    revives_units = needs_ranges = True
 
     def __init__(
         self,
@@ -121,11 +121,12 @@ class Certified(Defense):
     def _box(
         self, batch: Batch, centres: tf.Tensor, growth: tf.Tensor, noise: tf.Tensor
     ) -> tf.Tensor:
-        shape, threat = tuple(batch.images.shape[1:]), self.threat
+        shape, space = tuple(batch.images.shape[1:]), self.threat.space
         turn = math.degrees(self.cell / (0.4 * max(shape[:2])))
-        radii = np.minimum(np.array([turn, self.cell, self.cell], np.float32), threat.limits)
-        window = pixels.window_for(radii, shape)
-        low, high = pixels.pixel_ranges(batch.images, centres, growth * radii, threat.fill, window)
+        radii = np.float32([turn, *self.cell / space.pixels_per_unit(shape)[1:]])
+        radii = np.minimum(radii, space.radius)
+        reads = self.threat.fill, pixels.window_for(radii, shape, space), space.families
+        low, high = pixels.pixel_ranges(batch.images, centres, growth * radii, *reads)
         return tf.clip_by_value(tf.stack([low - noise, high + noise]), 0.0, 1.0)
 
     def _margins(self, box: tf.Tensor, labels: tf.Tensor, training: bool) -> tf.Tensor:

@@ -101,7 +101,9 @@ class Search:
         """
         warped = batch.warped
         if warped is None:
-            warped = _compiled_warp(batch.images, batch.transforms, self.threat.fill)
+            # A user's own transform might use an op that XLA lacks.
+            many = warp.warp_many if self.threat.transforms else _compiled_warp
+            warped = many(batch.images, batch.transforms, self.threat.fill, self.threat.families)
         # One pass per candidate keeps the activations at the size of a batch.
         logits = tf.map_fn(
             self.logits_of, tf.transpose(seen_as(warped), [1, 0, 2, 3, 4]), parallel_iterations=1

@@ -5,13 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from tf_crobust.attacks.context import Context
-from tf_crobust.bounds.layers import UnsupportedError
 from tf_crobust.bounds.proofs import claim_of
 from tf_crobust.bounds.prover import Method, Prover
 from tf_crobust.bounds.search import Outcome, prove
+from tf_crobust.errors import UserError
 from tf_crobust.evaluation import certification
 from tf_crobust.models.classifier import Classifier
 from tf_crobust.threat import Threat, ThreatModel
+from tf_crobust.warp_checks import check_own_transforms
 
 # Most searches that fail at a transform have done so within this many cells.
 _CELLS = 3200
@@ -21,16 +22,18 @@ _TRIAL_CELL, _TRIAL_EXAMPLES = np.array([0.1, 0.02, 0.02]), 8
 
 def guiding_prover(classifier: Classifier, threat: ThreatModel) -> Prover | None:
     """None if the prover cannot read the model, or if its bounds are too loose to guide."""
+    images, logits = (part[:_TRIAL_EXAMPLES] for part in classifier.sample_logits())
     try:
         prover = certification.prover_for(classifier)
-    except UnsupportedError:
+        check_own_transforms(threat, images, proofs=True)
+    except UserError:
         return None
-    images, logits = (part[:_TRIAL_EXAMPLES] for part in classifier.sample_logits())
     answers = (logits.argmax(axis=1) + classifier.config.background_class) % logits.shape[1]
     claims = [
         claim_of(Threat.COMPOSITION, *pair, threat) for pair in zip(images, answers, strict=True)
     ]
-    bounds = [prover.bound(Method.INTERVALS, c, np.zeros((1, 3)), _TRIAL_CELL) for c in claims]
+    cell = threat.space.identity(1), threat.space.padded(_TRIAL_CELL)
+    bounds = [prover.bound(Method.INTERVALS, claim, *cell) for claim in claims]
     return prover if np.mean(np.concatenate(bounds) < 0) >= 0.5 else None
 
 

@@ -22,7 +22,8 @@ from tf_crobust.attacks.runner import Runner
 from tf_crobust.attacks.standard import STANDARD, served_by
 from tf_crobust.bounds import search
 from tf_crobust.config import ATTACK_VERSION, AttackConfig, ModelConfig
-from tf_crobust.errors import UserError
+from tf_crobust.data.arrays import as_unit
+from tf_crobust.errors import UserError, check_choice
 from tf_crobust.evaluation import certification, diagnostics, guidance
 from tf_crobust.evaluation.merge import merge
 from tf_crobust.evaluation.part import Methods, Part, measure
@@ -37,6 +38,8 @@ from tf_crobust.runtime import hardware
 from tf_crobust.runtime.progress import announce, duration
 from tf_crobust.store import files, spool
 from tf_crobust.threat import NORMS, Threat, ThreatModel
+from tf_crobust.threat.model import BUDGETS
+from tf_crobust.warp_checks import check_own_transforms
 
 log = logging.getLogger(__name__)
 
@@ -88,6 +91,7 @@ class Measurement:
     def run(self, journal: Journal | None = None) -> Results:
         """Measures the examples, part by part."""
         job, config, plan = self.job, self.job.config, Plan.of(self.identity["settings"])
+        plan = dataclasses.replace(plan, budgets=job.threat)  # A record holds no user's code.
         pool = self._pool(plan)
         self._announce(pool, plan)
         fields = merge(plan, self._parts(plan, pool, journal), pool, job.images, job.labels)
@@ -178,7 +182,7 @@ def examine(job: Job, strategy: tf.distribute.Strategy) -> Measurement:
     )
     named = [name for name in job.config.attacks if isinstance(name, str) and ":" not in name]
     settings = {
-        "threat": dataclasses.asdict(job.threat),
+        "threat": job.threat.record(),
         **vars(job.config) | {"attacks": (*named, *own), "own_attacks": own},
         **dataclasses.asdict(classifier.config),
         "num_examples": len(job.labels),
@@ -202,17 +206,26 @@ def examine(job: Job, strategy: tf.distribute.Strategy) -> Measurement:
 def _refuse_misfits(job: Job, attacks: dict[str, Any]) -> None:
     if "l2" in job.config.threats and job.threat.norm != "l2":
         raise UserError("The threat l2 needs a budget in that norm: give --norm=l2 and --epsilon.")
-    if job.config.certify and set(job.config.threats) - set(NORMS):
-        needed = search.fewest_cells(job.threat.limits, job.images.shape[1:])
+    for name in job.config.curves:
+        check_choice("curves", name, [*BUDGETS, *job.threat.own_limits])
+        if name in BUDGETS and name not in ("epsilon", "rotation") and not job.threat.budget(name):
+            raise UserError(f"A curve of {name} needs a limit above zero: give --{BUDGETS[name]}.")
+    for name in attacks:
+        if name.rpartition("_")[0] in (*job.config.curves, "epsilon_composition"):
+            raise UserError(f"An attack cannot be named {name!r}, as the points of a curve are.")
+    proves_warps = job.config.certify and bool(set(job.config.threats) - set(NORMS))
+    check_own_transforms(job.threat, as_unit(spool.read(job.images, slice(8))), proves_warps)
+    if proves_warps:
+        needed = search.fewest_cells(job.threat.space, job.images.shape[1:])
         if min(needed, job.config.cells) > search.MOST_OPEN_CELLS:
             raise UserError(
                 f"A proof for {job.threat} needs at least {needed:,} cells at once, and the limit "
-                f"is {search.MOST_OPEN_CELLS:,}: lower --max_translation or --max_rotation."
+                f"is {search.MOST_OPEN_CELLS:,}: lower the limits of its transforms."
             )
     for given in (attack for attack in attacks.values() if isinstance(attack, Given)):
-        transforms = getattr(given.transforms, "shape", ())
-        if given.images.shape != job.images.shape or transforms not in ((), (len(job.labels), 3)):
+        shapes = (), (len(job.labels), 3), (len(job.labels), len(job.threat.space.names))
+        if given.images.shape != job.images.shape or np.shape(given.transforms) not in shapes:
             raise UserError(
                 f"There must be one adversarial image for each example, {job.images.shape}, and "
-                f"any transforms must be ({len(job.labels)}, 3); got {given.images.shape}."
+                f"any transforms must be {shapes[2]}; got {given.images.shape}."
             )

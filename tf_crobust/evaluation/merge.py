@@ -4,8 +4,10 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 from scipy import special
 
+from tf_crobust import warp
 from tf_crobust.attacks.pool import Arrays, Pool
 from tf_crobust.bounds.proofs import Proofs
 from tf_crobust.bounds.search import Outcome
@@ -15,7 +17,7 @@ from tf_crobust.evaluation.part import Part
 from tf_crobust.evaluation.plan import Plan
 from tf_crobust.evidence.witnesses import Witnesses, none_of
 from tf_crobust.store import spool
-from tf_crobust.threat import Threat
+from tf_crobust.threat import Threat, ThreatModel
 
 _EXHIBITS = 8
 _SUMMED = ("attacked", "broken", "forward", "gradient", "seconds")
@@ -51,7 +53,7 @@ def merge(
         "stages": stages,
         "proofs": proofs,
         "proving": proofs and _proving(plan, proofs, every, sum(p.proof_seconds for p in parts)),
-        "exhibits": _exhibits(whole, pool, images, labels) | parts[0].weakness,
+        "exhibits": _exhibits(whole, plan.budgets, pool, images, labels) | parts[0].weakness,
         "warnings": [
             *withholding.warnings_of(withheld),
             *diagnostics.of_clean_pass(pool, labels, shares["clean"]),
@@ -117,7 +119,11 @@ def _proving(plan: Plan, proofs: Proofs, verdicts: Arrays, seconds: float) -> di
 
 
 def _exhibits(
-    witnesses: dict[str, Witnesses], pool: Pool, images: np.ndarray, labels: np.ndarray
+    witnesses: dict[str, Witnesses],
+    threat: ThreatModel,
+    pool: Pool,
+    images: np.ndarray,
+    labels: np.ndarray,
 ) -> Arrays:
     """For the first witnesses of each set: the clean image, the class, and both confidences."""
     shown: Arrays = {}
@@ -129,6 +135,9 @@ def _exhibits(
             )
             scores = np.stack([pool.decide(part, labels[examples])[0] for part in points], axis=1)
             shown |= {f"{name}_clean": points[0], f"{name}_predicted": scores[:, 1].argmax(axis=1)}
+            if threat.transforms:  # The page is drawn without the user's code.
+                rows = tf.constant(points[0]), spool.read(found.transform, slice(_EXHIBITS))
+                shown[f"{name}_moved"] = warp.transformed(*rows, threat).numpy()
             scores = np.nan_to_num(scores, posinf=0, neginf=0)
             is_soft = scores.min() >= 0 and np.allclose(scores.sum(axis=2), 1, atol=0.02)
             shown[f"{name}_confidence"] = (scores if is_soft else special.softmax(scores, 2)).max(2)

@@ -139,7 +139,8 @@ class _Measuring:
         proofs, find = self.part.proofs, self.methods.find_failures
         if proofs and threat in proofs.attempts:
             failed = proofs.outcomes[threat] == Outcome.FAILS_AT_A_TRANSFORM
-            return np.where(failed[:, None], proofs.transforms[threat], np.float32(np.nan))
+            transforms = runner.threat.space.padded(proofs.transforms[threat])
+            return np.where(failed[:, None], transforms, np.float32(np.nan))
         if find and len(examples) and not runner.curve:
             return runner.survey(f"bounds_for_{threat}", examples, functools.partial(find, threat))
         return np.nan * runner.threat.space.identity(len(runner.labels))

@@ -25,7 +25,7 @@ class WitnessSet(NamedTuple):
 
     def record(self) -> dict[str, Any]:
         """As the results store it."""
-        key, budgets = self.budgets.key(self.threat), dataclasses.asdict(self.budgets)
+        key, budgets = self.budgets.key(self.threat), self.budgets.record()
         return {"threat": key, "budgets": budgets, "percent": self.percent}
 
 

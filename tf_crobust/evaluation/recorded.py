@@ -1,8 +1,10 @@
 """Open the model and the examples that stored results name. The record may be a stranger's."""
 
+import dataclasses
 import json
 import os
 import re
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +16,7 @@ from tf_crobust.models.loading import load, load_shipped
 from tf_crobust.models.protocol import Loaded
 from tf_crobust.results import Results
 from tf_crobust.store import files, keras_files, records, saving
+from tf_crobust.threat import ThreatModel
 
 
 def read_model(found: Results) -> Loaded:
@@ -84,3 +87,17 @@ def _imports_code(config: DataConfig) -> bool:
             ),
         )
     return any(not name.startswith("tensorflow_datasets.") for name in classes if "." in name)
+
+
+def threat_of(found: Results, transforms: Any) -> ThreatModel:
+    """The stored threat, with the user's own transforms as they were named again."""
+    stored = found.threat
+    threat = dataclasses.replace(stored, transforms=transforms or stored.transforms)
+    theirs, ours = (
+        [{**entry, "code": None} for entry in side.record().get("transforms", ())]
+        for side in (stored, threat)
+    )
+    if theirs != ours or stored.space.names != threat.space.names:
+        had = "; ".join(f"{t['class']} with {t['limits'] | t['settings']}" for t in theirs)
+        raise UserError(f"--transforms must be those that were evaluated: {had or 'none'}.")
+    return threat

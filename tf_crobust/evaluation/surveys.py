@@ -29,10 +29,11 @@ def clean_pass(context: Context, examples: np.ndarray) -> Arrays:
 
 
 def weakness(context: Context, examples: np.ndarray) -> Arrays:
-    """A sample's mean margin at each pure rotation and each pure shift, broken or not."""
+    """A sample's mean margin along each parameter alone, and over the shifts, broken or not."""
     count = min(1, context.config.effort) * _MAPPED_PIXELS / math.prod(context.image_shape)
     sample = examples[:: math.ceil(len(examples) / max(2, count))]
-    transforms = np.vstack([context.threat.grid(_STEPS, 1), context.threat.grid(1, _STEPS)])
+    others = [[1] * axis + [_STEPS] for axis in range(3, len(context.space.names))]
+    transforms = np.vstack([*map(context.space.lattice, ([_STEPS], [1, _STEPS, _STEPS], *others))])
     margins = grid.scan(context, sample, transforms, whole=True).margin
     return {
         "weakness_transforms": transforms,

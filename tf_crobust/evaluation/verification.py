@@ -1,7 +1,7 @@
 """Check an evaluation again, from the model, the data and the threat model alone."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from tf_crobust.config import ModelConfig
 from tf_crobust.data.arrays import as_unit, clean_examples
 from tf_crobust.errors import UserError
 from tf_crobust.evaluation import certification, figures_check, recorded
+from tf_crobust.evaluation.plan import Plan
 from tf_crobust.evidence import membership
 from tf_crobust.evidence.witnesses import Witnesses
 from tf_crobust.models import identity
@@ -20,7 +21,8 @@ from tf_crobust.results import RECORD, Results
 from tf_crobust.results.arrays import MisfitError
 from tf_crobust.runtime import hardware
 from tf_crobust.store import files, records, spool
-from tf_crobust.threat import Threat, ThreatModel
+from tf_crobust.threat import NORMS, ThreatModel, Transform
+from tf_crobust.warp_checks import check_own_transforms
 
 # Another batch size or device rounds otherwise, by about this share of the largest score.
 _ROUNDING = 1e-5
@@ -55,6 +57,7 @@ def verify(
     images: Any = None,
     labels: Any = None,
     dataset: str | None = None,
+    transforms: Sequence[Any] = (),
 ) -> Verification:
     """Checks each witness and each proof, and that the figures are those that they give.
 
@@ -65,22 +68,23 @@ def verify(
         model: if it has moved, was never a file, or is a program, such as a SavedModel.
         images: with `labels`, if the evaluation was of arrays.
         dataset: if the data set has moved.
+        transforms: the threat's transforms of your own, since a record's code is never run.
     """
     try:
         if isinstance(results_dir, Results):
             results_dir.check_arrays()
-            return _verify(results_dir, model, images, labels, dataset)
+            return _verify(results_dir, model, images, labels, dataset, transforms)
         found = Results.load(results_dir)
     except MisfitError as error:
         return Verification(0, [str(error)])
     with records.naming_damage(files.join(results_dir, RECORD)):
-        return _verify(found, model, images, labels, dataset)
+        return _verify(found, model, images, labels, dataset, transforms)
 
 
 def _verify(
-    found: Results, model: Any, images: Any, labels: Any, dataset: str | None
+    found: Results, model: Any, images: Any, labels: Any, dataset: str | None, transforms: Any
 ) -> Verification:
-    settings = found.settings
+    settings, threat = found.settings, recorded.threat_of(found, transforms)
     config = records.pick(ModelConfig, settings)
     loaded = (
         recorded.read_model(found)
@@ -92,18 +96,20 @@ def _verify(
     images, labels = clean_examples(images, labels)
     if files.fingerprint(images, labels) != found.fingerprints["examples_fingerprint"]:
         raise UserError("These are not the examples that were evaluated: check --dataset.")
+    proves_warps = bool(found.proofs and set(found.proofs.attempts) - set(NORMS))
+    check_own_transforms(threat, as_unit(spool.read(images, slice(8))), proves_warps)
     with hardware.full_precision():
         classifier = Classifier(loaded, config, images, labels, settings["batch_size"])
         if (is_same := _is_same_model(found, classifier)) is False:
             raise UserError(f"{loaded.name} is not the model that was evaluated: check --model.")
         pool = Pool(classifier.judge(), slots_for(settings["batch_size"], images.shape))
         problems = list(figures_check.problems_of_settings(found, labels))
-        problems = problems or list(_problems(found, pool, images, labels))
+        problems = problems or list(_problems(found, threat, pool, images, labels))
         if not (is_same or problems):
             problems += _other_margins(found, pool, images, labels)
         if found.proofs and not problems:
             problems += certification.faults_of_proofs(
-                found.proofs, classifier, images, labels, found.threat
+                found.proofs, classifier, images, labels, threat
             )
     proofs = (
         sum(int(found.proofs.proved[name].sum()) for name in found.proofs.attempts)
@@ -111,7 +117,8 @@ def _verify(
         else 0
     )
     count = sum(len(part.example) for part in found.witnesses.values())
-    return Verification(count, problems, list(_unchecked(found, classifier, is_same)), proofs)
+    unchecked = [*_unchecked(found, classifier, is_same), *_trusted(found, threat, proves_warps)]
+    return Verification(count, problems, unchecked, proofs)
 
 
 def _is_same_model(found: Results, classifier: Classifier) -> bool | None:
@@ -136,6 +143,16 @@ def _unchecked(found: Results, classifier: Classifier, is_same: bool | None) -> 
         )
     if not found.fingerprints["search_fingerprint"]:
         yield "that the attacks used the whole budgets and effort, which have no fingerprint."
+
+
+def _trusted(found: Results, threat: ThreatModel, proves_warps: bool) -> Iterator[str]:
+    for family in threat.transforms:
+        if type(family).reference is Transform.reference:
+            yield f"that the apply of {family.name} is right, as it has no reference method."
+        if proves_warps:
+            yield f"that the ranges of {family.name} hold everywhere; they do at random points."
+    if threat != found.threat:
+        yield "that the attacks ran on this very code of your transforms, which has changed."
 
 
 def _other_margins(
@@ -167,26 +184,27 @@ def _other_margins(
     )
 
 
-def _problems(found: Results, pool: Pool, images: np.ndarray, labels: np.ndarray) -> Iterator[str]:
+def _problems(
+    found: Results, budgets: ThreatModel, pool: Pool, images: np.ndarray, labels: np.ndarray
+) -> Iterator[str]:
     clean = found.verdicts["clean"]
     if not pool.model.randomised:
         margin = _relative_margin(pool, images, labels)
         yield from _listed(
             "clean", "have another verdict", np.where(clean, margin, -margin) > _ROUNDING
         )
+    plan = dataclasses.replace(Plan.of(found.settings, found.attack_version), budgets=budgets)
     inside = {}
     for name, part in found.witnesses.items():
         if part.image.shape[1:] != images.shape[1:]:
             yield f"{name}: the arrays do not fit these examples."
             return
-        terms = found.witness_sets[name]
-        inside[name] = allowed = membership.within(part, images, found.threat)
-        if (budgets := records.build(ThreatModel, terms["budgets"])) != found.threat:
-            allowed = membership.within(part, images, budgets)
-        threat = terms["threat"]
-        yield from _listed(
-            name, f"lie outside the {threat} threat", ~allowed[Threat.named(threat)], part
-        )
+        terms = plan.witness_sets[name]
+        inside[name] = allowed = membership.within(part, images, budgets)
+        if terms.budgets != budgets:
+            allowed = membership.within(part, images, terms.budgets)
+        fault = f"lie outside the {budgets.key(terms.threat)} threat"
+        yield from _listed(name, fault, ~allowed[terms.threat], part)
         yield from _listed(name, "are classified correctly", ~_fool(pool, part, labels), part)
     yield from figures_check.problems_of_figures(found, images, inside)
 

@@ -1,5 +1,7 @@
 """Which threats a witness lies within, judged from its pixels with SciPy's warp and not ours."""
 
+import collections
+
 import numpy as np
 from scipy import ndimage
 
@@ -8,20 +10,35 @@ from tf_crobust.evidence.witnesses import Witnesses
 from tf_crobust.store import spool
 from tf_crobust.threat import Threat, ThreatModel
 
+# By how much a user's transforms may enlarge the rounding of what comes before them.
+_OWN_GAIN = 4
 
-def reference_warp(image: np.ndarray, transform: np.ndarray, fill: float) -> np.ndarray:
+
+def reference_warp(image: np.ndarray, transform: np.ndarray, threat: ThreatModel) -> np.ndarray:
     """T(image) in float64."""
     height, width, _ = image.shape
-    theta, dx, dy = transform.astype(np.float64)
-    cos, sin = np.cos(np.radians(theta)), np.sin(np.radians(theta))
-    centre_x, centre_y = (width - 1) / 2, (height - 1) / 2
-    across, down = np.meshgrid(np.arange(width) - centre_x - dx, np.arange(height) - centre_y - dy)
-    source = [centre_y + sin * across + cos * down, centre_x + cos * across - sin * down]
+    transform = transform.astype(np.float64)
+    value = collections.defaultdict(float, zip(threat.space.names, transform, strict=True))
+    cos, sin = np.cos(np.radians(value["rotation"])), np.sin(np.radians(value["rotation"]))
+    # What happens to a point (x, y), with y down. The image is read through the inverse.
+    forward = (
+        np.array([[cos, sin], [-sin, cos]])
+        @ ((1 + value["zoom"]) * np.eye(2))
+        @ np.array([[1, -value["shear"]], [0, 1]])
+    )
+    centre = np.array([width - 1, height - 1]) / 2
+    places = np.dstack(np.meshgrid(np.arange(width), np.arange(height)))
+    places = places - centre - [value["shift_right"], value["shift_down"]]
+    x, y = np.moveaxis(places @ np.linalg.inv(forward).T + centre, 2, 0)
     planes = [
-        ndimage.map_coordinates(plane, source, np.float64, 1, "grid-constant", fill)
+        ndimage.map_coordinates(plane, [y, x], np.float64, 1, "grid-constant", threat.fill)
         for plane in np.moveaxis(image, 2, 0)
     ]
-    return np.stack(planes, axis=2)
+    image = ((1 + value["contrast"]) * np.stack(planes, axis=2) + value["brightness"]).clip(0, 1)
+    for family in threat.transforms:
+        parameters = np.array([value[name] for name in family.parameters])
+        image = np.clip(family.reference(image, parameters), 0, 1)
+    return image
 
 
 def within(
@@ -33,7 +50,8 @@ def within(
         slack: by how much rounding may have moved a pixel.
     """
     # A float32 coordinate is off by a share of the side, and so is a pixel read there.
-    warp_slack = max(slack, 1e-6) + 4e-7 * max(images.shape[1:3])
+    warp_slack = max(slack, 1e-6) + 4e-7 * max(images.shape[1:3]) * threat.space.stretch
+    warp_slack *= (1 + threat.max_contrast) * (_OWN_GAIN if threat.transforms else 1)
     is_noise, is_warp, is_both = np.zeros((3, len(found.example)), bool)
     is_allowed = threat.space.holds(found.transform)
 
@@ -49,7 +67,7 @@ def within(
                 continue
             is_noise[row] = size(image - clean, slack) <= threat.epsilon
             if is_allowed[row]:
-                warped = reference_warp(clean, transform, threat.fill) if transform.any() else clean
+                warped = reference_warp(clean, transform, threat) if transform.any() else clean
                 noise = size(image - warped, warp_slack)
                 is_warp[row], is_both[row] = noise == 0, noise <= threat.epsilon
     narrowest = {Threat.NOISE: is_noise, Threat.RT: is_warp, Threat.COMPOSITION: is_both}

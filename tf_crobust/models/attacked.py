@@ -52,7 +52,8 @@ def model_for_attacks(classifier: Classifier, threat: ThreatModel, quick: bool =
             logits, stepped, is_bypassing = bypassing, detoured, True
     attacked = logits if stepped is not None else lambda images: tf.stop_gradient(logits(images))
     compiles = hardware.wants_xla() and (
-        _margins_around_a_step(classifier, attacked, threat, xla=True) is not None
+        not threat.transforms  # A user's own might use an op that XLA lacks.
+        and _margins_around_a_step(classifier, attacked, threat, xla=True) is not None
     )
     guides = _towards_saturation(attacked, compiles) if saturates else ()
     model = dataclasses.replace(

@@ -11,6 +11,7 @@ from tf_crobust.store import files
 
 _LIBRARIES = f"{__version__}-{tf.__version__}-{keras.__version__}"
 _BUDGETS = ("epsilon", "max_rotation", "max_translation", "fill")
+_IN_ALL = (*_BUDGETS, "norm")
 ROLES = ("model", "surrogate")
 
 
@@ -69,6 +70,7 @@ def search_fingerprint(settings: dict[str, Any], attack_version: int) -> str:
     """A digest of how hard the search was, of which no witness can speak."""
     threat = [settings["threat"][name] for name in _BUDGETS]
     threat += [norm for norm in [settings["threat"]["norm"]] if norm != "linf"]
+    threat += sorted(item for item in settings["threat"].items() if item[0] not in _IN_ALL)
     effort = [settings[name] for name in ("attacks", "threats", "effort", "pgd_steps")]
     effort += [settings[name] for name in ("own_attacks", "pixel_levels") if settings[name]]
     return files.fingerprint(json.dumps([threat, effort, attack_version]))

@@ -9,8 +9,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, PercentFormatter
 from PIL import Image
 
-from tf_crobust.report.words import THREAT_NAMES, THREAT_TITLES
+from tf_crobust.report import words
 from tf_crobust.results import Results
+from tf_crobust.threat import ThreatModel
+from tf_crobust.threat.model import BUDGETS
 
 BLUE, ORANGE = "#2463a8", "#d1620a"
 PALE_BLUE = "#a9c8ec"
@@ -44,8 +46,8 @@ def overview(found: Results) -> Figure:
     figure, [bars, *others] = canvas(1 + len(_curve_panels(found)))
     figure.set_figwidth(figure.get_figwidth() + 2)
     standing = {"clean": found.accuracy["clean"], **found.certified, **found.searched}
-    names = [name for name in THREAT_TITLES if name in standing]
-    titles = [THREAT_TITLES[name] for name in names]
+    names = [name for name in ("clean", *words.THREAT_NAMES) if name in standing]
+    titles = [words.title(name, found.threat) for name in names]
     drawn = bars.barh(
         titles, [standing[name] for name in names], color=PALE_BLUE, label="Under attack"
     )
@@ -76,15 +78,15 @@ def curves_by_budget(found: Results) -> list[bytes]:
 
 
 def _curve_panels(found: Results) -> list[str]:
-    return [name for name in ("epsilon", "rotation") if name in found.curves]
+    return [name for name in (*BUDGETS, *found.threat.own_limits) if name in found.curves]
 
 
 def _draw_curves(panel: Any, found: Results, budget: str) -> None:
-    names = [name for name in found.curves if name.startswith(budget)]
+    names = [name for name in (budget, f"{budget}_composition") if name in found.curves]
     for name, colour in zip(names, (BLUE, ORANGE), strict=False):
         threat, curve = found.witness_sets[f"{name}_0"]["threat"], found.curves[name]
         panel.plot(
-            curve["budget"], curve["accuracy"], "o-", color=colour, label=THREAT_NAMES[threat]
+            curve["budget"], curve["accuracy"], "o-", color=colour, label=words.THREAT_NAMES[threat]
         )
     panel.set(xlabel=_budget_label(budget), ylabel="Accuracy")
     panel.legend(loc="lower left")
@@ -92,19 +94,23 @@ def _draw_curves(panel: Any, found: Results, budget: str) -> None:
 
 
 def _budget_label(curve: str) -> str:
-    return "Noise budget ε" if curve.startswith("epsilon") else "Largest rotation (°)"
+    unit = {"rotation": " (°)", "translation": " (px)"}.get(curve, "")
+    return "Noise budget ε" if curve == "epsilon" else f"Largest {curve}{unit}"
 
 
-def weakness(transforms: np.ndarray, margin: np.ndarray) -> list[bytes]:
-    """The true class's lead at each pure rotation, and at each pure shift."""
+def weakness(transforms: np.ndarray, margin: np.ndarray, threat: ThreatModel) -> list[bytes]:
+    """The true class's lead along each parameter alone, and at each pure shift."""
     charts, label = [], "Mean lead of the true class"
     transforms, rows = np.unique(transforms, axis=0, return_index=True)
-    lead, is_turn, is_shift = -margin[rows], ~transforms[:, 1:].any(axis=1), transforms[:, 0] == 0
-    if is_turn.sum() > 1:
-        figure, [panel] = canvas(1)
-        panel.plot(transforms[is_turn, 0], lead[is_turn], "o-", color=BLUE)
-        panel.set(xlabel="Rotation (°, counter-clockwise)", ylabel=label)
-        charts.append(png(figure))
+    lead, is_shift = -margin[rows], ~np.delete(transforms, [1, 2], axis=1).any(axis=1)
+    titles = [title for family in threat.built_in for title in family.labels.values()]
+    for axis, title in enumerate([*titles, *threat.own_limits]):
+        is_alone = ~np.delete(transforms, axis, axis=1).any(axis=1)
+        if axis not in (1, 2) and is_alone.sum() > 1:
+            figure, [panel] = canvas(1)
+            panel.plot(transforms[is_alone, axis], lead[is_alone], "o-", color=BLUE)
+            panel.set(xlabel=title, ylabel=label)
+            charts.append(png(figure))
     if is_shift.sum() > 1:
         figure, [panel] = canvas(1)
         shifts = np.unique(transforms[:, 1])

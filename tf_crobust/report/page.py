@@ -54,14 +54,14 @@ def _opening(name: str, found: Results) -> dict[str, Any]:
         "warnings": [*summary.named_only(found), *found.cautions],
         "bars": [
             {
-                "title": title,
+                "title": words.title(threat, found.threat),
                 "sentence": words.threat(threat, found.threat),
                 "attacked": attacked.get(threat),
                 "proved": found.certified.get(threat),
                 "is_clean": threat == "clean",
                 "withheld": found.withheld.get(f"robust_{threat}"),
             }
-            for threat, title in words.THREAT_TITLES.items()
+            for threat in ("clean", *words.THREAT_NAMES)
             if threat in {*attacked, *found.certified} or f"robust_{threat}" in found.withheld
         ],
     }
@@ -78,7 +78,9 @@ def _section(name: str, found: Results) -> dict[str, Any]:
         "stages": summary.by_stage(found),
         "classes": summary.by_class(found),
         "curves": figures.curves_by_budget(found),
-        "weakness": figures.weakness(*mapped) if "weakness_margin" in exhibits else [],  # type: ignore[arg-type]
+        "weakness": figures.weakness(*mapped, found.threat)
+        if "weakness_margin" in exhibits
+        else [],  # type: ignore[arg-type]
         "mapped_examples": len(exhibits.get("weakness_examples", ())),
         "galleries": {_gallery_title(found, name): list(_gallery(found, name)) for name in shown},
     }
@@ -87,7 +89,7 @@ def _section(name: str, found: Results) -> dict[str, Any]:
 def _gallery_title(found: Results, name: str) -> str:
     if name.startswith("standard"):
         threat = found.witness_sets[name]["threat"]
-        return "Any break" if name == "standard" else f"{words.THREAT_TITLES[threat]} alone"
+        return "Any break" if name == "standard" else f"{words.title(threat, found.threat)} alone"
     return words.stage_name(name)
 
 
@@ -96,7 +98,8 @@ def _gallery(found: Results, name: str) -> Iterator[dict[str, Any]]:
     for row, clean in enumerate(exhibits[f"{name}_clean"][:_SHOWN]):
         example, transform, image = (spool.read(part, row) for part in witnesses)
         label, predicted = found.verdicts["label"][example], exhibits[f"{name}_predicted"][row]
-        moved = reference_warp(clean, transform, found.threat.fill).clip(0, 1)
+        stored = exhibits.get(f"{name}_moved")
+        moved = reference_warp(clean, transform, found.threat) if stored is None else stored[row]
         noise = image - moved
         largest = abs(noise).max()
         confidences = (
@@ -106,13 +109,7 @@ def _gallery(found: Results, name: str) -> Iterator[dict[str, Any]]:
         answer = "no clear class" if predicted == label else found.class_name(predicted)
         panels = [
             ("Clean", clean, found.class_name(label) + sure[0]),
-            (
-                "Moved",
-                moved,
-                "{:+.0f}°, {:+.1f}, {:+.1f} px".format(*transform)
-                if transform.any()
-                else "not moved",
-            ),
+            ("Moved", moved, words.transform(transform, found.threat)),
             (
                 "Noise",
                 0.5 + noise / max(2 * largest, 1e-3),

@@ -1,5 +1,6 @@
 """Rank groups of results: their scores, and the text, Markdown, LaTeX and CSV that show them."""
 
+import json
 import statistics
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -151,12 +152,14 @@ def _records(group: Group) -> Iterator[dict[str, Any]]:
             "beta": line.beta,
             "seeds": len(line.entries),
             "training_seconds": line.seconds,
-            **vars(found.threat),
+            **found.threat.record(),
             "num_examples": found.num_examples,
             "examples_fingerprint": found.fingerprints["examples_fingerprint"],
             "attack_version": line.entries[0].results.attack_version,
             "best_in": " ".join(name for name, score in scores.items() if score.best),
         }
+        if "transforms" in record:
+            record["transforms"] = json.dumps(record["transforms"])
         for name, score in scores.items():
             record[name] = round(score.accuracy, 6)
             for part in ("low", "high", "spread"):

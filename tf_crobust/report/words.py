@@ -4,11 +4,13 @@ import os
 import re
 from typing import Any
 
+import numpy as np
+
 from tf_crobust.results import Results
 from tf_crobust.threat import NORMS, ThreatModel
 
 THREAT_NAMES = {**NORMS, "rt": "RT", "union": "union", "composition": "composition"}
-THREAT_TITLES = {
+_TITLES = {
     "clean": "No attack",
     **{norm: f"Noise ({symbol})" for norm, symbol in NORMS.items()},
     "rt": "Rotation and translation (RT)",
@@ -47,19 +49,39 @@ _GUIDES = {
 
 def threat(name: str, budgets: ThreatModel) -> str:
     """What the attacker may do."""
-    noise = f"change every pixel by up to {budgets.epsilon:.3g}, where black is 0 and white is 1"
-    if budgets.norm != "linf":
-        noise = (
-            f"add noise of Euclidean length up to {budgets.epsilon:.3g}, with pixels from 0 to 1"
-        )
+    limits = [(family, getattr(budgets, family.setting)) for family in budgets.built_in]
+    is_rt = len(budgets.families) == 2
+    moves = [
+        family.wording.format(limit, percent=100 * limit)
+        for family, limit in limits
+        if limit or is_rt
+    ]
+    moves += [f"set {n} anywhere from {a:g} to {b:g}" for n, (a, b) in budgets.own_limits.items()]
+    moves[0] = moves[0].replace(" it ", " the image ").replace(" its ", " the image's ")
+    listed = " and ".join(filter(None, [", ".join(moves[:-1]), moves[-1]]))
+    noun, verb = (
+        ("a turn and a shift", "turns and shifts") if is_rt else ("a transform", "transforms")
+    )
     return {
         "clean": "The images as they are.",
-        budgets.norm: f"The attacker may {noise}.",
-        "rt": f"The attacker may turn the image by up to {budgets.max_rotation:g}° and shift it "
-        f"by up to {budgets.max_translation:g} pixels each way.",
-        "union": "The attacker picks noise, or else a turn and a shift, whichever works.",
-        "composition": "The attacker turns and shifts the image, and then adds the noise as well.",
+        budgets.norm: f"The attacker may {budgets.noise.wording.format(budgets.epsilon)}.",
+        "rt": f"The attacker may {listed}.",
+        "union": f"The attacker picks noise, or else {noun}, whichever works.",
+        "composition": f"The attacker {verb} the image, and then adds the noise as well.",
     }[name]
+
+
+def title(name: str, budgets: ThreatModel) -> str:
+    """The heading of a threat's figure."""
+    return "Transforms (RT)" if name == "rt" and len(budgets.families) > 2 else _TITLES[name]
+
+
+def transform(row: np.ndarray, budgets: ThreatModel) -> str:
+    """One transform, in a few signs."""
+    others = zip(budgets.space.names[3:], row[3:], strict=True)
+    parts = ["{:+.0f}°, {:+.1f}, {:+.1f} px".format(*row)] * bool(row[:3].any())
+    parts += [f"{name} {value:+.2g}" for name, value in others if value]
+    return ", ".join(parts) or "not moved"
 
 
 def stage_name(name: str) -> str:
@@ -80,7 +102,7 @@ def stage_name(name: str) -> str:
 def stage(record: dict[str, Any]) -> str:
     """A row of the work done."""
     curve, _, percent = record.get("curve", "").rpartition("_")
-    budget = "the rotation" if curve == "rotation" else "ε"
+    budget = "ε" if curve in ("epsilon", "epsilon_composition") else f"the {curve}"
     return stage_name(record["name"]) + (f", at {percent}% of {budget}" if curve else "")
 
 
@@ -97,8 +119,10 @@ def data(found: Results) -> str:
 
 def budgets(threat: ThreatModel) -> str:
     """All the limits, in one line."""
+    others = [f.summary.format(getattr(threat, f.setting)) for f in threat.built_in[2:]]
+    others += [f"{name} {low:g} to {high:g}" for name, (low, high) in threat.own_limits.items()]
     return (
         f"Noise of {NORMS[threat.norm]} size up to ε = {threat.epsilon:.4g}, rotation up to "
         f"±{threat.max_rotation:g}°, shifts up to ±{threat.max_translation:g} px, "
-        f"fill {threat.fill:g}"
+        + ", ".join([*others, f"fill {threat.fill:g}"])
     )

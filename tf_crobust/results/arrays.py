@@ -35,23 +35,24 @@ def check_columns(file: str, columns: Mapping[str, np.ndarray], count: int) -> N
         check_array(f"{file}: {name}", column, kind, (count,))
 
 
-def check_witnesses(name: str, arrays: Mapping[str, np.ndarray], count: int) -> None:
-    """One set of witnesses, under the names that files use."""
+def check_witnesses(name: str, arrays: Mapping[str, np.ndarray], count: int, width: int) -> None:
+    """One set of witnesses, under the names that files use, whose transforms are so wide."""
     index = arrays["index"]
     check_array(f"{name}: index", index, "iu", (None,))
-    check_array(f"{name}: transform", arrays["transform"], "f", (len(index), 3))
+    check_array(f"{name}: transform", arrays["transform"], "f", (len(index), width))
     check_array(f"{name}: image", arrays["image"], "f", (len(index), None, None, None))
     if ((index < 0) | (index >= count)).any():
         raise MisfitError(f"{name}: the arrays do not fit these examples.")
 
 
-def check_exhibits(exhibits: Mapping[str, np.ndarray]) -> None:
+def check_exhibits(exhibits: Mapping[str, np.ndarray], width: int) -> None:
     """The pictures and the map of the page."""
     forms: dict[str, tuple[str, Shape]] = {
         "clean": ("f", (None,) * 4),
         "predicted": ("iu", (None,)),
         "confidence": ("f", (None, 2)),
-        "transforms": ("f", (None, 3)),
+        "moved": ("f", (None,) * 4),
+        "transforms": ("f", (None, width)),
         "margin": ("f", (None,)),
         "examples": ("iu", (None,)),
     }
@@ -62,7 +63,10 @@ def check_exhibits(exhibits: Mapping[str, np.ndarray]) -> None:
 
 def check_proofs(arrays: Mapping[str, np.ndarray], count: int) -> None:
     """The arrays of `proofs.npz`."""
-    forms: dict[str, tuple[str, Shape]] = {"transform": ("f", (count, 3)), "nodes": ("iu", (None,))}
+    forms: dict[str, tuple[str, Shape]] = {
+        "transform": ("f", (count, None)),
+        "nodes": ("iu", (None,)),
+    }
     for name, array in arrays.items():
         search, _, part = name.rpartition("_")
         check_array(f"proofs: {name}", array, *forms.get(part, ("iu", (count,))))

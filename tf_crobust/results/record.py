@@ -186,14 +186,14 @@ class Results:
 
     def check_arrays(self) -> None:
         """Refuses an array of the wrong shape or type."""
-        count = self.num_examples
+        count, width = self.num_examples, len(self.threat.space.names)
         checks.check_columns("verdicts", self.verdicts, count)
         checks.check_columns("details", self.details, count)
-        checks.check_exhibits(self.exhibits)
+        checks.check_exhibits(self.exhibits, width)
         checks.check_proofs(self.proofs.as_arrays() if self.proofs else {}, count)
         for name, witnesses in self.witnesses.items():
             checks.check_set_name(name)
-            checks.check_witnesses(name, witnesses.as_arrays(), count)
+            checks.check_witnesses(name, witnesses.as_arrays(), count, width)
 
     def _record(self) -> dict[str, Any]:
         left_out = (*_ARRAY_FIELDS, "proofs")

@@ -16,7 +16,7 @@ class Stability:
     PGD] and [‖f(x) − f(x')‖₂, the same over ‖f(x)‖₂].
 
     Args:
-        transforms: [G, 3].
+        transforms: [G, P].
         by_transform: [2, 2, G], medians over the images.
         by_image: [2, 2, N], medians over the transforms.
         stands_at_worst: [N], correct after PGD around the warp that is worst alone.
@@ -39,7 +39,7 @@ class Stability:
 
     def by_strength(self) -> tuple[np.ndarray, np.ndarray]:
         """Each value of |θ| + |dx| + |dy| [V], and the mean of the medians there [2, 2, V]."""
-        strength = np.abs(self.transforms).sum(axis=1).round(3)
+        strength = np.abs(self.transforms[:, :3]).sum(axis=1).round(3)
         values = np.unique(strength)
         means = [self.by_transform[..., strength == value].mean(axis=-1) for value in values]
         return values, np.stack(means, axis=-1)

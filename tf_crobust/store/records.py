@@ -23,7 +23,10 @@ def read(path: files.PathLike) -> Record:
 
 def plain(config: Any) -> Record:
     """A dataclass of settings, as a record holds it."""
-    return dataclasses.asdict(config)
+    if isinstance(config, ThreatModel):
+        return config.record()
+    values = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
+    return {name: plain(v) if dataclasses.is_dataclass(v) else v for name, v in values.items()}
 
 
 def build(kind: Any, stored: Record) -> Any:
@@ -71,4 +74,4 @@ def differences(name: str, stored: Any, wanted: Any, ignored: Collection[str]) -
 
 def _unset_threat() -> Record:
     """What each field of a threat means where a record leaves it out."""
-    return json.loads(json.dumps(dataclasses.asdict(ThreatModel(epsilon=0))))
+    return json.loads(json.dumps(vars(ThreatModel(epsilon=0))))

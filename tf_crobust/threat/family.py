@@ -3,7 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from tf_crobust.threat.late import Tensor
+import numpy as np
+
+from tf_crobust.errors import UserError
+from tf_crobust.threat.late import Tensor, tf
 
 Limits = Mapping[str, tuple[float, float]]
 # Two rows of three entries, each a number or a tensor, that act on (x, y, 1).
@@ -11,9 +14,52 @@ Matrix = tuple[tuple[Any, Any, Any], tuple[Any, Any, Any]]
 
 
 class Transform:
-    """A family of transforms."""
+    """A family of transforms of your own. Subclass this, and give it `limits` and `apply`.
+
+        class Haze(cr.Transform):
+            limits = {"haze": (0.0, 0.4)}
+
+            def apply(self, images, parameters):
+                return images + parameters[:, :, None, None] * (1 - images)
+
+    Attributes:
+        limits: the least and the greatest value of each parameter. With all of them at zero, the
+            image must stay as it is.
+    """
 
     limits: Limits = {}
+
+    def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
+        """The transformed images, by TensorFlow's ops. They are then clipped to [0, 1] for you.
+
+        Args:
+            images: float32 [N, H, W, C], from 0 to 1.
+            parameters: float32 [N, K], with a column for each entry of `limits`.
+        """
+        raise NotImplementedError
+
+    def reference(self, image: np.ndarray, parameters: np.ndarray) -> np.ndarray:
+        """Optional: one image [H, W, C] in NumPy, so that `verify` need not trust `apply`."""
+        tensors = (tf.constant(array[None], tf.float32) for array in (image, parameters))
+        return np.asarray(self.apply(*tensors), np.float64)[0]
+
+    def ranges(
+        self, low: Tensor, high: Tensor, least: Tensor, greatest: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Optional, and needed for proofs: the lowest and the highest that each pixel can become.
+
+        They must hold for all images from `low` to `high`, and for all parameters from `least`
+        to `greatest`. The tensors are shaped as those of `apply`.
+        """
+        raise UserError(
+            f"The transform {self.name} has no ranges method, so nothing can be proved about it. "
+            "Give it one, or leave out proofs and the certified defence."
+        )
+
+    @property
+    def name(self) -> str:
+        """What messages call it."""
+        return type(self).__name__
 
     @property
     def parameters(self) -> tuple[str, ...]:
@@ -59,6 +105,10 @@ class Geometric(BuiltIn):
         """Where an output position reads from."""
         raise NotImplementedError
 
+    def stretch(self, limit: float) -> float:
+        """The most by which it can enlarge a small step of an output position."""
+        return 1.0
+
     def drift(self, parameters: Sequence[Tensor], radii: Sequence[Tensor]) -> Matrix:
         """How far a source position can move within `radii`, as a function of its absolute x, y."""
         raise NotImplementedError
@@ -88,3 +138,13 @@ def in_reading_order(families: Sequence[Transform]) -> list[tuple[Geometric, sli
     """The geometric families from the last to the first, which leads from output to source."""
     geometric = [(f, columns) for f, columns in with_columns(families) if isinstance(f, Geometric)]
     return sorted(geometric, key=lambda pair: -pair[0].order)
+
+
+def after_resampling(families: Sequence[Transform]) -> list[tuple[Transform, slice]]:
+    """The families that are not geometric, from the first that is applied to the last."""
+    return [(f, columns) for f, columns in with_columns(families) if not isinstance(f, Geometric)]
+
+
+def all_built_in(families: Sequence[Transform]) -> bool:
+    """Whether none is a user's, which might use an op that XLA lacks."""
+    return all(isinstance(family, BuiltIn) for family in families)

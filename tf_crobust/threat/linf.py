@@ -38,7 +38,8 @@ class Linf(Norm):
         """A limit that rests on 0 or 1 does not follow the centre."""
         share = _share(points, centres, epsilon)
         low, high = _walls(centres, epsilon)
-        return tf.where(low > 0, 1 - share, 0.0) + tf.where(high < 1, share, 0.0)
+        slope = tf.where(low > 0, 1 - share, 0.0) + tf.where(high < 1, share, 0.0)
+        return tf.where(high > low, slope, 1.0)
 
 
 def _walls(centres: Tensor, epsilon: Budget) -> tuple[Tensor, Tensor]:

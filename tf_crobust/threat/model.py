@@ -1,60 +1,102 @@
 """The budgets of an attacker."""
 
+import collections
 import dataclasses
+import json
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from tf_crobust.errors import UserError, check_choice, check_range
-from tf_crobust.threat.family import BuiltIn
+from tf_crobust.errors import UserError
+from tf_crobust.settings import REQUIRED, Settings, declared, setting
+from tf_crobust.threat import own
+from tf_crobust.threat.brightness import Brightness
+from tf_crobust.threat.contrast import Contrast
+from tf_crobust.threat.family import BuiltIn, Transform
 from tf_crobust.threat.kinds import Threat
 from tf_crobust.threat.l2 import L2
 from tf_crobust.threat.linf import Linf
 from tf_crobust.threat.norm import Norm
 from tf_crobust.threat.rotation import Rotation
+from tf_crobust.threat.shear import Shear
 from tf_crobust.threat.space import TransformSpace
 from tf_crobust.threat.translation import Translation, half_pixel_shifts
+from tf_crobust.threat.zoom import Zoom
 
 NORM_BY_NAME: dict[str, Norm] = {norm.name: norm for norm in (Linf(), L2())}
 NORMS = {name: norm.symbol for name, norm in NORM_BY_NAME.items()}
 ROTATION_AND_TRANSLATION = (Rotation(), Translation())
-MAX_TRANSLATION = 10_000
+# Each of these has a column, and an entry in records, only if its limit is above zero.
+OPTIONAL_FAMILIES = (Zoom(), Shear(), Contrast(), Brightness())
+BUDGETS = {
+    "epsilon": "epsilon",
+    **{
+        family.setting.removeprefix("max_"): family.setting
+        for family in (*ROTATION_AND_TRANSLATION, *OPTIONAL_FAMILIES)
+    },
+}
+MAX_TRANSLATION, MAX_PARAMETERS = 10_000, 32
 
 
-@dataclasses.dataclass(frozen=True)
-class ThreatModel:
-    """The budgets for noise, rotation and translation.
+@dataclasses.dataclass(frozen=True, eq=False)
+class ThreatModel(Settings):
+    """The budgets for noise and for transforms. Pixels are on a scale of 0 to 1.
 
-        ThreatModel(epsilon=8 / 255, max_rotation=30, max_translation=3)
+        ThreatModel(epsilon=8 / 255, max_rotation=30, max_translation=3, max_zoom=0.1)
 
-    Args:
-        epsilon: the most that noise may change the image, with pixels on a scale of 0 to 1.
-        max_rotation: degrees, either way.
-        max_translation: pixels, along each axis.
-        fill: the value, from 0 to 1, that a warp reads outside the image.
-        norm: how noise is measured: `linf`, by its largest change to a pixel, or `l2`, by its
-            Euclidean length.
+    Shear, zoom, rotation and shift come first, in that order and in one resampling. Then come
+    contrast and brightness, then your own transforms, and last the noise.
     """
 
-    epsilon: float
-    max_rotation: float = 30.0
-    max_translation: float = 3.0
-    fill: float = 0.0
-    norm: str = "linf"
+    epsilon: float = setting(REQUIRED, "The noise budget, from 0 to 1, such as 0.3 or 8/255.", 0)
+    max_rotation: float = setting(30.0, "Degrees, either way.", 0, 180)
+    max_translation: float = setting(3.0, "Pixels, along each axis.", 0, MAX_TRANSLATION)
+    fill: float = setting(0.0, "What a warp reads outside the image: 0 (black) to 1.", 0, 1)
+    norm: str = setting(
+        "linf", "Noise's size: its largest change to a pixel, or its length.", choices=NORMS
+    )
+    max_zoom: float = setting(0.0, "The picture grows or shrinks by up to this share.", 0, 1)
+    max_shear: float = setting(0.0, "A row moves by up to this share of its height.", 0, 1)
+    max_contrast: float = setting(0.0, "Pixels are multiplied by 1 plus or minus this.", 0, 1)
+    max_brightness: float = setting(0.0, "Up to this is added to or taken from all pixels.", 0, 1)
+    transforms: Sequence[Any] = setting((), "Your own cr.Transform objects, or module:Class.")
+    # A point of a curve keeps the columns of its whole threat, even where a limit falls to zero.
+    _kept: tuple[BuiltIn, ...] = dataclasses.field(default=(), repr=False)
 
     def __post_init__(self) -> None:
-        check_range("epsilon", self.epsilon, 0)
-        check_choice("norm", self.norm, NORMS)
+        is_one = isinstance(self.transforms, str | type | Transform)
+        given = [self.transforms] if is_one else self.transforms
+        object.__setattr__(self, "transforms", tuple(map(own.resolved, given)))
+        super().__post_init__()
         if self.epsilon >= 1 and self.norm == "linf":
             raise UserError(
                 f"epsilon is on a pixel scale of 0 to 1 and must be below 1; got {self.epsilon:g}. "
                 f"For {self.epsilon:g} grey levels, give {self.epsilon:g}/255."
             )
-        check_range("max_rotation", self.max_rotation, 0, 180)
-        check_range("max_translation", self.max_translation, 0, MAX_TRANSLATION)
-        check_range("fill", self.fill, 0, 1)
-        for name in ("epsilon", "max_rotation", "max_translation", "fill"):
+        if self.max_zoom == 1:
+            raise UserError("max_zoom must be below 1, where the picture shrinks to nothing.")
+        for name in (*BUDGETS.values(), "fill"):
             object.__setattr__(self, name, float(getattr(self, name)))
+        ours = {*BUDGETS, *Translation.labels}
+        names = collections.Counter([*ours, *(n for f in self.transforms for n in f.parameters)])
+        if taken := [name for name, count in names.items() if count > 1]:
+            raise UserError(f"The name {taken[0]} is taken: give your parameter another.")
+        if len(self.space.names) > MAX_PARAMETERS:
+            raise UserError(f"A threat's transforms have at most {MAX_PARAMETERS} parameters.")
+
+    def record(self) -> dict[str, Any]:
+        """As files store it: without the limits of zero and the transforms that it lacks."""
+        values = {field.name: getattr(self, field.name) for field, _ in declared(self)}
+        values["transforms"] = [own.described(family) for family in self.transforms]
+        optional = {"transforms", *(family.setting for family in OPTIONAL_FAMILIES)}
+        return {name: value for name, value in values.items() if value or name not in optional}
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ThreatModel) and self.record() == other.record()
+
+    def __hash__(self) -> int:
+        return hash(json.dumps(self.record(), sort_keys=True))
 
     @property
     def threats(self) -> tuple[str, ...]:
@@ -71,24 +113,45 @@ class ThreatModel:
         return NORM_BY_NAME[self.norm]
 
     @property
-    def families(self) -> tuple[BuiltIn, ...]:
+    def built_in(self) -> tuple[BuiltIn, ...]:
+        """Those of our families that it has."""
+        optional = [f for f in OPTIONAL_FAMILIES if getattr(self, f.setting) or f in self._kept]
+        return (*ROTATION_AND_TRANSLATION, *optional)
+
+    @property
+    def families(self) -> tuple[Transform, ...]:
         """The families of its transforms, in the order of their columns."""
-        return ROTATION_AND_TRANSLATION
+        return (*self.built_in, *self.transforms)
 
     @property
     def space(self) -> TransformSpace:
         """The names and the limits of the transforms' parameters."""
-        limits = [getattr(self, f.setting) for f in self.families for _ in f.parameters]
-        return TransformSpace(self.families, [(-limit, limit) for limit in limits])
+        limits = [getattr(self, f.setting) for f in self.built_in for _ in f.parameters]
+        ends = [(-limit, limit) for limit in limits]
+        return TransformSpace(self.families, [*ends, *self.own_limits.values()])
+
+    @property
+    def own_limits(self) -> dict[str, tuple[float, float]]:
+        """The limits of each parameter of the user's own transforms."""
+        return {name: ends for family in self.transforms for name, ends in family.limits.items()}
 
     @property
     def limits(self) -> np.ndarray:
-        """The largest (θ, dx, dy)."""
+        """The greatest value of each parameter, of which (θ, dx, dy) are the first."""
         return self.space.high
 
     def grid(self, angles: int = 12, shifts: int = 5) -> np.ndarray:
-        """Evenly spaced (θ, dx, dy), without repeats. The default is the paper's 300 points."""
-        return self.space.lattice([angles, shifts, shifts])
+        """Evenly spaced (θ, dx, dy). The default is the paper's 300 points.
+
+        Any further parameters take well-spread values, one set for each point.
+        """
+        space = self.space
+        rows = space.lattice([angles, shifts, shifts])
+        if space.radius[3:].any():
+            count = angles * shifts**2
+            rows = np.resize(rows, (count, len(space.names)))
+            rows[:, 3:] = np.random.default_rng(0).permutation(space.spread(count))[:, 3:]
+        return rows
 
     def half_pixel_shifts(self, count: int = 6) -> np.ndarray:
         """Upright transforms half a pixel off the grid, where a warp blurs most: up to count²."""
@@ -96,21 +159,24 @@ class ThreatModel:
 
     def budget(self, name: str) -> float:
         """The limit that a curve of that name varies."""
-        return getattr(self, _field_of(name))
+        if name in self.own_limits:
+            return float(max(map(abs, self.own_limits[name])))
+        return getattr(self, BUDGETS[name])
 
     def scaled(self, name: str, percent: int) -> "ThreatModel":
         """The threat model with that budget at a share of its size."""
-        change: dict[str, Any] = {_field_of(name): self.budget(name) * percent / 100}
-        return dataclasses.replace(self, **change)
+        change: dict[str, Any] = {
+            "transforms": [own.narrowed(family, name, percent) for family in self.transforms]
+        }
+        if name in BUDGETS:
+            change[BUDGETS[name]] = self.budget(name) * percent / 100
+        return dataclasses.replace(self, **change, _kept=self.built_in)
 
     def __str__(self) -> str:
         noise = f"{'' if self.norm == 'linf' else self.noise.symbol + ' '}ε = {self.epsilon:.4g}"
-        limits = [f.summary.format(getattr(self, f.setting)) for f in self.families]
+        limits = [f.summary.format(getattr(self, f.setting)) for f in self.built_in]
+        limits += [f"{name} {low:g} to {high:g}" for name, (low, high) in self.own_limits.items()]
         return ", ".join([noise, *limits, f"fill {self.fill:g}"])
-
-
-def _field_of(budget: str) -> str:
-    return budget if budget == "epsilon" else f"max_{budget}"
 
 
 _PAPER_EPSILON = {"mnist": 0.3, "mnist_5k": 0.3, "cifar10": 0.031}

@@ -1,11 +1,12 @@
 """All the transforms that a threat allows: a box with one axis for each parameter."""
 
 import itertools
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from tf_crobust.threat.family import Transform
+from tf_crobust.threat.family import Geometric, Transform
 
 
 class TransformSpace:
@@ -15,6 +16,7 @@ class TransformSpace:
         names: of the parameters.
         ends: [2, P] in float64, the least and the greatest value of each. `low` and `high` are
             the same in float32, and `radius` is half of the way between them.
+        is_geometric: whether each parameter moves pixels.
     """
 
     def __init__(self, families: Sequence[Transform], ends: Sequence[tuple[float, float]]) -> None:
@@ -23,6 +25,18 @@ class TransformSpace:
         self.ends = np.array(ends, np.float64).T
         self.low, self.high = self.ends.astype(np.float32)
         self.radius = (self.high - self.low) / 2
+        self.is_geometric = np.array(
+            [isinstance(family, Geometric) for family in families for _ in family.parameters]
+        )
+
+    @property
+    def stretch(self) -> float:
+        """The most by which its geometric families enlarge a small step of an output position."""
+        return math.prod(
+            family.stretch(self.ends[1, self.names.index(family.parameters[0])])
+            for family in self.families
+            if isinstance(family, Geometric)
+        )
 
     @property
     def moves(self) -> bool:
@@ -59,6 +73,20 @@ class TransformSpace:
             )
         ]
         return np.array(list(itertools.product(*axes)), np.float32)
+
+    def spread(self, count: int) -> np.ndarray:
+        """So many rows: a quarter at most are corners, and Sobol's sequence fills in the rest."""
+        from scipy.stats import qmc  # It takes a second to import.
+
+        varies = self.radius > 0
+        corners = min(count // 4, 2 ** int(varies.sum()))
+        draws = 2 * qmc.Sobol(int(varies.sum()), seed=0).random_base2(count.bit_length()) - 1
+        signs = np.sign(draws)
+        firsts = np.sort(np.unique(signs, axis=0, return_index=True)[1])[:corners]
+        shares = self.identity(count)
+        # Widened, so that many points lie on a face of the box, where most worst cases do.
+        shares[:, varies] = np.vstack([signs[firsts], 1.3 * draws[: count - len(firsts)]])
+        return self.clip(self.at(shares))
 
     def pixels_per_unit(self, image_shape: Sequence[int]) -> np.ndarray:
         """How far one unit of each parameter moves the edge of the image, or as good as."""

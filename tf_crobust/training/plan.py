@@ -11,13 +11,15 @@ import tensorflow as tf
 from tf_crobust import __version__, defenses, networks, warp
 from tf_crobust.config import ModelConfig, TrainConfig, is_users_network
 from tf_crobust.data import Examples, Pipeline, Source, open_source
+from tf_crobust.data.arrays import as_unit
 from tf_crobust.defenses import network_check
 from tf_crobust.errors import UserError
 from tf_crobust.runtime import compat, hardware
-from tf_crobust.store import files, saving
+from tf_crobust.store import files, records, saving
 from tf_crobust.training import recipes
 from tf_crobust.training.network_source import copy_weights, keras_file_of, make_network
 from tf_crobust.training.revival import revive_dead_units
+from tf_crobust.warp_checks import check_own_transforms
 
 _MONITORED_EXAMPLES, _REVIVAL_EXAMPLES = 256, 512
 # The fields of a `TrainConfig` that only some defences take.
@@ -75,7 +77,7 @@ class Plan:
         """What `config.json` holds."""
         return {
             "format": 1,
-            "settings": dataclasses.asdict(self.config),
+            "settings": records.plain(self.config),
             "data": {
                 "image_shape": self.source.image_shape,
                 "num_classes": self.source.num_classes,
@@ -152,8 +154,8 @@ class Plan:
     def _warped_sample(self) -> np.ndarray:
         size = min(_REVIVAL_EXAMPLES, self.examples.size)
         [batch] = dataclasses.replace(self.pipeline, batch_size=size).rest_of_epoch(0).take(1)
-        return warp.warp(
-            batch["images"], batch["transforms"][:, 0], self.config.threat.fill
+        return warp.transformed(
+            batch["images"], batch["transforms"][:, 0], self.config.threat
         ).numpy()
 
 
@@ -184,6 +186,9 @@ def make_plan(config: TrainConfig, strategy: tf.distribute.Strategy | None = Non
     source = open_source(config.data, "train", background=config.threat.fill)
     if source.num_classes < 2:
         raise UserError(f"{source.name} has one class; training needs two or more.")
+    if config.threat.transforms:
+        sample = as_unit(source.read("train", 0, 2)[0])
+        check_own_transforms(config.threat, sample, defenses.named(config.defense).needs_ranges)
     held_out = source.validation_size(config.validation_examples)
     examples = source.training(config.train_examples, held_out)
     config = recipes.fill_in(config, source.image_shape, examples.size)
