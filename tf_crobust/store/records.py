@@ -55,16 +55,17 @@ def naming_damage(path: files.PathLike) -> Iterator[None]:
 def differences(name: str, stored: Any, wanted: Any, ignored: Collection[str]) -> Iterator[str]:
     """A phrase for each setting in which a stored entry differs from the wanted one."""
     if not (isinstance(stored, dict) and isinstance(wanted, dict)):
-        if stored != json.loads(json.dumps(wanted)):
-            yield f"its {name} is {stored}, not {json.loads(json.dumps(wanted))}"
+        wanted = json.loads(json.dumps(wanted))
+        if stored != wanted:
+            yield f"its {name} is {stored}, not {wanted}"
         return
     unset = _unset_threat() if name == "threat" else legacy.RETIRED_SETTINGS
     for key in wanted | stored:
         if key in ignored:
             continue
         if key in wanted or key in unset:
-            values = (side.get(key, unset.get(key)) for side in (stored, wanted))
-            yield from differences(key, *values, ignored)
+            default = unset.get(key)
+            yield from differences(key, stored.get(key, default), wanted.get(key, default), ignored)
         else:
             yield f"its setting {key} is from a later release of tf_crobust"
 
