@@ -25,7 +25,7 @@ def test_every_warp_agrees_with_scipy(shape, transform, fill):
     np.testing.assert_allclose(warp.warp(image[None], [transform], fill)[0], expected, atol=2e-5)
     np.testing.assert_allclose(on_host[0, 0], expected, atol=2e-5)
     np.testing.assert_allclose(
-        reference_warp(image, transform, cr.ThreatModel(0, fill=fill)), expected, atol=1e-7
+        reference_warp(image, transform, ThreatModel(0, fill=fill)), expected, atol=1e-7
     )
 
 

@@ -25,8 +25,8 @@ UNGUIDED = (
 def climb(context: Context, scan: Scan) -> None:
     """Rounds of gradient ascent in the parameters, and of random steps that need no gradient."""
     space, seen, root = context.space, context.seen, math.sqrt(context.config.effort)
-    deviation = np.nan_to_num(scan.margin).std(axis=1)
-    seen.unsearched[scan.examples[deviation == 0]] = UNGUIDED
+    deviation = np.nan_to_num(scan.margin).std(axis=1, dtype=np.float64)
+    seen.unsearched[scan.examples[(scan.margin == scan.margin[:, :1]).all(axis=1)]] = UNGUIDED
     count, steps = max(1, round(STARTS * min(1, root))), max(3, round(_STEPS * min(1, root)))
     diverse = scan.diverse(space.radius, count * context.scaled(_ROUNDS))
     for number in range(context.scaled(_ROUNDS)):
