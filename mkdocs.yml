@@ -25,6 +25,7 @@ nav:
   - Start here: index.md
   - installing.md
   - tutorial.md
+  - transforms.md
   - evaluation.md
   - proofs.md
   - training.md

@@ -46,7 +46,8 @@ def folder(tmp_path, monkeypatch):
     with support.unoptimised():
         yield tmp_path
     log.setLevel(logging.NOTSET)
-    sys.modules.pop("mine", None)
+    for module in ("mine", "haze"):
+        sys.modules.pop(module, None)
 
 
 @pytest.mark.slow
@@ -74,6 +75,19 @@ def test_an_attack_and_a_defence_are_added_from_outside_in_under_forty_lines_eac
         "mine:NoisyWarps",
         ["clean", "turn_then_step"],
     )
+
+
+@pytest.mark.skipif(not compat.KERAS_3, reason="Keras 2 cannot open the shipped models")
+@pytest.mark.slow
+def test_a_transform_is_added_from_outside_in_under_twenty_lines(folder):
+    transform, use = blocks("docs/transforms.md", "python")
+    assert transform.count("\n") < 20
+    (folder / "haze.py").write_text(transform, encoding="utf-8")
+    names = {}
+    exec(use, names)
+    assert 0 < names["results"].certified["rt"] <= names["results"].searched["rt"]
+    run_commands("docs/transforms.md")
+    assert cr.Results.load("runs/haze/results").threat.space.names[3:] == ("zoom", "haze")
 
 
 @pytest.mark.skipif(not compat.KERAS_3, reason="Keras 2 cannot open the shipped models")

@@ -44,8 +44,9 @@ def described(instance: Any, method: Any, digest: Callable[[Any], str]) -> dict[
 
     public = {name: value for name, value in vars(instance).items() if not name.startswith("_")}
     settings = json.loads(json.dumps(public, default=plain, skipkeys=True), parse_constant=str)
-    code = digest(_source(type(instance), method))
-    return {"class": type(instance).__name__, "settings": settings, "code": code}
+    kind: Any = type(instance)
+    code = digest(_source(kind, method))
+    return {"class": kind.__name__, "settings": settings, "code": code}
 
 
 @functools.cache

@@ -45,7 +45,7 @@ def _check_apply(family: Transform, images: np.ndarray, parameters: np.ndarray) 
     if not np.allclose(apply(images[:2], parameters[:2]), result[:2], 0, _ROUNDING):
         raise _fault(family, "its result is random, or depends on the other images of the batch")
     for image, values, due in zip(images[:4], parameters, result, strict=False):
-        reference = np.clip(family.reference(np.float64(image), np.float64(values)), 0, 1)
+        reference = np.clip(family.reference(image.astype(float), values.astype(float)), 0, 1)
         if reference.shape != due.shape or not np.allclose(reference, due, 0, _ROUNDING):
             raise _fault(family, "its reference and its apply give different images")
     return result

@@ -1,15 +1,18 @@
 """A linear model's worst noise is known exactly, and a grid can be walked with SciPy."""
 
 import functools
+import itertools
 
 import numpy as np
 import pytest
 import tensorflow as tf
+from scipy import ndimage
 from sklearn.linear_model import LogisticRegression
 
 import tf_crobust as cr
 from tests import support
 from tests.support import THREAT
+from tf_crobust.evaluation import plan
 
 
 @functools.cache
@@ -133,3 +136,28 @@ def test_pgd_takes_the_papers_steps():
         points = (points + 0.01 * np.sign(slope)).clip(clean - 0.3, clean + 0.3).clip(0, 1)
     found = attacked(10, cr.ThreatModel(0.3), ["pgd"], pgd_steps=5)
     np.testing.assert_array_equal(found["pgd"], standing)
+
+
+@pytest.mark.parametrize("part_pixels", [1 << 25, 20 * 36])
+def test_standard_matches_the_closed_form_under_the_composition(part_pixels, monkeypatch):
+    """Between whole shifts a linear margin is bilinear, so it peaks at those or at the limits."""
+    monkeypatch.setattr(plan, "_SMALL_PART_PIXELS", part_pixels)
+    rng, threat = np.random.default_rng(0), cr.ThreatModel(0.01, 0, 1.4, fill=0.5)
+    weights = ndimage.gaussian_filter(rng.normal(size=(6, 6, 4)), (2, 2, 0)).reshape(36, 4)
+    weights, tones = np.float32(weights), rng.normal(size=(60, 6, 6, 1))
+    images = np.float32(0.5 + 0.4 * np.tanh(ndimage.gaussian_filter(tones, (0, 2, 2, 0)) * 4))
+    labels = ((images.reshape(60, 36) - 0.5) @ weights).argmax(axis=1)
+    shifts = list(itertools.product([0], *[(-1.4, -1, 0, 1, 1.4)] * 2))
+    due = []
+    for image, label in zip(images, labels, strict=True):
+        against = np.delete(weights - weights[:, [label]], label, axis=1)
+        moved = np.array([support.scipy_warp(image, shift, 0.5).ravel() for shift in shifts])
+        due.append(((moved - 0.5) @ against + 0.01 * abs(against).sum(axis=0) < 0).all())
+
+    def model(images):
+        return (tf.reshape(images, [-1, 36]) - 0.5) @ weights
+
+    with support.unoptimised():
+        found = cr.evaluate(model, images, labels, threat, effort=0.3, input_range=1)
+    assert 0.1 < np.mean(due) < found.searched["union"]
+    np.testing.assert_array_equal(found.verdicts["robust_composition"], due)

@@ -309,7 +309,7 @@ def always_training():
 def test_what_cannot_be_bounded_is_refused_by_name_before_any_work(make, message, tmp_path):
     with pytest.raises(cr.UserError, match=f"{message}.*leave out --certify"):
         cr.certify(make(), *EXAMPLES, THREAT, output_dir=tmp_path)
-    assert [path.name for path in tmp_path.iterdir()] == [".crobust"]
+    assert not any(tmp_path.iterdir())
 
 
 def test_a_saved_model_is_refused_and_its_run_is_not(finished_run):

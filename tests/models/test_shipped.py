@@ -57,6 +57,15 @@ def test_the_certified_model_has_proofs_that_verify(tmp_path):
 
 @pytest.mark.slow
 @needs_keras_3
+def test_standard_keeps_its_strength_on_the_best_shipped_model():
+    examples = cr.data.open_source(cr.DataConfig("mnist_5k")).first("test", 30)
+    attacks, options = ["standard", "pgd_comp_rt"], {"threats": ["composition"], "effort": 0.5}
+    found = cr.evaluate("mnist_composition", *examples, attacks=attacks, **options)
+    assert found.verdicts["robust_composition"].sum() <= 21 < found.verdicts["pgd_comp_rt"].sum()
+
+
+@pytest.mark.slow
+@needs_keras_3
 def test_the_bounds_of_a_certified_model_guide_the_attacks_by_default():
     examples = cr.data.open_source(cr.DataConfig("mnist_5k")).read("test", 0, 2)
     found = cr.evaluate("mnist_certified_small_noise", *examples, effort=0.05)

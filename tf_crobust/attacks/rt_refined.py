@@ -86,7 +86,7 @@ class _Scan(PooledAttack):
 
 
 def _has_lattice(context: Context) -> bool:
-    return np.count_nonzero(context.space.radius) <= _MOST_AXES
+    return int(np.count_nonzero(context.space.radius)) <= _MOST_AXES
 
 
 def _point_counts(context: Context) -> list[int]:

@@ -49,7 +49,8 @@ def pixel_ranges(
     )
     first = tf.range(tf.shape(images)[0])[:, None, None] * (rows * columns)
     reads = tf.gather(tf.reshape(patches, [-1, window**2, channels]), first + corners)
-    return _adjusted(*_extremes(reads, *spans), centres - radii, centres + radii, families)
+    low, high = _extremes(reads, *spans)
+    return _adjusted(low, high, centres - radii, centres + radii, families)
 
 
 def window_for(radii: np.ndarray, image_shape: tuple[int, ...], space: TransformSpace) -> int:

@@ -123,7 +123,7 @@ class Certified(Defense):
     ) -> tf.Tensor:
         shape, space = tuple(batch.images.shape[1:]), self.threat.space
         turn = math.degrees(self.cell / (0.4 * max(shape[:2])))
-        radii = np.float32([turn, *self.cell / space.pixels_per_unit(shape)[1:]])
+        radii = np.array([turn, *self.cell / space.pixels_per_unit(shape)[1:]], np.float32)
         radii = np.minimum(radii, space.radius)
         reads = self.threat.fill, pixels.window_for(radii, shape, space), space.families
         low, high = pixels.pixel_ranges(batch.images, centres, growth * radii, *reads)

@@ -224,7 +224,10 @@ def _refuse_misfits(job: Job, attacks: dict[str, Any]) -> None:
             )
     for given in (attack for attack in attacks.values() if isinstance(attack, Given)):
         shapes = (), (len(job.labels), 3), (len(job.labels), len(job.threat.space.names))
-        if given.images.shape != job.images.shape or np.shape(given.transforms) not in shapes:
+        if (
+            given.images.shape != job.images.shape
+            or getattr(given.transforms, "shape", ()) not in shapes
+        ):
             raise UserError(
                 f"There must be one adversarial image for each example, {job.images.shape}, and "
                 f"any transforms must be {shapes[2]}; got {given.images.shape}."

@@ -94,7 +94,7 @@ def threat_of(found: Results, transforms: Any) -> ThreatModel:
     stored = found.threat
     threat = dataclasses.replace(stored, transforms=transforms or stored.transforms)
     theirs, ours = (
-        [{**entry, "code": None} for entry in side.record().get("transforms", ())]
+        [entry | {"code": None} for entry in side.record().get("transforms", ())]
         for side in (stored, threat)
     )
     if theirs != ours or stored.space.names != threat.space.names:

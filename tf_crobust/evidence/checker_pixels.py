@@ -46,7 +46,7 @@ def cell_ranges(
                 (centres - radii)[:, columns],
                 (centres + radii)[:, columns],
             )
-            low, high = np.float64(family.ranges(*(tf.constant(end, tf.float32) for end in ends)))
+            low, high = np.array(family.ranges(*(tf.constant(e, tf.float32) for e in ends)), float)
             low, high = np.nan_to_num(low, nan=0).clip(0, 1), np.nan_to_num(high, nan=1).clip(0, 1)
     return low, high
 

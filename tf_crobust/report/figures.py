@@ -98,11 +98,14 @@ def _budget_label(curve: str) -> str:
     return "Noise budget ε" if curve == "epsilon" else f"Largest {curve}{unit}"
 
 
-def weakness(transforms: np.ndarray, margin: np.ndarray, threat: ThreatModel) -> list[bytes]:
+def weakness(exhibits: Mapping[str, np.ndarray], threat: ThreatModel) -> list[bytes]:
     """The true class's lead along each parameter alone, and at each pure shift."""
+    if "weakness_margin" not in exhibits:
+        return []
     charts, label = [], "Mean lead of the true class"
-    transforms, rows = np.unique(transforms, axis=0, return_index=True)
-    lead, is_shift = -margin[rows], ~np.delete(transforms, [1, 2], axis=1).any(axis=1)
+    transforms, rows = np.unique(exhibits["weakness_transforms"], axis=0, return_index=True)
+    lead = -exhibits["weakness_margin"][rows]
+    is_shift = ~np.delete(transforms, [1, 2], axis=1).any(axis=1)
     titles = [title for family in threat.built_in for title in family.labels.values()]
     for axis, title in enumerate([*titles, *threat.own_limits]):
         is_alone = ~np.delete(transforms, axis, axis=1).any(axis=1)

@@ -69,7 +69,6 @@ def _opening(name: str, found: Results) -> dict[str, Any]:
 
 def _section(name: str, found: Results) -> dict[str, Any]:
     exhibits = found.exhibits
-    mapped = [exhibits.get(f"weakness_{part}") for part in ("transforms", "margin")]
     shown = [name for name in found.witnesses if f"{name}_clean" in exhibits]
     return _opening(name, found) | {
         "threats": summary.by_threat(found),
@@ -78,9 +77,7 @@ def _section(name: str, found: Results) -> dict[str, Any]:
         "stages": summary.by_stage(found),
         "classes": summary.by_class(found),
         "curves": figures.curves_by_budget(found),
-        "weakness": figures.weakness(*mapped, found.threat)
-        if "weakness_margin" in exhibits
-        else [],  # type: ignore[arg-type]
+        "weakness": figures.weakness(exhibits, found.threat),
         "mapped_examples": len(exhibits.get("weakness_examples", ())),
         "galleries": {_gallery_title(found, name): list(_gallery(found, name)) for name in shown},
     }
