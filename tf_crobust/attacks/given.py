@@ -117,7 +117,7 @@ def _submit(
     tries = Witnesses(examples, transforms, images)
     inside = membership.within(tries, context.images, context.threat, _ROUNDING)
     allowed = inside[Threat.named(attack.threat)]
-    # What is noise alone stays so when it is put on the limit, and a warp alone stays that.
+    # Rounding a try onto the limit must not turn pure noise or a pure warp into a composition.
     transforms = np.where(inside[Threat.NOISE][:, None], np.float32(0), transforms)
     is_warp = inside[Threat.RT] & transforms.any(axis=1)
     images[is_warp] = context.centres(examples[is_warp], transforms[is_warp])

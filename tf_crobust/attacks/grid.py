@@ -49,7 +49,7 @@ class Grid(PooledAttack):
 def scan(
     context: Context, examples: np.ndarray, transforms: np.ndarray, whole: bool = False
 ) -> Scan:
-    """An example leaves once it is broken, unless the `whole` scan is wanted."""
+    """Tries the transforms on each example: until it breaks, or all of them if `whole`."""
     # Far transforms break most, so they come first.
     shares = np.abs(transforms / np.maximum(context.space.radius, 1e-9))
     reach = shares.sum(axis=1, dtype=float) + shares[:, 0]
@@ -87,7 +87,7 @@ def scan(
 
 
 def margins_at(context: Context, examples: np.ndarray, transforms: np.ndarray) -> np.ndarray:
-    """[N, G], for transforms [N, G, P] of each example's own. Rows are whole only if it stands."""
+    """The margins [N, G] at transforms [N, G, P]. A broken example's row may be incomplete."""
     count = transforms.shape[1]
     routes = transforms[:, np.resize(np.arange(count), (math.ceil(count / PER_SLOT), PER_SLOT))]
     field = context.candidates(examples, routes[:, :, 0], Start.CENTRE)

@@ -1,4 +1,4 @@
-"""What a gradient step climbs. It is data, row by row, so one compiled kernel serves all."""
+"""What a gradient step climbs. Each row names its loss, so one compiled kernel serves all."""
 
 import enum
 

@@ -17,7 +17,7 @@ from tf_crobust.runtime import hardware, steps
 from tf_crobust.runtime.batching import in_batches, spread, traced
 
 Arrays = dict[str, np.ndarray]
-# A call takes more than half of this many steps, unless the whole search is shorter.
+# The most steps in one compiled call. A longer search is cut into calls of equal length.
 _MOST_STEPS_PER_CALL = 16
 _FEWEST_SLOTS = 8
 _GUIDE_SHARE = 1e-5
@@ -92,7 +92,7 @@ class Pool:
 
     @property
     def tolerance(self) -> float:
-        """How far below zero the margin of a wrong image may seem to be."""
+        """Points whose margin is within this of zero are checked on the model as given."""
         return self.model.quick_error if self.quick else 0.0
 
     def decide(self, points: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:

@@ -134,7 +134,7 @@ class _Search:
         return self.context.broken[attacked].mean() if len(attacked) else 0.0
 
     def _improve(self, rows: Candidates, share: float, copies: int, work: Any) -> np.ndarray:
-        """Searches on from the nearest rows, with more rows or more copies if slots would idle."""
+        """Continues from the rows nearest the boundary, with enough copies to fill all slots."""
         context, rows = self.context, self.context.standing(rows)
         if not len(rows):
             return rows.example

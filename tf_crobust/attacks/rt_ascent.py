@@ -44,7 +44,7 @@ def climb(context: Context, scan: Scan) -> None:
 
 
 def _try_neighbours(context: Context, examples: np.ndarray, number: int, steps: int) -> None:
-    """Bilinear reads make the margin jagged, so that a climb stops short of the peak beside it."""
+    """Random steps from the best point, as bilinear reads give the margin many small peaks."""
     if not len(examples):
         return
     space, best = context.space, context.seen.transform

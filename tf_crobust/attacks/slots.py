@@ -127,7 +127,7 @@ def kernels(rule: StepRule, norm: Norm, families: warp.Families) -> Kernels:
 
 @functools.cache
 def _shared_begin(norm: Norm, families: warp.Families) -> Callable[..., Tensors]:
-    """It takes seconds to compile, so all rules use one."""
+    """The kernel that fills a slot. All rules share it, as it takes seconds to compile."""
     return _compiled(_begin, norm, families)
 
 

@@ -1,4 +1,4 @@
-"""`standard`: cheap attacks before dear ones, and none on an example whose verdict is known."""
+"""`standard`: cheap attacks before costly ones, and none on an example whose verdict is known."""
 
 from collections.abc import Collection
 
@@ -22,7 +22,7 @@ def standard(runner: Runner, examples: np.ndarray, threats: Collection[Threat]) 
             # A part of the union that is asked for by itself needs a verdict on every example.
             is_asked_alone = own in threats and own in Threat.UNION.parts
             standing = examples if is_asked_alone else survivors(examples, stages)
-            # The composition's search starts from the warps of all that it is to attack.
+            # The composition starts from the RT scan, so scan every example that it will attack.
             widest = Threat.COMPOSITION if Threat.COMPOSITION in served else own
             stages += attack.stages(runner, runner.unproved(standing, widest))
     return stages

@@ -57,7 +57,7 @@ def window_for(radii: np.ndarray, image_shape: tuple[int, ...], space: Transform
     """The window that holds the reads of every pixel, for cells of these half-widths."""
     turn, shift = math.radians(radii[0]), math.hypot(radii[1], radii[2])
     others = (radii * space.is_geometric)[3:].sum()
-    # Reads from beyond the frame are all of the fill, so those within it have the longest lever.
+    # Only reads within the frame matter, so this is their greatest distance from the centre.
     lever = max(image_shape[:2]) / 2 + 2 + shift
     reach = space.stretch * (shift + lever * (turn + turn**2 / 2 + others))
     return 3 + math.floor(2 * reach + 0.01)
@@ -81,7 +81,7 @@ def _adjusted(
             ends = [tf.clip_by_value(end, *limits) for end in ends]
             low, high = tf.minimum(low, 1.0), tf.clip_by_value(high, 0.0, 1.0)
         low, high = family.ranges(low, high, *ends)
-    # A range that is not a number says nothing.
+    # Written so that a NaN from a user's ranges becomes the whole range.
     low, high = tf.where(low > 0, low, 0.0), tf.where(high < 1, high, 1.0)
     return tf.minimum(low, 1.0), tf.maximum(high, 0.0)
 
@@ -98,7 +98,7 @@ def _spans(moves: list[tuple[Matrix, Matrix]], height: int, width: int) -> tuple
         reach_u, reach_v = mapped((first, second), reach_u, reach_v)
         drift_u, drift_v = mapped(drift, abs(u) + reach_u, abs(v) + reach_v)
         reach_u, reach_v = reach_u + drift_u + slack, reach_v + drift_v + slack
-    # A pixel that reads only the fill needs no reach, and its long lever would overrun the window.
+    # A pixel that reads only the fill is constant, however far its source position moves.
     reads_image = (abs(u) - reach_u < (width + 1) / 2) & (abs(v) - reach_v < (height + 1) / 2)
     reach_u, reach_v = tf.where(reads_image, reach_u, 0.0), tf.where(reads_image, reach_v, 0.0)
     column, *across = _span(u, reach_u, width)

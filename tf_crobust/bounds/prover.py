@@ -57,7 +57,7 @@ class Prover:
         prepare: Callable[[tf.Tensor], tf.Tensor] = tf.identity,
     ) -> None:
         self._calls, self._prepare, self._shape = read_network(network), prepare, image_shape
-        # Bounds within these are then finite too, so none can lose its meaning to an overflow.
+        # If the bounds over all images are finite, no narrower bound can overflow.
         widest = self._propagate(tf.zeros([1, *image_shape]), tf.ones([1, *image_shape]), Mode())
         if not all((node.bounds.size.numpy() < 1e30).all() for node in widest.nodes):
             raise UnsupportedError("its weights are not finite, or its intervals overflow")

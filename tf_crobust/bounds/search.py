@@ -14,14 +14,14 @@ from tf_crobust.bounds.prover import BATCH, Claim, Method, Prover
 from tf_crobust.threat import TransformSpace
 from tf_crobust.threat.translation import farthest_half_pixel
 
-# A node of a proof's tree is one of these leaves, or the axis that it halves, counted past them.
+# A node of a proof's tree is one of these leaves, or an axis to halve: 0 to 2, and then 5 onwards.
 LEAF, REFINED_LEAF = 3, 4
 _WIDEST_WINDOW = 4
-# A method goes on through a level's cells while it proves this share of its last batch. A cell
-# that is halved instead costs at least two more.
+# Keep using a method on a level while it proves this share of each batch. Halving a cell instead
+# costs at least two more bounds.
 _WORTHWHILE = {Method.INTERVALS: 0.2, Method.LINEAR: 0.6, Method.REFINED: 0.5}
 _REFINED_AT_ONCE = 4
-# A round of the search for a transform that fails costs a batch, so the open cells ration them.
+# The search for a transform that fails runs one round for every 256 unproved cells.
 _CELLS_PER_ROUND, _MOST_ROUNDS = 256, 12
 _PARENTS = 16
 # The cells of one level are held in memory together.
@@ -95,7 +95,7 @@ class _Search:
         self._rng, self.spent = np.random.default_rng(0), 0
 
     def single_leaf(self) -> np.ndarray:
-        """Noise alone is one cell, whatever it takes to bound it."""
+        """Proves noise alone, which is one cell, by the cheapest method that succeeds."""
         self.spent = 1
         for method in Method:
             if self._prover.bound(method, self._claim, self._point[None], self._point)[0] < 0:

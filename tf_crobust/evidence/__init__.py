@@ -1,1 +1,1 @@
-"""What a figure rests on: witnesses, and a reading of them and of proofs that is their own."""
+"""Witnesses, and the independent code that checks witnesses and proofs."""

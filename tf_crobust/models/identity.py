@@ -67,7 +67,7 @@ def same_model(stored: dict[str, Any], wanted: dict[str, Any], role: str) -> boo
 
 
 def search_fingerprint(settings: dict[str, Any], attack_version: int) -> str:
-    """A digest of how hard the search was, of which no witness can speak."""
+    """A digest of the budgets and the effort, which witnesses cannot confirm."""
     threat = [settings["threat"][name] for name in _BUDGETS]
     threat += [norm for norm in [settings["threat"]["norm"]] if norm != "linf"]
     threat += sorted(item for item in settings["threat"].items() if item[0] not in _IN_ALL)
