@@ -20,7 +20,15 @@ RT_THREAT = cr.ThreatModel(2 / 255, 10, 2)
 CAMERA = dataclasses.replace(
     RT_THREAT, max_zoom=0.2, max_shear=0.05, max_contrast=0.3, max_brightness=0.15
 )
+NARROW = cr.ThreatModel(
+    2 / 255, 3, 0.5, max_zoom=0.05, max_shear=0.02, max_contrast=0.1, max_brightness=0.05
+)
 TWINS = {"trained_on_rt": RT_THREAT, "trained_on_all_seven": CAMERA}
+AGAINST_RANDOM = {
+    "wide_2000": (CAMERA, 2000),
+    "wide_500": (CAMERA, 500),
+    "narrow_500": (NARROW, 500),
+}
 EXAMPLES, RANDOM_TRANSFORMS, AT_ONCE, PGD_STEPS = 500, 5000, 250, 40
 
 
@@ -61,12 +69,14 @@ def twin(threat: cr.ThreatModel, cifar10: str, run: Path) -> dict[str, Any]:
     return figures(cr.evaluate_dataset(run, budgets=budgets, output_dir=run / "results", **options))
 
 
-def random_search(network: keras.Model, images: np.ndarray, labels: np.ndarray) -> np.ndarray:
+def random_search(
+    network: keras.Model, threat: cr.ThreatModel, images: np.ndarray, labels: np.ndarray
+) -> np.ndarray:
     """Which images withstand random transforms, and then PGD around the worst. Breaks end early."""
 
     @tf.function(jit_compile=True)
     def warped(image: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
-        return cr.warp.warp_many(image[None], rows[None], 0.0, CAMERA.families)[0]
+        return cr.warp.warp_many(image[None], rows[None], 0.0, threat.families)[0]
 
     @tf.function(reduce_retracing=True)
     def margins(points: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
@@ -74,14 +84,14 @@ def random_search(network: keras.Model, images: np.ndarray, labels: np.ndarray) 
 
     @tf.function
     def stepped(points: tf.Tensor, centres: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-        step = CAMERA.epsilon / 8 * tf.sign(tf.gradients(margins(points, labels), points)[0])
-        return CAMERA.noise.project(points + step, centres, CAMERA.epsilon)
+        step = threat.epsilon / 8 * tf.sign(tf.gradients(margins(points, labels), points)[0])
+        return threat.noise.project(points + step, centres, threat.epsilon)
 
     rng, worst, highest = np.random.default_rng(0), images.copy(), margins(images, labels).numpy()
     for example, image in enumerate(images):
         for _ in range(RANDOM_TRANSFORMS // AT_ONCE):
             if highest[example] < 0:
-                rows = CAMERA.space.at(rng.uniform(-1, 1, (AT_ONCE, 7))).astype(np.float32)
+                rows = threat.space.at(rng.uniform(-1, 1, (AT_ONCE, 7))).astype(np.float32)
                 tries = warped(image, rows)
                 seen = margins(tries, np.full(AT_ONCE, labels[example])).numpy()
                 if seen.max() > highest[example]:
@@ -94,14 +104,14 @@ def random_search(network: keras.Model, images: np.ndarray, labels: np.ndarray) 
     return highest < 0
 
 
-def against_random(cifar10: str, run: Path) -> dict[str, Any]:
-    images, labels = cr.data.open_source(cr.DataConfig(cifar10), "test").first("test", EXAMPLES)
-    network = cr.models.load(run / "model.keras")
+def against_random(threat: cr.ThreatModel, count: int, cifar10: str, run: Path) -> dict[str, Any]:
+    images, labels = cr.data.open_source(cr.DataConfig(cifar10), "test").first("test", count)
+    network = keras.models.load_model(run / "model.keras")
     found, began = (
-        cr.evaluate(network, images, labels, CAMERA, threats=["composition"]),
+        cr.evaluate(network, images, labels, threat, threats=["composition"]),
         time.monotonic(),
     )
-    theirs = random_search(network, np.float32(images / 255), labels.astype(np.int32))
+    theirs = random_search(network, threat, np.float32(images / 255), labels.astype(np.int32))
     ours = found.verdicts["robust_composition"]
     return {
         "standard": figures(found) | {"breaks_alone": int((theirs > ours).sum())},
@@ -126,7 +136,8 @@ def main() -> None:
         record.measure(name, functools.partial(twin, threat, args.cifar10, folder / name))
     record.measure("cgt", functools.partial(cgt, args.weights, args.mnist, folder / "cgt"))
     run = folder / "trained_on_all_seven"
-    record.measure("against_random", functools.partial(against_random, args.cifar10, run))
+    for name, case in AGAINST_RANDOM.items():
+        record.measure(name, functools.partial(against_random, *case, args.cifar10, run))
 
 
 if __name__ == "__main__":

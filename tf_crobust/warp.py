@@ -74,7 +74,8 @@ def warp_many(
 
 def _adjusted(warped: tf.Tensor, transforms: tf.Tensor, families: Families) -> tf.Tensor:
     """Resampled images [N, K, H, W, C], under the families that are not geometric."""
-    if not (later := after_resampling(families)):
+    later = after_resampling(families)
+    if not later:
         return warped
     images = tf.reshape(warped, [-1, *warped.shape[2:]])
     rows = tf.reshape(transforms, [-1, transforms.shape[2]])

@@ -71,7 +71,8 @@ def _adjusted(
     families: Sequence[Transform],
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """The ranges after the families that are not geometric, which may enlarge any rounding."""
-    if not (later := after_resampling(families)):
+    later = after_resampling(families)
+    if not later:
         return low, high
     for family, columns in later:
         low, high = tf.maximum(low - PIXEL_SLACK, 0.0), high + PIXEL_SLACK

@@ -131,7 +131,8 @@ def with_columns(families: Sequence[Transform]) -> Iterator[tuple[Transform, sli
     """Each family, and where its parameters lie in a row."""
     start = 0
     for family in families:
-        yield family, slice(start, start := start + len(family.parameters))
+        yield family, slice(start, start + len(family.parameters))
+        start += len(family.parameters)
 
 
 def in_reading_order(families: Sequence[Transform]) -> list[tuple[Geometric, slice]]:
