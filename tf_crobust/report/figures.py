@@ -89,7 +89,7 @@ def _draw_curves(panel: Any, found: Results, budget: str) -> None:
             curve["budget"], curve["accuracy"], "o-", color=colour, label=words.THREAT_NAMES[threat]
         )
     panel.set(xlabel=_budget_label(budget), ylabel="Accuracy")
-    panel.legend(loc="lower left")
+    panel.legend(loc="best")
     _percent_scale(panel)
 
 
@@ -113,6 +113,9 @@ def weakness(exhibits: Mapping[str, np.ndarray], threat: ThreatModel) -> list[by
             figure, [panel] = canvas(1)
             panel.plot(transforms[is_alone, axis], lead[is_alone], "o-", color=BLUE)
             panel.set(xlabel=title, ylabel=label)
+            panel.locator_params(axis="x", nbins=6)
+            # On one scale, the parameter that does most harm stands out.
+            panel.update_datalim([(0, lead.min()), (0, lead.max())])
             charts.append(png(figure))
     if is_shift.sum() > 1:
         figure, [panel] = canvas(1)

@@ -65,7 +65,7 @@ def by_stage(found: Results) -> Table:
     columns = ("attacked", "broken", "forward", "gradient")
     rows = [
         [
-            words.stage(stage),
+            words.stage(stage, found.threat),
             *(f"{stage[name]:,}" for name in columns),
             f"{stage['seconds']:.1f}",
         ]

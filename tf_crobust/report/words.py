@@ -99,11 +99,14 @@ def stage_name(name: str) -> str:
     return _STAGES.get("grid" if name == "rt" else name, name)
 
 
-def stage(record: dict[str, Any]) -> str:
+def stage(record: dict[str, Any], budgets: ThreatModel) -> str:
     """A row of the work done."""
     curve, _, percent = record.get("curve", "").rpartition("_")
     budget = "ε" if curve in ("epsilon", "epsilon_composition") else f"the {curve}"
-    return stage_name(record["name"]) + (f", at {percent}% of {budget}" if curve else "")
+    name = stage_name(record["name"])
+    if len(budgets.families) > 2:
+        name = name.replace("rotations and shifts", "transforms")
+    return name + (f", at {percent}% of {budget}" if curve else "")
 
 
 def data(found: Results) -> str:
