@@ -6,6 +6,7 @@ import json
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
 from hypothesis import given
@@ -264,3 +265,16 @@ def test_a_run_remembers_its_transforms_and_asks_for_them_again(defense, tmp_pat
         cr.evaluate_dataset(tmp_path / "run", **options)
     budgets = {"transforms": ["tests.own_transforms:BoundedHaze"]}
     assert cr.evaluate_dataset(tmp_path / "run", budgets=budgets, **options).threat == HAZY
+
+
+@pytest.mark.slow
+def test_a_study_and_a_search_for_beta_run_under_an_own_transform(digits_npz, tmp_path):
+    config = support.train_config(digits_npz, threat=HAZY, defense="rt", epochs=1)
+    rows = {"defenses": ["rt:1"], "attacks": ["rt"], "num_examples": 8, "stability_examples": 2}
+    cr.run_study(config, cr.StudyConfig(**rows), tmp_path / "study")
+    table = pd.read_csv(tmp_path / "study" / "table.csv")
+    assert table.max_zoom[0] == 0.05
+    assert json.loads(table.transforms[0])[0]["limits"] == {"haze": [0, 0.4]}
+    search = cr.TuneConfig("grid", 1, "rt", num_examples=8, effort=0.05)
+    cr.tune(config, search, tmp_path / "search")
+    assert cr.Results.load(tmp_path / "search" / "best" / "results").threat == HAZY

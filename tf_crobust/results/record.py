@@ -217,6 +217,7 @@ class Results:
             raise UserError(f"{folder} already holds other results: choose another folder.")
 
     def _check_record(self) -> None:
+        records.build(ThreatModel, self.settings["threat"])
         named = {name: value for name, value in self.accuracy.items() if name not in self.withheld}
         for name, figure in [*named.items(), *self.searched.items(), *self.certified.items()]:
             if not (isinstance(figure, int | float) and 0 <= figure <= 1):

@@ -60,6 +60,7 @@ def _finish(study: Study, row: Row, checkpoint_seconds: float) -> None:
         evaluate_dataset(
             row.folder,
             records.plain(plan.config.data),
+            {"transforms": plan.config.threat.transforms},  # The run's record holds no code.
             config=grid.attack_config(),
             num_examples=grid.num_examples,
             output_dir=row.folder,
