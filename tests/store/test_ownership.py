@@ -41,6 +41,7 @@ def verbs(digits_npz, finished_run, tmp_path_factory):
     search = cr.TuneConfig("grid", 1, "rt", num_examples=2, effort=0.01)
     study = cr.StudyConfig(("natural",), num_examples=1, effort=0.01, stability_examples=0)
     theorem = cr.TheoryConfig(8, swaps=(1,), train_examples=20, test_examples=20)
+    natural = support.train_config(brief.data, defense="natural", epochs=1)
     return {
         "train": lambda folder: cr.train(brief, folder),
         "export": lambda folder: cr.export_run(finished_run, folder),
@@ -48,7 +49,7 @@ def verbs(digits_npz, finished_run, tmp_path_factory):
         "report": lambda folder: cr.compare([results], folder),
         "theory": lambda folder: cr.theory.run_theory(theorem, folder),
         "tune": lambda folder: cr.tune(brief, search, folder),
-        "study": lambda folder: cr.run_study(brief, study, folder),
+        "study": lambda folder: cr.run_study(natural, study, folder),
     }
 
 

@@ -84,7 +84,7 @@ def test_a_diverged_row_does_not_stop_the_others(config, tmp_path):
         GRID, defenses=("rt", "natural"), betas=(1e39,), stability_examples=0
     )
     with pytest.raises(cr.UserError, match=r"lacks rt-beta1e\+39-seed0"):
-        cr.run_study(config, grid, tmp_path)
+        cr.run_study(dataclasses.replace(config, pgd_steps=None), grid, tmp_path)
     assert "Natural" in (tmp_path / "table.md").read_text(encoding="utf-8")
 
 

@@ -39,7 +39,7 @@ BUDGETS = {
 MAX_TRANSLATION, MAX_PARAMETERS = 10_000, 32
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class ThreatModel(Settings):
     """The budgets for noise and for transforms. Pixels are on a scale of 0 to 1.
 
@@ -62,7 +62,7 @@ class ThreatModel(Settings):
     max_brightness: float = setting(0.0, "Up to this is added to or taken from all pixels.", 0, 1)
     transforms: Sequence[Any] = setting((), "Your own cr.Transform objects, or module:Class.")
     # A point of a curve keeps the columns of its whole threat, even where a limit falls to zero.
-    _kept: tuple[BuiltIn, ...] = dataclasses.field(default=(), repr=False)
+    _kept: tuple[BuiltIn, ...] = ()
 
     def __post_init__(self) -> None:
         is_one = isinstance(self.transforms, str | type | Transform)
@@ -171,6 +171,9 @@ class ThreatModel(Settings):
         if name in BUDGETS:
             change[BUDGETS[name]] = self.budget(name) * percent / 100
         return dataclasses.replace(self, **change, _kept=self.built_in)
+
+    def __repr__(self) -> str:
+        return f"ThreatModel({', '.join(f'{n}={getattr(self, n)!r}' for n in self.record())})"
 
     def __str__(self) -> str:
         noise = f"{'' if self.norm == 'linf' else self.noise.symbol + ' '}ε = {self.epsilon:.4g}"
