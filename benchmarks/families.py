@@ -111,7 +111,7 @@ def against_random(threat: cr.ThreatModel, count: int, cifar10: str, run: Path) 
         cr.evaluate(network, images, labels, threat, threats=["composition"]),
         time.monotonic(),
     )
-    theirs = random_search(network, threat, np.float32(images / 255), labels.astype(np.int32))
+    theirs = random_search(network, threat, (images / 255).astype("f"), labels.astype(np.int32))
     ours = found.verdicts["robust_composition"]
     return {
         "standard": figures(found) | {"breaks_alone": int((theirs > ours).sum())},
