@@ -114,9 +114,13 @@ def test_exposure_and_noise_on_a_linear_model_meet_their_closed_form():
         np.testing.assert_array_equal(found.verdicts[f"certified_{name}"], due)
 
 
-def test_the_search_of_six_parameters_breaks_all_that_brute_force_does():
+@pytest.mark.parametrize("convert", [tf.identity, np.asarray])
+def test_the_search_of_six_parameters_breaks_all_that_brute_force_does(convert):
+    def model(images):
+        return support.digit_logits(convert(images))
+
     images, labels = support.digits()
-    found = support.evaluate(attacks=["standard"], threat=CAMERA, threats=["rt"], effort=1)
+    found = support.evaluate(model, ["standard"], CAMERA, threats=["rt"], effort=1)
     rows = np.float32([*itertools.product(*np.linspace(-1, 1, 4) * CAMERA.limits[:, None])])
     stands = [
         (support.digit_logits(warped.numpy()).argmax(1) == label).all()
@@ -131,8 +135,8 @@ def test_answers_alone_give_no_figure_for_many_parameters():
     def answers(images):
         return tf.one_hot(tf.argmax(support.digit_logits(images), 1), 10)
 
-    found = support.evaluate(answers, ["standard"], CAMERA, threats=["rt"])
-    assert found.robust_accuracy["rt"] is None
+    found = support.evaluate(answers, ["standard"], dataclasses.replace(CAMERA, epsilon=0))
+    assert list(found.searched) == ["linf"]
     assert "too many to scan" in found.withheld["robust_rt"]["cause"]
 
 

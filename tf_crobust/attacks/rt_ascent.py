@@ -38,9 +38,28 @@ def climb(context: Context, scan: Scan) -> None:
         ranks = (np.arange(_AIMED) + number * _AIMED) % scan.targets.shape[1]
         places = (np.arange(count) + number * count) % diverse.shape[1]
         starts = np.hstack([diverse[is_open][:, places], scan.target_transforms[is_open][:, ranks]])
-        field = context.candidates(examples, starts, Start.CENTRE)
-        ascend(context, field, steps, last=0.1, move=_FAR)
+        _ascend(context, examples, starts, steps, _FAR)
         _try_neighbours(context, examples[~context.broken[examples]], number, steps)
+
+
+def _ascend(
+    context: Context, examples: np.ndarray, starts: np.ndarray, steps: int, move: float
+) -> None:
+    """From starts [N, K, P]: by gradients, or by finite differences where those move nothing."""
+    space, moved = context.space, context.seen.moved
+    moved[examples] = False
+    ascend(context, context.candidates(examples, starts, Start.CENTRE), steps, last=0.1, move=move)
+    axes, is_open = np.diag(space.radius)[space.radius > 0], ~moved[examples]
+    for size in np.geomspace(1.5 * move, move / 6, steps):
+        is_open &= ~context.broken[examples]
+        if not (count := is_open.sum()):
+            return
+        probes = space.clip(starts[is_open, :, None] + size * np.vstack([axes, -axes]))
+        margins = grid.margins_at(
+            context, examples[is_open], probes.reshape(count, -1, axes.shape[1])
+        )
+        up, down = np.moveaxis(np.nan_to_num(margins).reshape(count, -1, 2, len(axes)), 2, 0)
+        starts[is_open] = space.clip(starts[is_open] + size * np.sign(up - down) @ axes)
 
 
 def _try_neighbours(context: Context, examples: np.ndarray, number: int, steps: int) -> None:
@@ -53,5 +72,5 @@ def _try_neighbours(context: Context, examples: np.ndarray, number: int, steps: 
     # Half of the parameters keep their values, as the best point often lies on their limits.
     moved = best[examples, None] + reach * draws[:, 0] * (draws[:, 1] > 0)
     grid.margins_at(context, examples, space.clip(moved))
-    field = context.standing(context.candidates(examples, best[examples], Start.CENTRE))
-    ascend(context, field, steps, last=0.1, move=_NEAR)
+    if len(examples := examples[~context.broken[examples]]):
+        _ascend(context, examples, best[examples, None], steps, _NEAR)

@@ -37,7 +37,10 @@ def causes(
     for threat in plan.searched:
         searches = [found[name] for name, own in plan.named.items() if own is threat]
         if threat in plan.standard:
-            own_stages = [stage for stage in standard if stage.threat in threat.parts]
+            # Without noise, the composition is searched by the stages of RT alone.
+            is_rt = threat is Threat.COMPOSITION and not plan.budgets.epsilon
+            parts = (Threat.RT,) if is_rt else threat.parts
+            own_stages = [stage for stage in standard if stage.threat in parts]
             searches.append(first_of(stage.seen.unsearched for stage in own_stages))
         if {plan.column(part) for part in threat.parts} <= found.keys():
             searches.append(first_of(found[plan.column(part)] for part in threat.parts))
