@@ -41,12 +41,9 @@ class Proofs:
     @classmethod
     def joined(cls, parts: Sequence["Proofs"]) -> "Proofs | None":
         """Those of consecutive examples, as one. None if there are no parts."""
-        names = parts[0].attempts if parts else ()
-        return (
-            cls({n: [a for part in parts for a in part.attempts[n]] for n in names})
-            if parts
-            else None
-        )
+        if not parts:
+            return None
+        return cls({n: [a for part in parts for a in part.attempts[n]] for n in parts[0].attempts})
 
     @property
     def outcomes(self) -> dict[str, np.ndarray]:
@@ -82,13 +79,10 @@ class Proofs:
 
     def as_arrays(self) -> dict[str, np.ndarray]:
         """Under the names that files use. Trees are joined end to end."""
-        arrays = {}
+        arrays, outcomes, cells, transforms = {}, self.outcomes, self.cells, self.transforms
         for name, attempts in self.attempts.items():
-            arrays[f"{name}_outcome"], arrays[f"{name}_cells"] = (
-                self.outcomes[name],
-                self.cells[name],
-            )
-            arrays[f"{name}_transform"] = self.transforms[name]
+            arrays[f"{name}_outcome"], arrays[f"{name}_cells"] = outcomes[name], cells[name]
+            arrays[f"{name}_transform"] = transforms[name]
             arrays[f"{name}_nodes"] = np.concatenate([attempt.tree for attempt in attempts])
             arrays[f"{name}_ends"] = np.cumsum([len(attempt.tree) for attempt in attempts])
         return arrays

@@ -122,10 +122,8 @@ def data(found: Results) -> str:
 
 def budgets(threat: ThreatModel) -> str:
     """All the limits, in one line."""
-    others = [f.summary.format(getattr(threat, f.setting)) for f in threat.built_in[2:]]
-    others += [f"{name} {low:g} to {high:g}" for name, (low, high) in threat.own_limits.items()]
+    rotation, shift, *others = threat.summaries
     return (
         f"Noise of {NORMS[threat.norm]} size up to ε = {threat.epsilon:.4g}, rotation up to "
-        f"±{threat.max_rotation:g}°, shifts up to ±{threat.max_translation:g} px, "
-        + ", ".join([*others, f"fill {threat.fill:g}"])
+        f"{rotation}, shifts up to {shift}, {', '.join(others)}"
     )

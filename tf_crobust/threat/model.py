@@ -172,14 +172,19 @@ class ThreatModel(Settings):
             change[BUDGETS[name]] = self.budget(name) * percent / 100
         return dataclasses.replace(self, **change, _kept=self.built_in)
 
+    @property
+    def summaries(self) -> list[str]:
+        """A short phrase for the limits of each transform, and one for the fill."""
+        limits = [f.summary.format(getattr(self, f.setting)) for f in self.built_in]
+        limits += [f"{name} {low:g} to {high:g}" for name, (low, high) in self.own_limits.items()]
+        return [*limits, f"fill {self.fill:g}"]
+
     def __repr__(self) -> str:
         return f"ThreatModel({', '.join(f'{n}={getattr(self, n)!r}' for n in self.record())})"
 
     def __str__(self) -> str:
         noise = f"{'' if self.norm == 'linf' else self.noise.symbol + ' '}ε = {self.epsilon:.4g}"
-        limits = [f.summary.format(getattr(self, f.setting)) for f in self.built_in]
-        limits += [f"{name} {low:g} to {high:g}" for name, (low, high) in self.own_limits.items()]
-        return ", ".join([noise, *limits, f"fill {self.fill:g}"])
+        return ", ".join([noise, *self.summaries])
 
 
 _PAPER_EPSILON = {"mnist": 0.3, "mnist_5k": 0.3, "cifar10": 0.031}

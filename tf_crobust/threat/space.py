@@ -1,5 +1,6 @@
 """All the transforms that a threat allows: a box with one axis for each parameter."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -29,7 +30,7 @@ class TransformSpace:
             [isinstance(family, Geometric) for family in families for _ in family.parameters]
         )
 
-    @property
+    @functools.cached_property
     def stretch(self) -> float:
         """The most by which its geometric families enlarge a small step of an output position."""
         return math.prod(
