@@ -21,6 +21,7 @@ py_library(
         "tf_crobust/models/shipped/*.flags",
         "tf_crobust/models/shipped/*.json",
         "tf_crobust/models/shipped/*.keras",
+        "tf_crobust/models/shipped/earlier/*.keras",
         "tf_crobust/report/*.html",
     ]),
     imports = ["."],

@@ -6,11 +6,16 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import tensorflow as tf
 from scipy import ndimage
 from sklearn.neural_network import MLPClassifier
 
 import tf_crobust as cr
 from tf_crobust import defenses
+from tf_crobust.bounds.cells import LEAF, REFINED_LEAF
+from tf_crobust.bounds.readers import tensorflow_graph
+from tf_crobust.evidence import checker
+from tf_crobust.models import graphs
 
 ROOT = Path(__file__).parents[1]
 SHAPE = (14, 14, 1)
@@ -120,3 +125,17 @@ def weights_of(run_dir):
 def assert_same_arrays(actual, expected, atol=0.0):
     for ours, theirs in zip(actual, expected, strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=atol)
+
+
+def program_of(network, shape=None):
+    """What the prover reads from a function of pixels."""
+    spec = tf.TensorSpec([None, *(shape or network.input_shape[1:])])
+    traced = tf.function(lambda images: network(images), autograph=False).get_concrete_function(
+        spec
+    )
+    return tensorflow_graph.program_of(graphs.frozen(traced), 2)
+
+
+def leaves_of(tree, ends):
+    levels = checker.levels_of(tree, ends)
+    return [cells.take(np.isin(nodes, (LEAF, REFINED_LEAF))) for cells, nodes, _ in levels]

@@ -18,7 +18,7 @@ from tests import support
 from tests.own_transforms import BoundedHaze, Haze, Occlusion
 from tf_crobust import warp
 from tf_crobust.bounds import pixels
-from tf_crobust.evidence import checker, checker_pixels
+from tf_crobust.evidence import checker_pixels
 from tf_crobust.evidence.membership import reference_warp
 
 SEVEN = {"max_zoom": 0.4, "max_shear": 0.3, "max_contrast": 0.5, "max_brightness": 0.2}
@@ -174,8 +174,8 @@ def test_the_leaves_of_a_proof_hold_each_transform_once(hazy_folder):
     points = np.random.default_rng(0).uniform(
         [-4, 0, 0, -0.05, 0], [4, 0, 0, 0.05, 0.4], (300, 1, 5)
     )
-    leaves = checker.leaves_of(tree, HAZY.space.ends)
-    holders = sum((abs(points - at) <= radii).all(axis=2).sum(axis=1) for at, radii, _ in leaves)
+    leaves = support.leaves_of(tree, HAZY.space.ends)
+    holders = sum((abs(points - at) <= radii).all(axis=2).sum(axis=1) for at, radii, *_ in leaves)
     assert (holders == 1).all()
 
 

@@ -15,7 +15,7 @@ import os
 import platform
 from typing import Any
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # TensorFlow leaves oneDNN off on older x86 CPUs, where it is still half as fast again for us.
 if platform.machine() in ("x86_64", "AMD64"):

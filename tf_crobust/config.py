@@ -24,6 +24,7 @@ NETWORKS = (
     "centring_cnn",
     "steep_centring_cnn",
     "interval_cnn",
+    "centred_interval_cnn",
     "wide_interval_cnn",
     "compact_resnet",
 )
@@ -44,7 +45,7 @@ ROW_SETTINGS = ("defense", "beta", "seed")
 GRID_SETTINGS = ("defenses", "betas", "seeds", "shard")
 
 # It rises whenever `standard` or one of its attacks changes; see docs/evaluation.md.
-ATTACK_VERSION = 5
+ATTACK_VERSION = 6
 PAPER_ATTACKS = ("aaa", "pgd", "rt", "aaa_union_rt", "pgd_union_rt", "aaa_comp_rt", "pgd_comp_rt")
 STUDY_ATTACKS = (*PAPER_ATTACKS, "pgd_comp_rt_kl", "joint")
 # The threat that each named attack stays within. Flags are checked against it before TensorFlow
@@ -167,21 +168,21 @@ class TrainConfig(Settings):
     rt_candidates: str = setting("device", "Where warps are made.", choices=("device", "pipeline"))
     precision: str = setting("auto", "auto is bfloat16 where it is native.", choices=_PRECISIONS)
     seed: int = setting(0, "Decides the weights, the data order and every draw.", 0, MAX_SEED)
-    cell: float | None = setting(None, "Half the width in pixels of certified's cells; 0.1.", 0, 1)
+    cell: float | None = setting(None, "Half the width in pixels of certified's cells.", 0, 1)
     loss_exponent: float | None = setting(
         None, "Above 0, certified gives up on hopeless cells.", 0, 1
     )
     noiseless_share: float | None = setting(
-        None, "The share of certified's cells with no noise; 0.", 0, 1
+        None, "The share of certified's cells with no noise.", 0, 1
     )
     blurred_share: float | None = setting(
         None, "The share of warps that are half-pixel shifts: joint 0, certified 0.15.", 0, 1
     )
     rt_draws: int | None = setting(
-        None, "Keep the worst of this many warps: 10, joint 3, certified 1.", 1, 100
+        None, "Keep the worst of this many warps: 10, joint 3, certified 1 or 6.", 1, 100
     )
     upright_share: float | None = setting(
-        None, "The share of certified's cells with no warp; 0.", 0, 1
+        None, "The share of certified's cells with no warp.", 0, 1
     )
     input_range: int | None = same_as(ModelConfig, "input_range")
     input_mean: tuple[float, ...] | None = same_as(ModelConfig, "input_mean")

@@ -14,13 +14,13 @@ from keras import layers
 import tf_crobust as cr
 from tests import support
 from tests.processes import Verb
-from tests.support import SHAPE, digit_logits, digit_network
+from tests.support import SHAPE, digit_network
 from tf_crobust.bounds import search
-from tf_crobust.bounds.prover import Prover
+from tf_crobust.bounds.cells import LEAF
+from tf_crobust.bounds.prover import Bounds, Prover
 from tf_crobust.bounds.search import Outcome
 from tf_crobust.data.arrays import as_unit
 from tf_crobust.evaluation import certification
-from tf_crobust.evidence import checker
 
 THREAT = cr.ThreatModel(0.02, 4, 0.3)
 TRAP = [7.3141, 0.4137, -0.6291]
@@ -53,6 +53,24 @@ def test_a_linear_model_is_proved_exactly_where_its_closed_form_holds(classes):
     proofs = cr.certify(network, images, labels, cr.ThreatModel(0.06), ["linf"], input_range=1)
     assert 5 < holds.sum() < 55
     np.testing.assert_array_equal(proofs.proved["linf"], holds)
+
+
+@pytest.mark.parametrize("scale", [1, 0.25])
+def test_in_l2_a_linear_model_is_proved_exactly_where_its_closed_form_holds(scale):
+    rng = np.random.default_rng(0)
+    kernel, images = rng.normal(size=(24, 3)), np.float32(rng.uniform(0.3, 0.7, (60, 4, 2, 3)))
+    logits = (images.reshape(60, -1) - 0.5) @ kernel
+    labels = logits.argmax(axis=1)
+    gaps = kernel[None] - kernel.T[labels][..., None]
+    worst = logits - logits.max(axis=1, keepdims=True) + 0.08 * np.linalg.norm(gaps, axis=1)
+    holds, network = (worst < 0).sum(axis=1) == 2, dense((4, 2, 3), kernel * scale, np.zeros(3))
+    threat, flags = cr.ThreatModel(0.08, norm="l2"), {"input_mean": 0.5, "input_std": scale}
+    found = cr.evaluate(
+        network, images, labels, threat, ["none"], threats=["l2"], certify=True, **flags
+    )
+    assert 5 < holds.sum() < 55
+    np.testing.assert_array_equal(found.proofs.proved["l2"], holds)
+    assert cr.verify(found, network, images, labels)
 
 
 def trapped(bias, *more_layers):
@@ -163,15 +181,15 @@ def drop_a_cell(tree):
 
 
 def merge_all_cells(tree):
-    return np.array([search.LEAF], np.uint8)
+    return np.array([LEAF], np.uint8)
 
 
 def merge_the_last_level(tree):
     levels, count = [], 1
     while count:
         levels.append(tree[sum(map(len, levels)) :][:count])
-        count = 2 * np.sum(levels[-1] < search.LEAF)
-    return np.concatenate([*levels[:-4], np.full_like(levels[-4], search.LEAF)])
+        count = 2 * np.sum(levels[-1] < LEAF)
+    return np.concatenate([*levels[:-4], np.full_like(levels[-4], LEAF)])
 
 
 @pytest.mark.parametrize(
@@ -202,8 +220,8 @@ def test_a_proved_figure_without_proofs_fails(folder, tmp_path):
 def test_the_leaves_of_a_proof_hold_each_transform_once(folder):
     tree = max((a.tree for a in cr.Results.load(folder).proofs.attempts["composition"]), key=len)
     points = np.random.default_rng(0).uniform(-1, 1, (300, 1, 3)) * THREAT.limits
-    leaves = checker.leaves_of(tree, THREAT.space.ends)
-    counts = sum((abs(points - centres) < radii).all(2).sum(1) for centres, radii, _ in leaves)
+    leaves = support.leaves_of(tree, THREAT.space.ends)
+    counts = sum((abs(points - c.centres) < c.radii).all(2).sum(1) for c in leaves)
     assert (counts == 1).all()
 
 
@@ -253,7 +271,7 @@ def test_an_interrupt_cancels_the_search_that_runs_beside_it(monkeypatch):
 
 def test_a_proof_that_an_attack_refutes_is_never_reported(monkeypatch):
     monkeypatch.setattr(
-        Prover, "bound", lambda self, method, claim, cells, radii: -np.ones(len(cells))
+        Prover, "bound", lambda *given: Bounds(-np.ones(len(given[-1].centres)), 1, *[None] * 3)
     )
     with pytest.raises(RuntimeError, match="both proved and broken"):
         support.evaluate(digit_network(), threats=["linf"], certify=True, attack_proved=True)
@@ -274,11 +292,6 @@ def test_the_input_flags_apply_to_proofs():
     np.testing.assert_array_equal(*proofs)
 
 
-class Dense(layers.Dense):
-    def call(self, inputs):
-        return -super().call(inputs)
-
-
 def relu(values):
     return abs(values)
 
@@ -293,29 +306,26 @@ def always_training():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: digit_logits, "hides its layers"),
-        (lambda: digit_network([layers.Activation("tanh", name="squash")]), r"squash \(tanh\)"),
-        (lambda: digit_network([layers.Activation(relu)]), "custom relu"),
-        (lambda: digit_network([layers.UpSampling2D(1)]), "UpSampling2D"),
-        (lambda: digit_network([layers.ReLU(threshold=0.1)]), "threshold"),
-        (lambda: digit_network(after=[layers.Activation("sigmoid")] * 2), "sigmoid"),
-        (
-            lambda: keras.Sequential([keras.Input(SHAPE), layers.Flatten(), Dense(10)]),
-            "has no rule",
-        ),
-        (always_training, "mc is always called with training=True"),
+        (lambda: lambda images: digit_network()(images).numpy(), "cannot trace it"),
+        (lambda: digit_network([layers.Activation("tanh", name="squash")]), r"squash.*\(Tanh\)"),
+        (lambda: digit_network([layers.Activation(relu)]), r"\(Abs\) has no rule"),
+        (lambda: digit_network([layers.ReLU(threshold=0.1)]), "Greater"),
+        (lambda: digit_network(after=[layers.Activation("sigmoid")] * 2), "follows a sigmoid"),
+        (lambda: lambda images: digit_network()(images * images), "second operand"),
+        (always_training, "keeps state|Random"),
     ],
 )
 def test_what_cannot_be_bounded_is_refused_by_name_before_any_work(make, message, tmp_path):
-    with pytest.raises(cr.UserError, match=f"{message}.*leave out --certify"):
+    with pytest.raises(cr.UserError, match=f"({message}).*leave out --certify"):
         cr.certify(make(), *EXAMPLES, THREAT, output_dir=tmp_path)
     assert not any(tmp_path.iterdir())
 
 
-def test_a_saved_model_is_refused_and_its_run_is_not(finished_run):
-    with pytest.raises(cr.UserError, match="hides its layers"):
-        cr.certify(finished_run / "saved_model", *EXAMPLES, threats=["linf"])
-    assert cr.certify(finished_run, *EXAMPLES, cr.ThreatModel(0.005), ["linf"]).proved["linf"].any()
+def test_a_saved_model_gets_the_proofs_of_its_run(finished_run):
+    job = *EXAMPLES, cr.ThreatModel(0.005, 2, 0.1), ["linf", "composition"], 1000
+    saved, run = (cr.certify(path, *job) for path in (finished_run / "saved_model", finished_run))
+    assert saved.proved["composition"].any()
+    np.testing.assert_equal(saved.as_arrays(), run.as_arrays())
 
 
 def test_a_curve_follows_a_failed_proof_only_within_its_own_limits():

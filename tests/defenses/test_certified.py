@@ -7,6 +7,10 @@ from scipy import optimize
 import tf_crobust as cr
 from tests import support, tiny_networks
 from tf_crobust.defenses.search import Batch
+from tf_crobust.store import keras_files
+from tf_crobust.training import recipes
+from tf_crobust.training.plan import make_plan
+from tf_crobust.training.run import run_plan
 
 NOISE = cr.ThreatModel(0.1, 0, 0)
 
@@ -74,6 +78,68 @@ def test_a_share_of_the_cells_are_the_upright_image_with_all_its_noise():
         cr.Certified(network, threat, upright_share=0.6, noiseless_share=0.5)
     with pytest.raises(cr.UserError, match=r"noiseless_share \+ upright_share"):
         support.train_config("unread.npz", upright_share=0.6, noiseless_share=0.5)
+
+
+def test_the_second_stage_brings_the_worst_of_several_cells_and_the_bounded_loss():
+    images, labels = support.digits("train", 200)
+    batch, network = Batch(tf.constant(images / 255, tf.float32), labels), support.digit_network()
+    settings = {"beta": 1e9, "rt_draws": 4, "loss_exponent": 1.0, "epsilon_ramp_steps": 5}
+    model, means = cr.Certified(network, support.THREAT, **settings), []
+    model.compile(keras.optimizers.SGD())
+    for step in (9, 10):
+        model.optimizer.iterations.assign(step)
+        loss, margins = model.example_losses(batch, model.adversarial(batch, step))
+        plain = cr.losses.cross_entropy(margins, labels).numpy()
+        np.testing.assert_allclose(loss, plain if step == 9 else 1 - np.exp(-plain), atol=1e-5)
+        means.append(plain.mean())
+    assert means[1] > 1.1 * means[0]
+
+
+def test_a_centred_network_trains_on_windows_that_its_layer_can_cut():
+    images, labels = cr.data.open_source(cr.DataConfig("mnist_5k")).read("train", 0, 24)
+    network, images = (
+        cr.networks.centred_interval_cnn((28, 28, 1), 10, 0.0),
+        np.float32(images / 255),
+    )
+    model = cr.Certified(network, cr.ThreatModel(0, 0, 0), beta=1e9, cell=0)
+    low, high = model.adversarial(Batch(images, labels), 0)
+    is_its_window = (
+        np.abs(network.layers[1](images) - np.array([low, high])).max((0, 2, 3, 4)) < 1e-3
+    )
+    assert is_its_window.mean() > 0.9, "Only at a tie may it take the neighbouring window."
+    margins = model.example_losses(Batch(images, labels), tf.stack([low, high]))[1].numpy()
+    logits = network(images).numpy()
+    expected = logits - logits[np.arange(24), labels, None]
+    np.testing.assert_allclose(margins[is_its_window], expected[is_its_window], atol=0.02)
+
+
+@pytest.mark.parametrize(
+    ("shape", "budgets", "network"),
+    [
+        ((28, 28, 1), {}, "centred_interval_cnn"),
+        ((28, 28, 3), {}, "interval_cnn"),
+        ((28, 28, 1), {"fill": 0.5}, "interval_cnn"),
+        ((28, 28, 1), {"max_translation": 0}, "interval_cnn"),
+    ],
+)
+def test_only_shifted_grey_images_on_black_get_the_recipe_with_centring(shape, budgets, network):
+    config = cr.TrainConfig(
+        cr.DataConfig("unread.npz"), cr.ThreatModel(0.3, **budgets), "certified"
+    )
+    filled = recipes.fill_in(config, shape, 1000)
+    assert (filled.network, filled.rt_draws) == (network, 6 if "centred" in network else None)
+
+
+@pytest.mark.slow
+def test_one_command_runs_both_stages_and_resumes_to_the_same_weights(tmp_path):
+    settings = {"epochs": 3, "train_examples": 48, "batch_size": 16, "validation_examples": 0}
+    config = cr.TrainConfig(cr.DataConfig("mnist_5k"), cr.ThreatModel(0.1), "certified", **settings)
+    whole, plan = cr.train(config, tmp_path / "whole"), make_plan(config)
+    run_plan(plan, plan.build_model(), tmp_path / "stopped", stop_epoch=1)
+    support.assert_same_arrays(
+        cr.train(config, tmp_path / "stopped").get_weights(), whole.get_weights()
+    )
+    assert keras_files.holds_only_stock_layers(tmp_path / "whole" / "model.keras")
 
 
 @pytest.mark.slow

@@ -7,10 +7,12 @@ from keras import layers
 
 import tf_crobust as cr
 from tests import support
+from tf_crobust.defenses.optimizer import ProportionalAdam
+from tf_crobust.defenses.search import Batch
 from tf_crobust.store import saving
 from tf_crobust.training.network_source import copy_weights
 from tf_crobust.training.plan import make_plan
-from tf_crobust.training.revival import revive_dead_units
+from tf_crobust.training.revival import revive_dead_units, revive_idle_units
 
 
 def half_dead(shape, seed=0):
@@ -47,6 +49,17 @@ def test_dead_units_come_back_and_the_logits_stay(seed, shape):
     revive_dead_units(network, images, seed)
     assert dead_units(network, images) == [0, 0, 0]
     np.testing.assert_allclose(network(images), before, atol=1e-4)
+
+
+def test_in_mid_run_the_units_without_a_gradient_come_back():
+    network, (images, labels) = half_dead(support.SHAPE), support.digits()
+    model, images = cr.Certified(network, cr.ThreatModel(0, 0, 0)), np.float32(images / 255)
+    model.compile(ProportionalAdam(1e-6))
+    model.update(Batch(images, labels), 0)
+    before = network(images)
+    revive_idle_units(network, model.optimizer, 0)
+    assert dead_units(network, images) == [0, 0, 0]
+    np.testing.assert_allclose(network(images), before, atol=0.05)
 
 
 @pytest.mark.parametrize("kind", ["frozen", "summed", "normalised", "shared"])

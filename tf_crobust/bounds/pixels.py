@@ -7,14 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
+from tf_crobust.bounds.rounding import PIXEL_SLACK, POSITION_SLACK
 from tf_crobust.threat import Transform, TransformSpace
 from tf_crobust.threat.family import BuiltIn, Matrix, after_resampling, in_reading_order, mapped
 from tf_crobust.threat.model import ROTATION_AND_TRANSLATION
-
-# Added to every reach, per pixel of the image's side. A float32 warp misplaces a read by less.
-POSITION_SLACK = 1e-6
-# What is left for float32's rounding in a pixel.
-PIXEL_SLACK = 1e-6
 
 
 def pixel_ranges(
@@ -24,15 +20,17 @@ def pixel_ranges(
     fill: float,
     window: int,
     families: Sequence[Transform] = ROTATION_AND_TRANSLATION,
+    margin: int = 0,
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Bounds on the image under every transform within `radii` of `centres`: two [N, H, W, C].
 
     Args:
-        images: [N, H, W, C], or [1, H, W, C] for N cells of one image.
+        images: [M, H, W, C]. Each has N / M of the cells, in a row.
         centres: [N, P].
         radii: [N, P], the cells' half-widths.
         window: how many source pixels to read along each axis; see `window_for`. A pixel whose
             reads need more gets the range from 0 to 1.
+        margin: also bound so many pixels beyond each edge of the frame.
     """
     _, height, width, channels = images.shape
     at, within = (tf.unstack(rows[..., None, None], axis=1) for rows in (centres, radii))
@@ -41,13 +39,14 @@ def pixel_ranges(
         (family.matrix(*at[columns]), family.drift(at[columns], within[columns]))
         for family, columns in in_reading_order(families)
     ]
-    corners, *spans = _spans(moves, height, width)
+    corners, *spans = _spans(moves, height, width, margin)
     framed = tf.pad(images, [[0, 0], [1, window], [1, window], [0, 0]], constant_values=fill)
     rows, columns = height + 2, width + 2
     patches = tf.stack(
         [framed[:, i : i + rows, j : j + columns] for i, j in np.ndindex(window, window)], 3
     )
-    first = tf.range(tf.shape(images)[0])[:, None, None] * (rows * columns)
+    count = tf.shape(centres)[0]
+    first = (tf.range(count) // (count // tf.shape(images)[0]))[:, None, None] * (rows * columns)
     reads = tf.gather(tf.reshape(patches, [-1, window**2, channels]), first + corners)
     low, high = _extremes(reads, *spans)
     return _adjusted(low, high, centres - radii, centres + radii, families)
@@ -88,10 +87,12 @@ def _adjusted(
 
 
 @tf.function(jit_compile=True, autograph=False)
-def _spans(moves: list[tuple[Matrix, Matrix]], height: int, width: int) -> tuple[tf.Tensor, ...]:
+def _spans(
+    moves: list[tuple[Matrix, Matrix]], height: int, width: int, margin: int
+) -> tuple[tf.Tensor, ...]:
     """For each pixel, the first framed pixel that it may read, and its reads' ends from there."""
-    u = tf.range(width, dtype=tf.float32) - (width - 1) / 2
-    v = tf.range(height, dtype=tf.float32)[:, None] - (height - 1) / 2
+    u = tf.range(-margin, width + margin, dtype=tf.float32) - (width - 1) / 2
+    v = tf.range(-margin, height + margin, dtype=tf.float32)[:, None] - (height - 1) / 2
     reach_u, reach_v, slack = 0.0, 0.0, POSITION_SLACK / 2 * max(height, width)
     for matrix, drift in moves:
         u, v = mapped(matrix, u, v)

@@ -5,7 +5,8 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from tf_crobust.bounds.prover import Claim
+from tf_crobust.bounds.cells import Claim
+from tf_crobust.bounds.rounding import Slack
 from tf_crobust.bounds.search import Attempt, Outcome
 from tf_crobust.threat import NORMS, Threat, ThreatModel
 
@@ -14,13 +15,12 @@ SEARCHED = (*NORMS, "composition", "rt")
 
 
 def claim_of(threat: Threat, image: np.ndarray, label: int, budgets: ThreatModel) -> Claim:
-    """Noise alone and warps alone are the composition with the other part at zero.
-
-    A claim is about ℓ∞ noise, whose box holds the ball of the same ε in any other norm.
-    """
+    """Noise alone and warps alone are the composition with the other part at zero."""
     space = (budgets if threat.holds(Threat.RT) else ThreatModel(0, 0, 0)).space
     epsilon = budgets.epsilon * threat.holds(Threat.NOISE)
-    return Claim(image, int(label), space, epsilon, budgets.fill)
+    return Claim(
+        image, int(label), space, epsilon, budgets.fill, budgets.norm if epsilon else "linf"
+    )
 
 
 def searches_for(threats: Collection[str], norm: str = "linf") -> list[str]:
@@ -34,9 +34,13 @@ class Proofs:
     """For each threat that was searched, the attempt on each example.
 
     proofs.proved["composition"].mean()
+
+    Args:
+        slack: how much of float32's rounding they allow for.
     """
 
     attempts: dict[str, list[Attempt]]
+    slack: Slack = Slack.WORST_CASE
 
     @classmethod
     def joined(cls, parts: Sequence["Proofs"]) -> "Proofs | None":
@@ -85,7 +89,7 @@ class Proofs:
             arrays[f"{name}_transform"] = transforms[name]
             arrays[f"{name}_nodes"] = np.concatenate([attempt.tree for attempt in attempts])
             arrays[f"{name}_ends"] = np.cumsum([len(attempt.tree) for attempt in attempts])
-        return arrays
+        return arrays | {"slack": np.array(self.slack, np.uint8)}
 
     @classmethod
     def from_arrays(cls, arrays: dict[str, np.ndarray]) -> "Proofs":
@@ -98,4 +102,5 @@ class Proofs:
             rows = zip(*columns, strict=True)
             return [Attempt(Outcome(end), int(cells), *rest) for end, cells, *rest in rows]
 
-        return cls({name: attempts(name) for name in SEARCHED if f"{name}_outcome" in arrays})
+        found = {name: attempts(name) for name in SEARCHED if f"{name}_outcome" in arrays}
+        return cls(found, Slack(int(arrays.get("slack", Slack.FIXED))))

@@ -10,12 +10,19 @@ from typing import NamedTuple
 import numpy as np
 
 from tf_crobust.bounds import pixels
-from tf_crobust.bounds.prover import BATCH, Claim, Method, Prover
+from tf_crobust.bounds.cells import (
+    HALVES_SHIFTS,
+    LEAF,
+    NARROWS_WINDOWS,
+    REFINED_LEAF,
+    WHOLE_SHIFTS,
+    Cells,
+    Claim,
+)
+from tf_crobust.bounds.prover import BATCH, Bounds, Method, Prover
 from tf_crobust.threat import TransformSpace
 from tf_crobust.threat.translation import farthest_half_pixel
 
-# A node of a proof's tree is one of these leaves, or an axis to halve: 0 to 2, and then 5 onwards.
-LEAF, REFINED_LEAF = 3, 4
 _WIDEST_WINDOW = 4
 # Keep using a method on a level while it proves this share of each batch. Halving a cell instead
 # costs at least two more bounds.
@@ -80,7 +87,9 @@ def _pixels_per_unit(prover: Prover, claim: Claim) -> np.ndarray:
     usual = space.pixels_per_unit(shape).astype(np.float64)
     if len(usual) > 3:  # What these do depends on the image: contrast leaves black as it is.
         centres = space.at(np.full((1, len(usual)), 0.5))
-        low, high = prover.pixel_ranges(claim, centres, np.diag(0.02 / usual))
+        low, high = prover.pixel_ranges(
+            claim, Cells.around(centres.repeat(len(usual), 0), np.diag(0.02 / usual))
+        )
         widths = np.sum(high - low, axis=(1, 2, 3))[: len(usual)]
         usual *= np.clip(widths / max(widths[1:3].mean(), 1e-9), 0.05, 20)
     return np.r_[math.radians(max(shape[:2]) / 3), 1, 1, usual[3:]]
@@ -98,64 +107,101 @@ class _Search:
         """Proves noise alone, which is one cell, by the cheapest method that succeeds."""
         self.spent = 1
         for method in Method:
-            if self._prover.bound(method, self._claim, self._point[None], self._point)[0] < 0:
+            if (
+                self._prover.bound(method, self._claim, Cells.around(self._point[None])).margins[0]
+                < 0
+            ):
                 return np.array([_leaf(method)], np.uint8)
         raise _GiveUpError(Outcome.FAILS_AT_A_TRANSFORM)
 
     def tree(self) -> np.ndarray:
-        space = self._claim.space
-        centres, radii = space.ends.mean(axis=0)[None], (space.ends[1] - space.ends[0]) / 2
-        scores, levels, is_probed = np.zeros(1), [], False
-        while len(centres):
-            if len(centres) > min(MOST_OPEN_CELLS, self._budget - self.spent):
+        """Proves a claim over transforms, level by level."""
+        space, (cells, levels) = self._claim.space, self._root()
+        scores, is_cut, is_probed = np.zeros(1), np.ones(1, bool), False
+        while len(scores):
+            if len(scores) > min(MOST_OPEN_CELLS, self._budget - self.spent):
                 raise _GiveUpError(Outcome.OUT_OF_CELLS)
-            fits = pixels.window_for(radii, self._claim.image.shape, space) <= _WIDEST_WINDOW
-            axis = int(np.argmax(radii * self._pixels_per_unit * (fits | space.is_geometric)))
-            halved = axis if axis < LEAF else axis + 2
-            nodes = np.full(len(centres), halved, np.uint8)
+            widest = cells.radii.max(axis=0)
+            fits = pixels.window_for(widest, self._claim.image.shape, space) <= _WIDEST_WINDOW
+            axes = np.argmax(cells.radii * self._pixels_per_unit * (fits | space.is_geometric), 1)
+            nodes = np.where(axes < LEAF, axes, axes + 2).astype(np.uint8)
+            narrowed = np.zeros(len(nodes), bool)
             if fits:
                 if not is_probed:
-                    self._may_refine = (
-                        self._prover.cost(Method.REFINED) * len(centres) <= 4 * self._budget
-                    )
+                    cost = self._prover.cost(Method.REFINED) * len(scores)
+                    self._may_refine = cost <= 4 * self._budget and not self._prover.program.window
                     self._check_transforms(_likely_failures(space))
-                self._bound_level(centres, radii, scores, nodes, whole=not is_probed)
-                is_probed = True
-                failing = np.flatnonzero(nodes == halved)
-                worst = failing[np.argsort(-scores[failing])][: max(BATCH, len(failing) // 8)]
-                starts = centres[worst[:: max(1, len(worst) // BATCH)][:BATCH]]
-                rounds = min(_MOST_ROUNDS, len(failing) // _CELLS_PER_ROUND)
-                self._check_transforms(self._climbed(starts, rounds))
-            levels.append(nodes)
-            radii[axis] /= 2
-            step = np.outer([-1, 1], radii * (np.arange(len(radii)) == axis))
-            centres = (centres[nodes == halved][:, None] + step).reshape(-1, len(radii))
-            scores = scores[nodes == halved].repeat(2)
+                narrowed = self._bound_level(cells, scores, is_cut, nodes, whole=not is_probed)
+                is_probed, failing = True, np.flatnonzero(~np.isin(nodes, (LEAF, REFINED_LEAF)))
+                self._look_for_failure(cells.take(failing), scores[failing])
+                self._choose_shifts_to_halve(cells, failing[is_cut[failing]], nodes)
+            halved = ~np.isin(nodes, (LEAF, REFINED_LEAF))
+            levels.append(np.insert(nodes, np.flatnonzero(narrowed & halved), NARROWS_WINDOWS))
+            cells = _halves(cells.take(halved), nodes[halved])
+            scores, is_cut = scores[halved].repeat(2), is_cut[halved].repeat(2)
         return np.concatenate(levels)
 
+    def _root(self) -> tuple[Cells, list[np.ndarray]]:
+        """The cell of all transforms, and the levels of the tree above it."""
+        ends, whole = self._claim.space.ends, self._prover.whole_shifts(self._claim)
+        root = Cells.around(ends.mean(axis=0)[None], (ends[1] - ends[0]) / 2)
+        if not whole:
+            return root, []
+        root.centres[:, 1:3], root.radii[:, 1:3] = whole - ends[1, 1] + 0.5, 0.5
+        root.shifts[:] = -whole, round(2 * ends[1, 1]) - whole - 1
+        return root, [np.array([WHOLE_SHIFTS], np.uint8)]
+
     def _bound_level(
-        self,
-        centres: np.ndarray,
-        radii: np.ndarray,
-        scores: np.ndarray,
-        nodes: np.ndarray,
-        whole: bool,
-    ) -> None:
-        """Marks the cells that it proves, trying first those whose last bound came nearest."""
-        waiting = np.arange(len(centres))
+        self, cells: Cells, scores: np.ndarray, is_cut: np.ndarray, nodes: np.ndarray, whole: bool
+    ) -> np.ndarray:
+        """Marks the cells that it proves, trying first those whose last bound came nearest.
+
+        Returns which cells it left with fewer windows to prove.
+        """
+        waiting, narrowed = np.arange(len(scores)), np.zeros(len(scores), bool)
         for method in self._methods:
             waiting = waiting[np.argsort(scores[waiting], kind="stable")]
             size = _REFINED_AT_ONCE if method == Method.REFINED else BATCH
             for start in range(0, len(waiting), size):
                 rows = waiting[start : start + size]
-                bounds = self._bound(method, centres[rows], radii)
+                found = self._bound(method, cells.take(rows))
+                bounds = found.margins
                 if method == Method.INTERVALS:
-                    scores[rows] = bounds
+                    scores[rows], is_cut[rows] = bounds, found.cut_off.any(axis=1)
+                    narrowed[rows] = found.narrows
+                    cells.offsets[rows[found.narrows]] = found.open_offsets[found.narrows]
                 nodes[rows[bounds < 0]] = _leaf(method)
                 ranks_all = whole and method == Method.INTERVALS
                 if np.mean(bounds < 0) < _WORTHWHILE[method] and not ranks_all:
                     break
             waiting = waiting[~np.isin(nodes[waiting], (LEAF, REFINED_LEAF))]
+        return narrowed
+
+    def _look_for_failure(self, cells: Cells, scores: np.ndarray) -> None:
+        """Climbs from the worst of the cells that failed, at the ends of their whole shifts."""
+        worst = np.argsort(-scores)[: max(BATCH, len(scores) // 8)]
+        starts, _, shifts, _ = cells.take(worst[:: max(1, len(worst) // BATCH)][:BATCH])
+        if shifts.any():
+            starts[:, 1:3] += np.where(
+                self._rng.random((len(starts), 2)) < 0.5, *shifts.transpose(2, 0, 1)
+            )
+        self._check_transforms(
+            self._climbed(starts, min(_MOST_ROUNDS, len(scores) // _CELLS_PER_ROUND))
+        )
+
+    def _choose_shifts_to_halve(self, cells: Cells, rows: np.ndarray, nodes: np.ndarray) -> None:
+        """Where even a cell's centre fails under all its whole shifts, only fewer can help."""
+        rows = rows[np.diff(cells.shifts[rows]).any(axis=(1, 2))]
+        for start in range(0, len(rows), BATCH):
+            some = cells.take(rows[start : start + BATCH])
+            bounds, _, cut_off, *_ = self._bound(
+                Method.INTERVALS, some._replace(radii=0 * some.radii)
+            )
+            counts = np.diff(some.shifts)[..., 0]
+            axes = np.argmax((cut_off + 1e-9 * counts) * (counts > 0), axis=1)
+            nodes[rows[start : start + BATCH][bounds >= 0]] = np.take(
+                HALVES_SHIFTS, axes[bounds >= 0]
+            )
 
     def _climbed(self, transforms: np.ndarray, rounds: int) -> np.ndarray:
         """The transforms of worst bound, after so many rounds of random steps from the worst.
@@ -164,8 +210,8 @@ class _Search:
         """
         if not rounds:
             return transforms
-        point, shape = self._point, (BATCH, len(self._point))
-        bounds = self._bound(Method.INTERVALS, transforms, point)
+        shape = BATCH, len(self._point)
+        bounds = self._at(Method.INTERVALS, transforms)
         for reach in np.geomspace(0.3, 0.05, rounds):
             if bounds.max() >= 0:
                 break
@@ -173,7 +219,7 @@ class _Search:
             steps = self._rng.normal(0, reach / self._pixels_per_unit, shape)
             children = np.clip(parents + steps, *self._claim.space.ends)
             transforms = np.concatenate([transforms, children])
-            bounds = np.concatenate([bounds, self._bound(Method.INTERVALS, children, point)])
+            bounds = np.concatenate([bounds, self._at(Method.INTERVALS, children)])
         return transforms[np.argsort(-bounds)[:_PARENTS]]
 
     def _check_transforms(self, transforms: np.ndarray) -> None:
@@ -181,7 +227,7 @@ class _Search:
         for method in (Method.INTERVALS, Method.LINEAR):
             if not len(transforms):
                 return
-            bounds = self._bound(method, transforms, self._point)
+            bounds = self._at(method, transforms)
             order = np.argsort(-bounds)[: np.sum(bounds >= 0)]
             transforms = transforms[order]
             # Where the worst one fails, the others need no second look.
@@ -191,21 +237,48 @@ class _Search:
             raise _GiveUpError(Outcome.FAILS_AT_A_TRANSFORM, transforms[0])
 
     def _holds_at(self, transform: np.ndarray) -> bool:
-        if self._bound(Method.LINEAR, transform, self._point)[0] < 0:
+        if self._at(Method.LINEAR, transform)[0] < 0:
             return True
-        if not self._may_refine or self._bound(Method.REFINED, transform, self._point)[0] >= 0:
+        if not self._may_refine or self._at(Method.REFINED, transform)[0] >= 0:
             return False
         self._methods = list(Method)
         return True
 
-    def _bound(self, method: Method, centres: np.ndarray, radii: np.ndarray) -> np.ndarray:
+    def _at(self, method: Method, transforms: np.ndarray) -> np.ndarray:
+        return self._bound(method, Cells.around(transforms)).margins
+
+    def _bound(self, method: Method, cells: Cells) -> Bounds:
         if self._stop.is_set():
             raise CancelledError
-        cost = self._prover.cost(method) * len(centres)
-        if self.spent + cost > self._budget:
+        cost = self._prover.cost(method)
+        if self.spent + cost * len(cells.centres) > self._budget:
             raise _GiveUpError(Outcome.OUT_OF_CELLS)
-        self.spent += cost
-        return self._prover.bound(method, self._claim, centres, radii)
+        bounds = self._prover.bound(method, self._claim, cells)
+        self.spent = min(self._budget, self.spent + cost * bounds.boxes)
+        return bounds
+
+
+def _halves(cells: Cells, nodes: np.ndarray) -> Cells:
+    """The two children of each cell, in turn."""
+    axes = np.where(nodes > REFINED_LEAF, nodes - 2, nodes)[:, None] == np.arange(
+        cells.radii.shape[1]
+    )
+    step = cells.radii / 2 * axes
+    centres = np.stack([cells.centres - step, cells.centres + step], axis=1)
+    shifts, middles = np.stack([cells.shifts] * 2, axis=1), cells.shifts.sum(axis=2) // 2
+    for axis, code in enumerate(HALVES_SHIFTS):
+        rows = nodes == code
+        shifts[rows, 0, axis, 1], shifts[rows, 1, axis, 0] = (
+            middles[rows, axis],
+            middles[rows, axis] + 1,
+        )
+    radii = (cells.radii - step).repeat(2, axis=0)
+    return Cells(
+        centres.reshape(radii.shape),
+        radii,
+        shifts.reshape(-1, 2, 2),
+        cells.offsets.repeat(2, axis=0),
+    )
 
 
 def _leaf(method: Method) -> int:

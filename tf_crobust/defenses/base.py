@@ -52,7 +52,7 @@ class Defense(keras.Model):
     settings: tuple[str, ...] = ("beta", "pgd_steps", "pgd_step_size", "rt_draws")
     # What fills a run's open settings and makes its optimiser, for each value of `--recipe`.
     recipes: dict[str, Recipe] = {"fast": FastRecipe(), "paper": PaperRecipe()}
-    # Whether `--init_from` revives the network's dead units, and may widen it.
+    # Whether a run revives the network's dead units, and `--init_from` may widen it.
     revives_units = False
     # Whether it bounds pixels, for which a user's own transform must have `ranges`.
     needs_ranges = False

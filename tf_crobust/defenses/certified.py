@@ -1,33 +1,56 @@
 """The defence that trains a network to be proved."""
 
-import math
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from tf_crobust import losses, warp
-from tf_crobust.bounds import pixels
-from tf_crobust.bounds.network import Propagation, read_network
-from tf_crobust.bounds.operations import Interval, Mode
 from tf_crobust.config import TrainConfig, check_cell_shares
+from tf_crobust.defenses import cells, intervals
 from tf_crobust.defenses.base import Defense
+from tf_crobust.defenses.layer_calls import calls_of, window_of
 from tf_crobust.defenses.optimizer import ProportionalAdam
-from tf_crobust.defenses.recipes import EPSILON_RAMP_SHARE, FastRecipe, WarmUpCosine
+from tf_crobust.defenses.recipes import (
+    EPSILON_RAMP_SHARE,
+    FastRecipe,
+    Trapezoid,
+    looks_like_digits,
+)
 from tf_crobust.defenses.search import Batch
 from tf_crobust.runtime import compat
 from tf_crobust.settings import check_values
 
 _CHOICES = 3  # A random stream that the base class does not use.
 _USUAL_STEPS_PER_EPOCH = 500
+_CENTRED = "centred_interval_cnn"
 _CELL_SETTINGS = ("blurred_share", "cell", "loss_exponent", "noiseless_share", "upright_share")
 
 
 class _IntervalRecipe(FastRecipe):
+    def defaults(self, config: TrainConfig, shape: tuple[int, ...], size: int) -> dict[str, Any]:
+        values, threat = super().defaults(config, shape, size), config.threat
+        suits = looks_like_digits(shape) and not threat.fill and threat.max_translation >= 1
+        if config.network != _CENTRED and (config.network or not suits):
+            return values
+        # The more noise, the more cells are out of reach, and the more the other threats suffer.
+        epsilon = min(threat.epsilon, 0.3)
+        left = 1 - (config.noiseless_share or 0) - (config.upright_share or 0)
+        return values | {
+            "network": _CENTRED,
+            "learning_rate": 7e-3,
+            "cell": 0.02,
+            "rt_draws": 6,
+            "loss_exponent": round(0.1 + 2 * epsilon, 3),
+            **dict.fromkeys(("noiseless_share", "upright_share"), round(left * epsilon / 3, 3)),
+        }
+
+    def ramp_share(self, config: TrainConfig) -> float:
+        return 0.12 if config.network == _CENTRED else EPSILON_RAMP_SHARE
+
     def optimizer(self, rate: float, colour: bool, total_steps: int) -> keras.optimizers.Optimizer:
-        schedule = WarmUpCosine(rate, total_steps)
-        return ProportionalAdam(schedule, beta_2=0.99, **compat.optimizer_options())
+        options = {"beta_2": 0.99, "global_clipnorm": 5.0, **compat.optimizer_options()}
+        return ProportionalAdam(Trapezoid(rate, total_steps), **options)
 
 
 class _RampOverFit(keras.callbacks.Callback):
@@ -47,20 +70,23 @@ class Certified(Defense):
 
     One image in 1 + β is left clean. The cell and ε must grow slowly from nothing, or the network
     settles on a constant answer: unless `epsilon_ramp_steps` is given, the first call of `fit`
-    spends 30% of its steps on that. With `rt_draws` above 1, it takes the cell of worst bound.
+    spends 30% of its steps on that. A second stage begins after twice that many steps. From then on
+    it takes the worst of `rt_draws` cells, and `loss_exponent` applies.
+
+    If the network opens with a `CentredWindow`, it bounds one of each cell's windows.
 
     Args:
         cell: the half-width, in pixels, of the cells that training bounds. A smaller one gives a
             more accurate network, whose proofs cost more cells.
         loss_exponent: q of generalised cross-entropy. Above 0, the loss gives up on the cells
-            that are far from a proof, which suits a network that is already trained.
+            that are far from a proof.
         noiseless_share: this share of the cells get no noise, which serves proofs of RT alone.
         blurred_share: this share of the cells are upright and half a pixel off the grid.
         upright_share: this share of the cells get all the noise and no warp, which serves proofs
             of noise alone.
     """
 
-    usual_rt_draws, rt_spread = 1, 2.0
+    usual_rt_draws, rt_spread = 1, 1.3
     settings = ("beta", "rt_draws", *_CELL_SETTINGS)
     recipes = {
         "fast": _IntervalRecipe(1_200_000, most_epochs=100, batch_size=128, network="interval_cnn")
@@ -88,48 +114,54 @@ class Certified(Defense):
         return super().fit(*args, callbacks=[_RampOverFit(), *(callbacks or ())], **kwargs)
 
     def check_network(self) -> None:
-        read_network(self.network)
+        window_of(calls_of(self.network))
 
     def adversarial(
         self, batch: Batch, step: tf.Tensor | int, replica: tf.Tensor | int = 0, replicas: int = 1
     ) -> tf.Tensor:
-        """The lowest and the highest image of each example's box: [2, N, H, W, C]."""
+        """The lowest and the highest image of each example's box or window: [2, N, H, W, C]."""
         seed = self._seed(_CHOICES, step, replica)
         batch = self._with_transforms(batch, seed + 1)
-        draw = tf.random.stateless_uniform([tf.shape(batch.labels)[0], 2], seed)
-        attacked = tf.cast(draw[:, :1] >= 1 / (1 + self.beta), tf.float32)
-        growth = attacked * self.ramp_share(step) ** 1.5
-        kind = tf.random.stateless_uniform(tf.shape(growth), seed + 2)
-        noise = tf.where(kind >= self.noiseless_share, self.threat.epsilon * growth, 0.0)
-        warped = attacked * tf.cast(kind < 1 - self.upright_share, tf.float32)
-        transforms = warp.blurring(batch.transforms, self.threat, draw[:, 1] < self.blurred_share)
-        boxes = [
-            self._box(batch, warped * centres, warped * growth, noise[:, :, None, None])
-            for centres in tf.unstack(transforms, axis=1)
-        ]
-        if len(boxes) == 1:
-            return boxes[0]
-        bounds = [self._margins(box, batch.labels, training=False) for box in boxes]
-        worst = tf.argmax([losses.margin(bound, batch.labels) for bound in bounds], axis=0)
-        chosen = tf.one_hot(worst, len(boxes), axis=0)[:, None, :, None, None, None]
-        return tf.stop_gradient(tf.reduce_sum(chosen * tf.stack(boxes), axis=0))
+        drawn, window = self._cells(batch, step, seed), window_of(calls_of(self.network))
+
+        def boxes(draws: int) -> tf.Tensor:
+            some = drawn._replace(centres=drawn.centres[:, :draws])
+            return cells.boxes(batch.images, some, self.cell, self.threat, window, seed + 3)
+
+        def worst_boxes() -> tf.Tensor:
+            tried, labels = boxes(draws), tf.repeat(batch.labels, draws)
+            bounds = losses.log_odds_against(self._margins(tried, labels, False), labels)
+            worst = tf.argmax(tf.reshape(bounds, [-1, draws]), axis=1, output_type=tf.int32)
+            return tf.gather(tried, draws * tf.range(tf.shape(worst)[0]) + worst, axis=1)
+
+        draws = drawn.centres.shape[1]
+        if draws == 1 or not self.epsilon_ramp_steps:
+            return boxes(1) if draws == 1 else worst_boxes()
+        return tf.cond(self._is_second_stage(step), worst_boxes, lambda: boxes(1))
 
     def example_losses(self, batch: Batch, perturbed: tf.Tensor | None) -> tuple[tf.Tensor, ...]:
         margins = self._margins(perturbed, batch.labels, training=True)
-        return losses.generalised_cross_entropy(margins, batch.labels, self.loss_exponent), margins
+        loss = losses.generalised_cross_entropy(margins, batch.labels, self.loss_exponent)
+        if self.epsilon_ramp_steps:
+            is_second_stage = self._is_second_stage(self.optimizer.iterations)
+            loss = tf.where(is_second_stage, loss, losses.cross_entropy(margins, batch.labels))
+        return loss, margins
 
-    def _box(
-        self, batch: Batch, centres: tf.Tensor, growth: tf.Tensor, noise: tf.Tensor
-    ) -> tf.Tensor:
-        shape, space = tuple(batch.images.shape[1:]), self.threat.space
-        turn = math.degrees(self.cell / (0.4 * max(shape[:2])))
-        radii = np.array([turn, *self.cell / space.pixels_per_unit(shape)[1:]], np.float32)
-        radii = np.minimum(radii, space.radius)
-        reads = self.threat.fill, pixels.window_for(radii, shape, space), space.families
-        low, high = pixels.pixel_ranges(batch.images, centres, growth * radii, *reads)
-        return tf.clip_by_value(tf.stack([low - noise, high + noise]), 0.0, 1.0)
+    def _is_second_stage(self, step: Any) -> tf.Tensor:
+        return tf.convert_to_tensor(step) >= 2 * self.epsilon_ramp_steps
+
+    def _cells(self, batch: Batch, step: tf.Tensor | int, seed: tf.Tensor) -> cells.Cells:
+        clean, blur, kind = tf.unstack(
+            tf.random.stateless_uniform([3, tf.shape(batch.labels)[0]], seed)
+        )
+        attacked = tf.cast(clean >= 1 / (1 + self.beta), tf.float32)
+        growth = self.ramp_share(step) ** 1.5
+        noise = tf.where(kind >= self.noiseless_share, self.threat.epsilon * growth * attacked, 0.0)
+        warped = attacked * tf.cast(kind < 1 - self.upright_share, tf.float32)
+        is_blurred = blur < self.blurred_share
+        centres = warped[:, None, None] * warp.blurring(batch.transforms, self.threat, is_blurred)
+        return cells.Cells(centres, warped * growth, noise, tf.where(is_blurred, 0.0, warped))
 
     def _margins(self, box: tf.Tensor, labels: tf.Tensor, training: bool) -> tf.Tensor:
-        calls = read_network(self.network)
-        inputs = Interval(*tf.unstack(tf.cast(box, calls[0].layer.compute_dtype), num=2))
-        return Propagation(calls, inputs, Mode(0, training)).interval_margins(labels)
+        calls = calls_of(self.network)
+        return intervals.margin_bounds(calls, *tf.unstack(box, num=2), labels, training)

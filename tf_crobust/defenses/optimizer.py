@@ -1,9 +1,11 @@
 """The optimisers of the `fast` recipe."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tf_crobust.runtime import compat
@@ -13,9 +15,10 @@ MATRIX_RATE_SHARE = 1 / 6
 _NARROWEST_MATRIX = 16
 # The size of a typical entry of Adam's step, at a rate of 1.
 _ADAM_STEP = 0.2
-_FULL_RATE_WEIGHT, _RATE_AT_ZERO = 0.1, 0.03
 # Decoupled weight decay. Without it the large weights grow until no step can change them much.
-_SHRINKAGE = 0.02
+_SHRINKAGE = 0.1
+# A weight that is exactly zero still gets this share of its gradient, or it could never grow.
+_SLOPE_AT_ZERO = 1e-3
 
 
 def orthogonalised(matrix: tf.Tensor) -> tf.Tensor:
@@ -36,11 +39,10 @@ class OrthogonalAdam(keras.optimizers.Adam):
 
     def update_step(self, gradient: tf.Tensor, variable: Any, *rate: tf.Tensor) -> None:
         """Keras's hook for one variable's update."""
-        *leading, columns = tuple(variable.shape) or (1,)
-        rows = math.prod(leading)
-        if min(rows, columns) < _NARROWEST_MATRIX:
+        if not _is_matrix(variable.shape):
             super().update_step(gradient, variable, *rate)
             return
+        rows, columns = math.prod(variable.shape[:-1]), variable.shape[-1]
         gradient = tf.convert_to_tensor(gradient)
         momentum = self._momentums[compat.slot_of(self, variable)]
         carried = self.beta_1 * tf.convert_to_tensor(momentum) + gradient
@@ -54,7 +56,7 @@ class OrthogonalAdam(keras.optimizers.Adam):
 
 @compat.register
 class ProportionalAdam(keras.optimizers.Adam):
-    """Adam, but each entry of a kernel moves in proportion to the root of its size.
+    """Adam on the signed root of each entry of a wide kernel, so that small entries barely move.
 
     Plain Adam keeps every unused weight jittering, and interval bounds add up all that jitter.
     """
@@ -69,6 +71,10 @@ class ProportionalAdam(keras.optimizers.Adam):
         for target, value in zip(targets, step(*values), strict=True):
             target.assign(value)
 
+    def mean_square_gradient(self, variable: Any) -> np.ndarray:
+        """Adam's running mean of each entry's squared gradient."""
+        return self._velocities[compat.slot_of(self, variable)].numpy()
+
 
 @tf.function(jit_compile=True, autograph=False)
 def _proportional_step(
@@ -81,14 +87,24 @@ def _proportional_step(
     beta_1: float,
     beta_2: float,
 ) -> tuple[tf.Tensor, ...]:
+    is_rooted = _is_matrix(weight.shape)
+    if is_rooted:
+        weight = tf.sign(weight) * tf.sqrt(abs(weight))
+        gradient *= 2 * abs(weight) + _SLOPE_AT_ZERO
     momentum += (1 - beta_1) * (gradient - momentum)
     velocity += (1 - beta_2) * (gradient**2 - velocity)
     direction = (
         momentum
         / (1 - beta_1 ** (done + 1))
-        / (tf.sqrt(velocity / (1 - beta_2 ** (done + 1))) + 1e-9)
+        / (tf.sqrt(velocity / (1 - beta_2 ** (done + 1))) + 1e-8)
     )
-    if weight.shape.rank > 1:
-        rate *= tf.sqrt(abs(weight) / _FULL_RATE_WEIGHT) + _RATE_AT_ZERO
-        direction += _SHRINKAGE * weight
-    return weight - rate * direction, momentum, velocity
+    if not is_rooted:
+        return weight - rate * direction, momentum, velocity
+    root = weight - rate * (direction + _SHRINKAGE * weight)
+    return root * abs(root), momentum, velocity
+
+
+def _is_matrix(shape: Sequence[int]) -> bool:
+    """Whether a variable is a kernel with many rows and columns, which a head seldom is."""
+    *leading, columns = tuple(shape) or (1,)
+    return min(math.prod(leading), columns) >= _NARROWEST_MATRIX

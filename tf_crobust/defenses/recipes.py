@@ -21,7 +21,8 @@ def default_step_size(epsilon: float, steps: int) -> float:
     return epsilon * min(1.0, 5 / 3 / steps)
 
 
-def _looks_like_digits(image_shape: tuple[int, ...]) -> bool:
+def looks_like_digits(image_shape: tuple[int, ...]) -> bool:
+    """Whether images are grey, with 16 to 64 pixels a side."""
     return image_shape[2] == 1 and 16 <= min(image_shape[:2]) <= max(image_shape[:2]) <= 64
 
 
@@ -44,6 +45,15 @@ class WarmUpCosine(keras.optimizers.schedules.LearningRateSchedule):
         return {"peak": self.peak, "total_steps": self.total_steps}
 
 
+class Trapezoid(WarmUpCosine):
+    """Rises for 50 steps, stays level, and falls evenly over the last 60% of the run."""
+
+    def __call__(self, step: tf.Tensor | int) -> tf.Tensor:
+        done = tf.cast(step, tf.float32)
+        falling = (1 - done / self.total_steps) / 0.6
+        return self.peak * tf.minimum(1.0, tf.minimum((done + 1) / 50, falling))
+
+
 @dataclasses.dataclass(frozen=True)
 class FastRecipe:
     """Muon and Adam on about `images` images, in 2 to `most_epochs` epochs."""
@@ -53,12 +63,15 @@ class FastRecipe:
     batch_size: int = 64
     pgd_steps: int = 5
     network: str | None = None
-    ramp_share: float = EPSILON_RAMP_SHARE
+
+    def ramp_share(self, config: TrainConfig) -> float:
+        """The share of the run over which ε grows."""
+        return EPSILON_RAMP_SHARE
 
     def defaults(self, config: TrainConfig, shape: tuple[int, ...], size: int) -> dict[str, Any]:
         """A value for each open setting, for `size` training images of that shape."""
         steps = config.pgd_steps or self.pgd_steps
-        network = "small_cnn" if _looks_like_digits(shape) else "compact_resnet"
+        network = "small_cnn" if looks_like_digits(shape) else "compact_resnet"
         return {
             "network": self.network or network,
             "epochs": min(max(round(self.images / size), 2), self.most_epochs),
@@ -78,13 +91,15 @@ class FastRecipe:
 class PaperRecipe:
     """The paper's SGD. Grey images get its settings for MNIST, and colour ones CIFAR-10's."""
 
-    ramp_share = 0.0
+    def ramp_share(self, config: TrainConfig) -> float:
+        """ε is whole from the first step."""
+        return 0.0
 
     def defaults(self, config: TrainConfig, shape: tuple[int, ...], size: int) -> dict[str, Any]:
         """A value for each open setting, for `size` training images of that shape."""
         colour = shape[2] > 1
         return {
-            "network": "small_cnn" if _looks_like_digits(shape) else "wrn-34-10",
+            "network": "small_cnn" if looks_like_digits(shape) else "wrn-34-10",
             "epochs": 76 if colour else 100,
             "batch_size": 128,
             "learning_rate": 0.1 if colour else 0.01,

@@ -8,23 +8,24 @@ from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 
-import keras
 import numpy as np
-import tensorflow as tf
+from scipy import special
 from threadpoolctl import threadpool_limits
 
 from tf_crobust.attacks.pool import Arrays
 from tf_crobust.attacks.runner import Runner
-from tf_crobust.bounds.layers import UnsupportedError
-from tf_crobust.bounds.network import SIGMOID_REACH, SIGMOID_SCALE
+from tf_crobust.bounds import readers
+from tf_crobust.bounds.builder import SIGMOID_REACH
+from tf_crobust.bounds.cells import Claim
+from tf_crobust.bounds.program import UnsupportedError
 from tf_crobust.bounds.proofs import Proofs, claim_of, searches_for
-from tf_crobust.bounds.prover import Claim, Prover
+from tf_crobust.bounds.prover import Prover
 from tf_crobust.bounds.search import Attempt, Outcome, prove
 from tf_crobust.data.arrays import as_unit
 from tf_crobust.evidence.checker import Checker
-from tf_crobust.models import graphs
 from tf_crobust.models.classifier import Classifier
 from tf_crobust.runtime import compat
+from tf_crobust.runtime.hardware import has_accelerator
 from tf_crobust.runtime.progress import progress_bar
 from tf_crobust.store import spool
 from tf_crobust.threat import NORMS, Threat, ThreatModel
@@ -36,23 +37,22 @@ SEARCHES_AT_ONCE = 2
 
 
 def prover_for(classifier: Classifier) -> Prover:
-    """Refuses a model that cannot be bounded, or whose layers do not give its own margins."""
-    adapter = classifier.adapter
-    prover = Prover(_network_of(classifier), adapter.image_shape, adapter.prepare)
-    _refuse_other_types(classifier)
-    images, logits = classifier.sample_logits()
+    """Refuses a model that cannot be bounded, or whose graph as read does not give its margins."""
+    _refuse_mixed_policy(classifier)
+    prover = Prover(readers.read(classifier))
+    images, real = classifier.sample_logits()
     if classifier.config.background_class:
-        logits = np.roll(logits, 1, axis=1)
-    winners, scale = logits.argmax(axis=1).astype(np.int32), 1.0
-    if classifier.num_outputs > 1:
-        headless, head = graphs.up_to_logits(classifier.flat)
-        if head and head.is_sigmoid:
-            logits = classifier.run(headless, images).clip(-SIGMOID_REACH, SIGMOID_REACH)
-            scale = SIGMOID_SCALE
-    real = logits - np.take_along_axis(logits, winners[:, None], axis=1)
-    read = prover.margins_at(images, winners) / scale
-    real, read = (np.maximum(margins, -_COMPARED_MARGIN) for margins in (real, read))
-    if not np.allclose(real, read, rtol=0, atol=0.01 + 1e-4 * np.abs(logits).max()):
+        real = np.roll(real, 1, axis=1)
+    read = prover.scores_at(images)
+    if scale := prover.program.sigmoid_scale:
+        logits = special.logit(classifier.run(classifier.graph, images))
+        real, read = logits.clip(-SIGMOID_REACH, SIGMOID_REACH), read / scale
+    tolerance, winners = 0.01 + 1e-4 * np.abs(real).max(), real.argmax(axis=1)[:, None]
+    real, read = (
+        np.maximum(scores - np.take_along_axis(scores, winners, axis=1), -_COMPARED_MARGIN)
+        for scores in (real, read)
+    )
+    if not np.allclose(real, read, rtol=0, atol=tolerance):
         raise UnsupportedError("its outputs are not logits, or one softmax or layer of sigmoids")
     return prover
 
@@ -64,11 +64,13 @@ def prove_examples(
     searches = searches_for(runner.config.threats, runner.threat.norm)
     attempts = {name: [Attempt(Outcome.NOT_TRIED)] * len(correct) for name in searches}
     journal, seconds = runner.journal, 0.0
+    # A GPU may convolve by Winograd's method or an FFT, whose rounding the prover cannot bound.
+    checker = Checker(prover.program) if has_accelerator() else None
 
     def search(example: int, stop: Event) -> Proofs:
         image, label = runner.images[example], runner.labels[example]
         claims = {name: _claim(name, classifier, image, label, runner.threat) for name in searches}
-        return _prove_example(prover, claims, runner.config.cells, stop)
+        return _prove_example(prover, claims, runner.config.cells, stop, checker)
 
     keys = {example: f"proof {runner.first + example}" for example in np.flatnonzero(correct)}
     kept = {example: journal.recall(key) for example, key in keys.items()} if journal else {}
@@ -107,13 +109,8 @@ def faults_of_proofs(
     threat: ThreatModel,
 ) -> Iterator[str]:
     """A sentence for each threat with a stored proof that does not hold."""
-    prover_for(classifier)  # Its guards tie the layers to the model's decisions.
-    adapter = classifier.adapter
-    checker = Checker(
-        _network_of(classifier),
-        adapter.image_shape,
-        lambda pixels: adapter.prepare(tf.constant(pixels, tf.float64)).numpy(),
-    )
+    # The prover's guards tie the program to the model's decisions.
+    checker = Checker(prover_for(classifier).program, proofs.slack)
 
     def fault(name: str, example: int) -> str | None:
         claim = _claim(name, classifier, spool.read(images, example), labels[example], threat)
@@ -137,28 +134,23 @@ def faults_of_proofs(
             yield f"{name}: {len(failed)} proof(s) fail, such as example {example}'s: {cause}."
 
 
-def _network_of(classifier: Classifier) -> keras.Model:
-    adapter = classifier.adapter
-    if adapter.model.network is None:
+def _refuse_mixed_policy(classifier: Classifier) -> None:
+    """We call a Keras model in float32, so its graph does not show its own policy."""
+    model = classifier.adapter.model
+    if model.network is None or model.record is not None:  # Ours are exported in float32.
+        return
+    if types := {layer.compute_dtype for layer in compat.all_layers(model.network)} - {"float32"}:
         raise UnsupportedError(
-            "a SavedModel or a function hides its layers, so give the Keras model or its file"
+            f"it computes in {min(types)}, as under a mixed policy or with an Input of that type. "
+            "Build it in float32, and give it these weights"
         )
-    return adapter.model.network
 
 
-def _refuse_other_types(classifier: Classifier) -> None:
-    """The layers' settings do not show every cast, but the graph that they trace does."""
-    adapter, network = classifier.adapter, _network_of(classifier)
-    if classifier.flat is None:
-        raise UnsupportedError("it keeps state, or TensorFlow cannot trace it")
-    types = graphs.other_types(classifier.flat)
-    if adapter.model.record is None:  # Our own models are exported in float32.
-        types += sorted({layer.compute_dtype for layer in compat.all_layers(network)} - {"float32"})
-    if types:
-        raise UnsupportedError(
-            f"it computes in {types[0]}, as under a mixed policy or with an Input of that type, "
-            "and proofs are of float32. Build it in float32, and give it these weights"
-        )
+def _checked(checker: Checker, claim: Claim, attempt: Attempt) -> Attempt:
+    """The attempt, unless it is a proof that the checker does not accept."""
+    if attempt.outcome == Outcome.PROVED and checker.fault(claim, attempt.tree):
+        return Attempt(Outcome.OUT_OF_CELLS, attempt.cells)
+    return attempt
 
 
 def _claim(
@@ -169,7 +161,9 @@ def _claim(
     )
 
 
-def _prove_example(prover: Prover, claims: dict[str, Claim], budget: int, stop: Event) -> Proofs:
+def _prove_example(
+    prover: Prover, claims: dict[str, Claim], budget: int, stop: Event, checker: Checker | None
+) -> Proofs:
     """The composition holds the other two: it needs noise to be proved, and it proves warps."""
     attempts: dict[str, Attempt] = {}
     for name, claim in claims.items():
@@ -183,6 +177,7 @@ def _prove_example(prover: Prover, claims: dict[str, Claim], budget: int, stop: 
             attempts[name] = Attempt(Outcome.PROVED)
         else:
             kept_for_warps = budget // 4 if name == "composition" and "rt" in claims else 0
-            attempts[name] = prove(prover, claim, budget - kept_for_warps, stop)
+            attempt = prove(prover, claim, budget - kept_for_warps, stop)
+            attempts[name] = _checked(checker, claim, attempt) if checker else attempt
             budget -= attempts[name].cells
     return Proofs({name: [attempt] for name, attempt in attempts.items()})

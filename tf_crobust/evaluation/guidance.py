@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from tf_crobust.attacks.context import Context
+from tf_crobust.bounds.cells import Cells
 from tf_crobust.bounds.proofs import claim_of
 from tf_crobust.bounds.prover import Method, Prover
 from tf_crobust.bounds.search import Outcome, prove
@@ -18,11 +19,15 @@ from tf_crobust.warp_checks import check_own_transforms
 _CELLS = 3200
 # Bounds are of use if they prove a cell of this half-width for at least half of a sample.
 _TRIAL_CELL, _TRIAL_EXAMPLES = np.array([0.1, 0.02, 0.02]), 8
+# No network for larger images has been trained for bounds, and reading one takes long.
+_MOST_VALUES = 64 * 64 * 3
 
 
 def guiding_prover(classifier: Classifier, threat: ThreatModel) -> Prover | None:
     """None if the prover cannot read the model, or if its bounds are too loose to guide."""
     images, logits = (part[:_TRIAL_EXAMPLES] for part in classifier.sample_logits())
+    if images[0].size > _MOST_VALUES:
+        return None
     try:
         prover = certification.prover_for(classifier)
         check_own_transforms(threat, images, proofs=True)
@@ -32,8 +37,8 @@ def guiding_prover(classifier: Classifier, threat: ThreatModel) -> Prover | None
     claims = [
         claim_of(Threat.COMPOSITION, *pair, threat) for pair in zip(images, answers, strict=True)
     ]
-    cell = threat.space.identity(1), threat.space.padded(_TRIAL_CELL)
-    bounds = [prover.bound(Method.INTERVALS, claim, *cell) for claim in claims]
+    cell = Cells.around(threat.space.identity(1), threat.space.padded(_TRIAL_CELL))
+    bounds = [prover.bound(Method.INTERVALS, claim, cell).margins for claim in claims]
     return prover if np.mean(np.concatenate(bounds) < 0) >= 0.5 else None
 
 

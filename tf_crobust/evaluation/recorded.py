@@ -28,7 +28,7 @@ def read_model(found: Results) -> Loaded:
     if not path:
         raise UserError("These results do not say where the model is: give --model.")
     if path in shipped.names():
-        return load_shipped(path)
+        return load_shipped(path, str(found.fingerprints["model_fingerprint"]))
     file = path
     if files.gfile.isdir(path):
         run = os.path.dirname(path) if os.path.basename(path) == saving.SAVED_MODEL else path

@@ -79,7 +79,7 @@ def certify(
         certify("runs/certified", images, labels, threat).proved["composition"].mean()
 
     Args:
-        model: a Keras model, its file, or a run's folder.
+        model: anything that `evaluate` takes, if its graph can be traced.
         cells: the most cells that one example may cost.
         **options: `output_dir`, to store the proofs and to resume, or any field of `ModelConfig`.
     """

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tf_crobust.attacks.pool import Pool, slots_for
+from tf_crobust.bounds.rounding import Slack
 from tf_crobust.config import ModelConfig
 from tf_crobust.data.arrays import as_unit, clean_examples
 from tf_crobust.errors import UserError
@@ -132,6 +133,8 @@ def _is_same_model(found: Results, classifier: Classifier) -> bool | None:
 
 
 def _unchecked(found: Results, classifier: Classifier, is_same: bool | None) -> Iterator[str]:
+    if found.proofs and found.proofs.slack == Slack.FIXED:
+        yield "that the proofs hold under the worst rounding of float32, as they allow for less."
     yield "the account of the work: passes, stages, details, proving, seconds, warnings, training."
     if classifier.randomised:
         yield "the clean verdicts, as the model is randomised."

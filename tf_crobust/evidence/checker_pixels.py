@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 from scipy import ndimage
 
-from tf_crobust.bounds import pixels
+from tf_crobust.bounds.rounding import PIXEL_SLACK, POSITION_SLACK
 from tf_crobust.threat import TransformSpace
 from tf_crobust.threat.family import BuiltIn, with_columns
 
@@ -15,19 +15,28 @@ _Columns = dict[str, np.ndarray]
 
 
 def cell_ranges(
-    image: np.ndarray, centres: np.ndarray, radii: np.ndarray, fill: float, space: TransformSpace
+    image: np.ndarray,
+    centres: np.ndarray,
+    radii: np.ndarray,
+    fill: float,
+    space: TransformSpace,
+    margin: int = 0,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The range of every pixel over each cell, by SciPy's reads where the surface is extreme."""
+    """The range of every pixel over each cell, by SciPy's reads where the surface is extreme.
+
+    With a `margin`, so many pixels beyond each edge of the frame are bounded too.
+    """
     at, within = (
         collections.defaultdict(float, zip(space.names, rows.T[..., None, None], strict=True))
         for rows in (centres, radii)
     )
-    places, reach = _reads(image.shape, at, within)  # type: ignore[arg-type]
+    places, reach = _reads(image.shape, at, within, margin)  # type: ignore[arg-type]
     sizes = np.array(image.shape[:2])[:, None, None, None]
     first, last = (np.clip(places + (sizes - 1) / 2 + end, -1, sizes) for end in (-reach, reach))
     knots = int((np.ceil(last) - np.floor(first)).max()) + 1
     if knots > 2 * _WIDEST_REACH:
-        return np.zeros((len(centres), *image.shape)), np.ones((len(centres), *image.shape))
+        black = np.zeros((*first.shape[1:], image.shape[2]))
+        return black, black + 1
     planes = [_plane_ranges(plane, first, last, knots, fill) for plane in np.moveaxis(image, 2, 0)]
     low, high = np.stack(planes, axis=-1)
     if {"contrast", "brightness"} & set(space.names):
@@ -51,10 +60,12 @@ def cell_ranges(
     return low, high
 
 
-def _reads(shape: tuple[int, ...], at: _Columns, within: _Columns) -> tuple[np.ndarray, np.ndarray]:
+def _reads(
+    shape: tuple[int, ...], at: _Columns, within: _Columns, margin: int
+) -> tuple[np.ndarray, np.ndarray]:
     """Where each pixel reads from at a cell's centre, as (y, x), and how far that can move."""
     height, width, _ = shape
-    slack = pixels.POSITION_SLACK / 2 * max(height, width)
+    slack = POSITION_SLACK / 2 * max(height, width)
     theta, turn = np.radians(at["rotation"]), np.radians(within["rotation"])
     cos, sin, right, down = (
         np.cos(theta),
@@ -62,8 +73,8 @@ def _reads(shape: tuple[int, ...], at: _Columns, within: _Columns) -> tuple[np.n
         within["shift_right"],
         within["shift_down"],
     )
-    x = np.arange(width) - (width - 1) / 2 - at["shift_right"]
-    y = np.arange(height)[:, None] - (height - 1) / 2 - at["shift_down"]
+    x = np.arange(-margin, width + margin) - (width - 1) / 2 - at["shift_right"]
+    y = np.arange(-margin, height + margin)[:, None] - (height - 1) / 2 - at["shift_down"]
     places = np.array([sin * x + cos * y, cos * x - sin * y])
     shifts = np.array([abs(sin) * right + abs(cos) * down, abs(cos) * right + abs(sin) * down])
     far = abs(places) + shifts
@@ -77,7 +88,7 @@ def _reads(shape: tuple[int, ...], at: _Columns, within: _Columns) -> tuple[np.n
 
 
 def _widened(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    return (low - pixels.PIXEL_SLACK / 2).clip(0, 1), (high + pixels.PIXEL_SLACK / 2).clip(0, 1)
+    return (low - PIXEL_SLACK / 2).clip(0, 1), (high + PIXEL_SLACK / 2).clip(0, 1)
 
 
 def _plane_ranges(

@@ -50,16 +50,6 @@ def up_to_logits(flat: Any) -> tuple[Any, Head | None]:
     return headless, Head(tensor.op.type == "Sigmoid", is_exact)
 
 
-def other_types(flat: Any) -> list[str]:
-    """The types other than float32 that anything computed from the pixels passes through."""
-    moving, found = {flat.inputs[0].name}, set()
-    for op in flat.graph.get_operations():
-        if op.type not in _READING_SHAPE and any(tensor.name in moving for tensor in op.inputs):
-            moving.update(output.name for output in op.outputs)
-            found |= {output.dtype.name for output in op.outputs}
-    return sorted(found - {"float32"})
-
-
 def computes_in_half(flat: Any) -> bool:
     """Whether any of its tensors is in float16 or bfloat16."""
     return any(out.dtype in _HALF for op in flat.graph.get_operations() for out in op.outputs)

@@ -65,9 +65,9 @@ def load(
     )
 
 
-def load_shipped(name: str) -> Loaded:
-    """One of the models that come with the package."""
-    loaded = _of_keras(shipped.load(name))
+def load_shipped(name: str, fingerprint: str | None = None) -> Loaded:
+    """One of the models that come with the package, or the earlier one of that fingerprint."""
+    loaded = _of_keras(shipped.load_earlier(fingerprint) or shipped.load(name))
     return dataclasses.replace(loaded, path=name, record=shipped.record(name))
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import tensorflow as tf
+from onnx import inliner
 
 from tf_crobust.errors import UserError, first_line
 from tf_crobust.models import onnx_graphs
@@ -36,7 +37,15 @@ def of_file(path: str, output_key: str | None) -> Loaded:
         session.spec,
         fingerprint=f"files:{files.fingerprint(model.SerializeToString())}",
         copies=functools.partial(_copies, model, session),
+        graph=functools.partial(_graph, model, session),
     )
+
+
+def _graph(model: onnx.ModelProto, session: "_Session", shape: tuple[int, ...]) -> tuple[Any, int]:
+    """With its functions inlined, and the scores as its first output."""
+    inlined = inliner.inline_local_functions(model)
+    inlined.graph.output[0].name = session.output
+    return inlined, 1 if session.one_at_a_time else shape[0]
 
 
 def _read(path: str) -> onnx.ModelProto:
@@ -80,22 +89,22 @@ class _Session:
         shape = [side if isinstance(side, int) and side > 0 else None for side in inputs[0].shape]
         # Dynamic quantisation takes its scale from the whole batch, and so mixes the images.
         mixes = any(node.op_type.startswith("DynamicQuantize") for node in model.graph.node)
-        self._one_at_a_time = shape[:1] == [1] or (mixes and shape[:1] == [None])
-        shape = [None, *shape[1:]] if self._one_at_a_time else shape
+        self.one_at_a_time = shape[:1] == [1] or (mixes and shape[:1] == [None])
+        shape = [None, *shape[1:]] if self.one_at_a_time else shape
         self.spec = tf.TensorSpec(shape or None, dtype)
 
     def scores(self, images: np.ndarray) -> np.ndarray:
         """The class scores in float32, for pixels of any type."""
         images = images.round() if self.spec.dtype.is_integer else images
         images = images.astype(self.spec.dtype.as_numpy_dtype)
-        if not self._one_at_a_time:
+        if not self.one_at_a_time:
             try:
                 return self._run(images)
             except UserError:
                 raise
             except Exception:  # A free batch axis may still meet a Reshape to one row.
                 self._run(images[:1])
-                self._one_at_a_time = True
+                self.one_at_a_time = True
         rows = [self._run(image[None]) for image in images]
         return np.concatenate([row if row.ndim > 1 else row.reshape(1, -1) for row in rows])
 

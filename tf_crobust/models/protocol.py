@@ -79,9 +79,11 @@ class Loaded:
         call: from one batch of its own kind of input to whatever it returns.
         spec: that input, where the model declares it.
         record: the record of the run that made the model, if it is ours.
-        network: the Keras model, if its layers are known.
+        network: the Keras model, if it is one.
         copies: makes them from a sample of its input, if its graph is hidden from TensorFlow.
         channels_first: whether its library takes (N, C, H, W) unless the model says otherwise.
+        graph: for proofs, if TensorFlow cannot see it: from the shape of a batch to its ONNX or
+            ATen graph, and the batch size that this runs at.
     """
 
     call: Callable[[Any], Any]
@@ -92,6 +94,7 @@ class Loaded:
     network: keras.Model | None = None
     copies: Callable[[np.ndarray], Copies] | None = None
     channels_first: bool = False
+    graph: Callable[[tuple[int, ...]], tuple[Any, int]] | None = None
 
     @property
     def name(self) -> str:

@@ -54,10 +54,22 @@ def of_function(
         is_script = any(isinstance(part, torch.jit.ScriptModule) for part in parts)
         return copies_of(_unscripted(forward, like, sample) if is_script else forward, like, sample)
 
+    def graph(shape: tuple[int, ...]) -> tuple[Any, int]:
+        from torch.fx.experimental.proxy_tensor import make_fx
+
+        def traced(function: Forward) -> Any:
+            # Fake tensors have no values, so code that looks at the pixels fails and is not missed.
+            trace = make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)
+            return trace(torch.zeros(shape).to(like))
+
+        # In one go, the rewriting of in-place ops would hide `numpy()` from the fake tensors.
+        with torch.no_grad(), torch.jit.optimized_execution(False):
+            return traced(torch.func.functionalize(traced(forward))), shape[0]
+
     # Dynamic quantisation takes its scale from the whole batch, and so mixes the images.
     mixes = any(".quantized.dynamic" in type(part).__module__ for part in parts)
     scores = on_host(TorchFunction(one_at_a_time if mixes else forward, like).scores)
-    return Loaded(scores, spec, copies=copies, channels_first=True)
+    return Loaded(scores, spec, copies=copies, channels_first=True, graph=graph)
 
 
 def _exported_input(module: Any) -> tf.TensorSpec | None:

@@ -66,6 +66,7 @@ def check_proofs(arrays: Mapping[str, np.ndarray], count: int) -> None:
     forms: dict[str, tuple[str, Shape]] = {
         "transform": ("f", (count, None)),
         "nodes": ("iu", (None,)),
+        "slack": ("iu", ()),
     }
     for name, array in arrays.items():
         search, _, part = name.rpartition("_")

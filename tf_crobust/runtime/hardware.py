@@ -6,8 +6,9 @@ import importlib.util
 import json
 import os
 import subprocess
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import tensorflow as tf
 
@@ -163,6 +164,16 @@ def wants_xla() -> bool:
     A TPU needs no request: its strategy compiles all that it runs.
     """
     return os.getenv(XLA_VARIABLE) != "0" and bool(tf.config.list_logical_devices("GPU"))
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function under XLA, unless that is off. It fuses elementwise ops, on a CPU too."""
+    return _as_graph(function, os.getenv(XLA_VARIABLE) != "0")
+
+
+@functools.cache
+def _as_graph(function: Callable[..., Any], xla: bool) -> Callable[..., Any]:
+    return tf.function(function, jit_compile=xla, autograph=False)
 
 
 def suits_xla(layers: Iterable[object]) -> bool:

@@ -9,6 +9,7 @@ import h5py
 import keras
 
 from tf_crobust.errors import UserError, first_line
+from tf_crobust.networks import CentredWindow
 from tf_crobust.runtime import compat
 from tf_crobust.store import files
 
@@ -68,7 +69,7 @@ def load_whole(path: files.PathLike) -> keras.Model:
 
 
 def holds_only_stock_layers(path: files.PathLike) -> bool:
-    """Whether a `.keras` file names no code but Keras's own, and no other file."""
+    """Whether a `.keras` file names no code but Keras's and ours, and no other file."""
     with files.gfile.GFile(path, "rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:
@@ -96,7 +97,8 @@ def _updated_hdf5(path: str) -> Layout:
 def _refuse_code(entry: Layout) -> Layout:
     kind, module = entry.get("class_name"), str(entry.get("module") or "keras")
     is_keras = module.split(".")[0] == "keras" or (module, kind) == ("builtins", "function")
-    if kind in _RUNNING_CODE or not is_keras:
+    is_ours = (module, kind) == (CentredWindow.__module__, CentredWindow.__name__)
+    if kind in _RUNNING_CODE or not (is_keras or is_ours):
         raise ValueError(f"its {kind} would run code from the file")
     return entry
 

@@ -30,6 +30,11 @@ FILES_OF_RECORD = {
     "report.json": r"report\.(json|html)|table\.(csv|md|tex)|figure[123]\.png",
     "theory.json": r"theory\.(json|csv|png)",
 }
+# Shipped models that were since replaced, by the fingerprint that results know them by.
+EARLIER_MODELS: dict[str | None, str] = {
+    "weights:776439b86c1aea8252452860a0d1f057": "earlier/mnist_certified",
+    "weights:5952ac146112b41b35287582b4da8b27": "earlier/mnist_certified_small_noise",
+}
 
 
 def is_our_record(path: files.PathLike) -> bool:
@@ -54,6 +59,24 @@ def has_demo_page(folder: files.PathLike) -> bool:
 def current_attack_names(stored: Iterable[str]) -> list[str]:
     """Today's names for the attacks of stored settings. `standard_v3` stored `standard`'s sets."""
     return ["standard" if name == "standard_v3" else name for name in stored]
+
+
+def with_stored_network(wanted: config.TrainConfig, folder: files.PathLike) -> config.TrainConfig:
+    """Up to 0.3, `certified` filled in `interval_cnn` for digits too. A begun job keeps it."""
+    for path in (files.join(folder, name) for name in ("config.json", "search.json", "study.json")):
+        if (
+            not (wanted.network or wanted.init_from)
+            and files.gfile.exists(path)
+            and is_our_record(path)
+        ):
+            stored = files.read_json(path).get("settings")
+            if (
+                isinstance(stored, dict)
+                and stored.get("network") == "interval_cnn"
+                and wanted.defense == "certified"
+            ):
+                return dataclasses.replace(wanted, network="interval_cnn")
+    return wanted
 
 
 def update(record: Record, path: files.PathLike) -> None:

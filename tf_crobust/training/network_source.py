@@ -10,13 +10,16 @@ from tf_crobust.config import WIDE_RESNET
 from tf_crobust.errors import UserError, first_line
 from tf_crobust.runtime import compat
 from tf_crobust.store import files, keras_files, saving
+from tf_crobust.threat import ThreatModel
 
 
 def make_network(
-    name: str, image_shape: tuple[int, ...], num_classes: int, dropout: float, epsilon: float = 0.3
+    name: str, image_shape: tuple[int, ...], num_classes: int, dropout: float, threat: ThreatModel
 ) -> keras.Model:
     """A built float32 network, checked against the data."""
     compat.refuse_other_backend()
+    # The interval networks flatten pixels within ε of black or white, which helps only under ℓ∞.
+    epsilon = threat.epsilon if threat.norm == "linf" else 0.0
     if name.endswith(".keras"):
         network = keras_files.load_network(name)
     elif user_code.NAME.fullmatch(name):
@@ -27,6 +30,9 @@ def make_network(
         network = networks.small_cnn(image_shape, num_classes, dropout)
     elif name in ("interval_cnn", "wide_interval_cnn"):
         network = getattr(networks, name)(image_shape, num_classes, epsilon)
+    elif name == "centred_interval_cnn":
+        shift = threat.max_translation
+        network = networks.centred_interval_cnn(image_shape, num_classes, epsilon, shift)
     else:
         network = getattr(networks, name)(image_shape, num_classes)
     try:

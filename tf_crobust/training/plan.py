@@ -133,10 +133,8 @@ class Plan:
         config, source = self.config, self.source
         assert config.network is not None
         dropout = recipes.dropout_rate(config)
-        # interval_cnn flattens pixels within ε of black or white, which helps only under ℓ∞.
-        epsilon = config.threat.epsilon if config.threat.norm == "linf" else 0.0
         return make_network(
-            config.network, source.image_shape, source.num_classes, dropout, epsilon
+            config.network, source.image_shape, source.num_classes, dropout, config.threat
         )
 
     def wrap(self, network: keras.Model) -> defenses.Defense:
@@ -147,7 +145,7 @@ class Plan:
         names |= _OPTIONAL_SETTINGS.intersection(self.defense.settings)
         given = {name: value for name in names if (value := getattr(config, name)) is not None}
         # A model that is fine-tuned can meet the whole budget at once.
-        ramp_share = 0 if config.init_from else recipes.recipe_of(config).ramp_share
+        ramp_share = 0 if config.init_from else recipes.recipe_of(config).ramp_share(config)
         ramp_steps = round(ramp_share * self.total_steps)
         return self.defense(network, config.threat, epsilon_ramp_steps=ramp_steps, **given)
 

@@ -1,17 +1,18 @@
 """Put a trained network's dead units back to work, without changing what it computes.
 
-Training on interval bounds silences about half of a network's units for good.
+Training on interval bounds would silence most of a network's units for good.
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import keras
 import numpy as np
 
-from tf_crobust.bounds.layers import Call
-from tf_crobust.bounds.network import read_network
+from tf_crobust.defenses.layer_calls import Call, calls_of
 
 _BATCH = 32
+_IDLE_SHARE = 0.01
 _WEIGHTED = (keras.layers.Dense, keras.layers.Conv2D)
 # These treat every channel alike, and keep the channels as the fastest axis.
 _CHANNELWISE = (keras.layers.ReLU, keras.layers.MaxPooling2D, keras.layers.Flatten)
@@ -23,11 +24,29 @@ def revive_dead_units(network: keras.Model, images: np.ndarray, seed: int) -> No
     The two split the active unit's outgoing weights at random, so the logits stay as they were
     and the two get different gradients.
     """
-    calls, rng = read_network(network), np.random.default_rng(seed)
+    calls, rng = calls_of(network), np.random.default_rng(seed)
     sizes = _summed_sizes(calls, images)
     for writer, reader in _neighbours(calls):
         activity = sizes[reader.sources[0]].reshape(-1, writer.layer.kernel.shape[-1]).sum(axis=0)
-        _split_busiest(writer.layer, reader.layer, activity, rng)
+        kernel = np.abs(reader.layer.get_weights()[0])
+        outgoing = kernel.reshape(-1, len(activity), kernel.shape[-1]).sum(axis=(0, 2))
+        influence = activity * (outgoing + 1e-30)
+        _split_busiest(writer.layer, reader.layer, influence, rng)
+
+
+def revive_idle_units(network: keras.Model, optimizer: Any, seed: int) -> None:
+    """As `revive_dead_units`, in mid-run, for the units whose biases get next to no gradient.
+
+    It reads only what a checkpoint holds, so every worker and every resumed run does the same.
+    """
+    adam, rng = getattr(optimizer, "inner_optimizer", optimizer), np.random.default_rng(seed)
+    for writer, reader in _neighbours(calls_of(network)):
+        if writer.layer.use_bias:
+            gradient = np.sqrt(adam.mean_square_gradient(writer.layer.bias))
+            size = np.abs(writer.layer.get_weights()[0]).reshape(-1, len(gradient)).sum(axis=0)
+            load = gradient * size
+            load[load < _IDLE_SHARE * load.mean()] = 0
+            _split_busiest(writer.layer, reader.layer, load, rng)
 
 
 def _summed_sizes(calls: list[Call], images: np.ndarray) -> list[np.ndarray]:
@@ -66,13 +85,12 @@ def _neighbours(calls: list[Call]) -> Iterator[tuple[Call, Call]]:
 def _split_busiest(
     writer: keras.layers.Layer,
     reader: keras.layers.Layer,
-    activity: np.ndarray,
+    influence: np.ndarray,
     rng: np.random.Generator,
 ) -> None:
     incoming, (kernel, *bias) = writer.get_weights(), reader.get_weights()
-    outgoing = kernel.reshape(-1, len(activity), kernel.shape[-1])
-    influence = activity * np.abs(outgoing).sum(axis=(0, 2))
-    for dead in np.flatnonzero(activity == 0):
+    outgoing = kernel.reshape(-1, len(influence), kernel.shape[-1])
+    for dead in np.flatnonzero(influence == 0) if influence.any() else ():
         busiest = influence.argmax()
         influence[[busiest, dead]] = influence[busiest] / 2
         for array in incoming:

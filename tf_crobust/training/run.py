@@ -10,7 +10,7 @@ from tf_crobust.config import WITHOUT_BETA, DataConfig, TrainConfig
 from tf_crobust.defenses import Defense
 from tf_crobust.errors import UserError
 from tf_crobust.runtime import hardware
-from tf_crobust.store import files, keras_files, records, saving
+from tf_crobust.store import files, keras_files, legacy, records, saving
 from tf_crobust.store.jobs import JobKind, job_folder
 from tf_crobust.threat import ThreatModel
 from tf_crobust.training import checkpoints, history, recipes
@@ -50,7 +50,7 @@ def train(
     """
     if not files.exists(output_dir, saving.RUN_RECORD):
         refuse_unused_settings(config, [config.defense])
-    plan = make_plan(config, strategy)
+    plan = make_plan(legacy.with_stored_network(config, output_dir), strategy)
     return run_plan(plan, plan.build_model(), output_dir, checkpoint_seconds)
 
 
@@ -99,7 +99,7 @@ def export_run(run_dir: files.PathLike, output_dir: files.PathLike) -> int:
     config, data = _config_of(record["settings"]), record["data"]
     shape = tuple(data["image_shape"])
     network = make_network(
-        str(config.network), shape, data["num_classes"], recipes.dropout_rate(config)
+        str(config.network), shape, data["num_classes"], recipes.dropout_rate(config), config.threat
     )
     network = with_stated_input(network, config, shape)
     network.set_weights(checkpoint.weights)

@@ -24,9 +24,12 @@ from tf_crobust.runtime.progress import progress_bar
 from tf_crobust.store import files
 from tf_crobust.training import checkpoints, history
 from tf_crobust.training.plan import Plan
+from tf_crobust.training.revival import revive_idle_units
 
 log = logging.getLogger(__name__)
 
+# A unit that is revived later in a run than this has too little time to learn.
+_REVIVAL_SHARE = 0.7
 _LABELS = {"val_robust_accuracy": "val_robust_accuracy (weak training attack)"}
 
 
@@ -143,6 +146,8 @@ class Trainer:
         clock = {"seconds": round(progress.seconds, 1), "time": time.time()}
         progress.history.append({"epoch": epoch, "step": progress.step, **figures, **clock})
         progress.epoch_sums = {}
+        if self._model.revives_units and progress.step < _REVIVAL_SHARE * self._plan.total_steps:
+            revive_idle_units(self._model.network, self._model.optimizer, progress.step)
         self._save()
         if self._is_chief:
             history.write(self._run_dir, progress.history)

@@ -16,7 +16,7 @@ from tf_crobust.evaluation.measurement import Job
 from tf_crobust.evaluation.run import run_job
 from tf_crobust.models.loading import load
 from tf_crobust.report import Results
-from tf_crobust.store import files, jobs
+from tf_crobust.store import files, jobs, legacy
 from tf_crobust.training import checkpoints
 from tf_crobust.training.plan import Plan, make_plan
 from tf_crobust.training.run import run_plan
@@ -55,6 +55,7 @@ class BetaHyperModel(keras_tuner.HyperModel):
             raise UserError(
                 f"The {config.defense} defence has no β to search for: choose another --defense."
             )
+        config = legacy.with_stored_network(config, directory)
         self.plan, self.search = make_plan(config, strategy), search or TuneConfig()
         self.directory, self._checkpoint_seconds = directory, checkpoint_seconds
         source, held_out = self.plan.source, self.plan.config.validation_examples or 0

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from tf_crobust.errors import check_choice
-from tf_crobust.store import keras_files
+from tf_crobust.store import keras_files, legacy
 
 _FOLDER = Path(__file__).parent
 
@@ -24,6 +24,12 @@ def load(name: str) -> keras.Model:
     """
     check_choice("The model's name", name, names())
     return keras_files.load_network(_FOLDER / f"{name}.keras")
+
+
+def load_earlier(fingerprint: str | None) -> keras.Model | None:
+    """The network that an earlier release shipped with that fingerprint, if one did."""
+    name = legacy.EARLIER_MODELS.get(fingerprint)
+    return name and keras_files.load_network(_FOLDER / f"{name}.keras")
 
 
 def card(name: str) -> dict[str, Any]:

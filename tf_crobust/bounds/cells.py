@@ -1,0 +1,76 @@
+"""What a proof claims, the cells that it cuts the transforms into, and the codes of its tree."""
+
+import math
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from tf_crobust.threat import TransformSpace
+from tf_crobust.threat.family import BuiltIn
+
+# A node of a proof's tree is one of these leaves, or an axis to halve: 0 to 2, and then 5 onwards.
+LEAF, REFINED_LEAF = 3, 4
+# These two halve a cell's set of whole-pixel shifts, to the right and downwards.
+HALVES_SHIFTS = 253, 254
+# Only at the root: its one child has the fractions of a pixel as its shifts, and all whole ones.
+WHOLE_SHIFTS = 255
+# Comes before a node: the windows that intervals prove for its cell need no proof in its halves.
+NARROWS_WINDOWS = 252
+_ANY_OFFSET = 1 << 20
+
+
+class Claim(NamedTuple):
+    """That the model gives `label` for `image` [H, W, C], within these budgets."""
+
+    image: np.ndarray
+    label: int
+    space: TransformSpace
+    epsilon: float
+    fill: float
+    norm: str = "linf"
+
+    @property
+    def whole_shifts(self) -> int:
+        """How far whole-pixel shifts go, if one cell can serve them all; otherwise 0.
+
+        That needs a black fill, transforms that treat every place alike, and limits that whole
+        pixels tile.
+        """
+        limit = self.space.ends[1, 1]
+        is_uniform = all(isinstance(family, BuiltIn) for family in self.space.families)
+        return math.floor(limit) if is_uniform and not self.fill and not 2 * limit % 1 else 0
+
+
+class Cells(NamedTuple):
+    """Boxes of transforms, each moved by every one of a set of whole-pixel shifts.
+
+    Args:
+        centres: [N, P], and `radii` their half-widths.
+        shifts: [N, 2, 2], the first and last whole shift to the right, and then downwards.
+        offsets: [N, 2, 2], the least and the greatest offset, down and right, of the windows of a
+            `CentredWindow` that are still to be proved.
+    """
+
+    centres: np.ndarray
+    radii: np.ndarray
+    shifts: np.ndarray
+    offsets: np.ndarray
+
+    @classmethod
+    def around(cls, centres: np.ndarray, radii: np.ndarray | float = 0.0) -> Self:
+        """With no whole-pixel shifts. By default they are single transforms."""
+        none = np.zeros((len(centres), 2, 2), np.int32)
+        every = none + np.int32([[-_ANY_OFFSET], [_ANY_OFFSET]])
+        return cls(centres, radii + np.zeros(centres.shape), none, every)
+
+    def take(self, rows: np.ndarray | slice) -> "Cells":
+        """Some of them."""
+        return Cells(*(part[rows] for part in self))
+
+
+def offsets_around(cells: np.ndarray, offsets: np.ndarray, count: int) -> np.ndarray:
+    """For each of `count` cells, the `Cells.offsets` that just hold those of its windows."""
+    ends = np.full((count, 2, 2), [[_ANY_OFFSET], [-_ANY_OFFSET]], np.int32)
+    np.minimum.at(ends[:, 0], cells, offsets)
+    np.maximum.at(ends[:, 1], cells, offsets)
+    return ends
