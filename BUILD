@@ -3,6 +3,7 @@
 package(default_visibility = ["//visibility:public"])
 
 VERBS = [
+    "check",
     "demo",
     "evaluate",
     "export",

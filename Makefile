@@ -18,7 +18,7 @@ test-addons: .venv-addons/installed
 	.venv-addons/bin/python -m pytest $(PYTEST_FLAGS) -m "not slow" $(ADDONS_TESTS)
 
 test-extras: .venv-extras/installed
-	.venv-extras/bin/python -m pytest -q tests/models/test_backends.py tests/models/test_disguises.py tests/bounds/test_libraries.py
+	.venv-extras/bin/python -m pytest -q tests/models/test_backends.py tests/models/test_disguises.py tests/models/test_hub.py tests/bounds/test_libraries.py tests/test_portable.py
 
 test-install: .venv/installed
 	bash .ci/check-install

@@ -1,15 +1,16 @@
-"""A certified model's proved and attacked accuracy against ε, and its proofs against their cost.
+"""A certified model's proofs against their cost, and a check of the attack by plain sampling.
 
-It then gives the proved examples to a far longer attack, which must break none.
+The attacks get no gradient for the choice of a window. So each example that stands unproved also
+meets random transforms, with noise that pulls its centre of mass in a random direction.
 """
 
 import argparse
-import dataclasses
 import functools
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 from matplotlib.ticker import PercentFormatter
 
 import tf_crobust as cr
@@ -18,14 +19,13 @@ from tf_crobust.evaluation.recorded import read_examples
 from tf_crobust.report import figures
 from tf_crobust.report.words import THREAT_NAMES
 
-SHARES_OF_EPSILON = (0.5, 1.0, 1.5)
-EFFORT = 10
+SAMPLES = 2000
 
 
 def by_cells(found: cr.Results) -> dict[str, Any]:
     """The share of examples that are proved within each number of cells."""
     assert found.proofs is not None
-    budgets = np.geomspace(2000, found.settings["cells"], 25).round()
+    budgets = np.geomspace(1000, found.settings["cells"], 25).round()
     spent = sum(found.proofs.cells.values())
     proved = {
         threat: [np.mean(found.proofs.proved[threat] & (spent <= most)) for most in budgets]
@@ -34,80 +34,56 @@ def by_cells(found: cr.Results) -> dict[str, Any]:
     return {"cells": budgets.tolist(), "examples": found.num_examples, **proved}
 
 
-def at_epsilon(found: cr.Results, epsilon: float, args: argparse.Namespace) -> dict[str, Any]:
-    count, verdicts = args.num_examples, found.verdicts
-    if epsilon != found.threat.epsilon:
-        budgets = dataclasses.asdict(found.threat) | {"epsilon": epsilon}
-        config = cr.AttackConfig(
-            threats=("linf", "composition"), certify=True, cells=found.settings["cells"]
-        )
-        data = {"dataset": args.mnist}
-        verdicts = cr.evaluate_dataset(
-            args.model, data, budgets, config, num_examples=count
-        ).verdicts
-    names = [
-        f"{kind}_{threat}" for kind in ("robust", "certified") for threat in ("linf", "composition")
-    ]
-    return {"epsilon": epsilon, "examples": count, **{n: verdicts[n][:count].mean() for n in names}}
+def by_sampling(found: cr.Results, mnist: str) -> dict[str, Any]:
+    """What sampling breaks of the unknown examples, and of some that `standard` broke."""
+    images, labels = read_examples(found, mnist)
+    network, threat, rng = cr.models.load(found.model_name), found.threat, np.random.default_rng(0)
+
+    @tf.function
+    def worst_margin(image: tf.Tensor, label: tf.Tensor, rows: tf.Tensor, noise: tf.Tensor) -> Any:
+        points = cr.warp.warp_many(image[None], rows[None])[0] + threat.epsilon * noise
+        return tf.reduce_max(cr.losses.margin(network(tf.clip_by_value(points, 0, 1)), label))
+
+    def breaks(example: int) -> bool:
+        rows = threat.space.clip(threat.space.at(rng.uniform(-1.3, 1.3, (SAMPLES, 3))))
+        places = np.indices(images.shape[1:3]) - (images.shape[1] - 1) / 2
+        noise = np.sign(np.tensordot(rng.normal(size=(SAMPLES, 2)), places, 1))[..., None]
+        image, label = np.float32(images[example] / 255), np.full(SAMPLES, labels[example])
+        return bool(worst_margin(image, label, rows, np.float32(noise)) >= 0)
+
+    stands, proved = (found.verdicts[f"{kind}_composition"] for kind in ("robust", "certified"))
+    groups = {"unknown": stands & ~proved, "broken": found.verdicts["clean"] & ~stands}
+    return {
+        name: {"examples": len(chosen), "broken_by_sampling": sum(map(breaks, chosen))}
+        for name, rows in groups.items()
+        for chosen in [np.flatnonzero(rows)[: 100 if name == "broken" else None]]
+    }
 
 
-def attack_on_proved(found: cr.Results, threat: str, args: argparse.Namespace) -> dict[str, Any]:
-    proved = found.verdicts[f"certified_{threat}"]
-    images, labels = (part[proved] for part in read_examples(found, args.mnist))
-    attacked = cr.evaluate(
-        args.model, images, labels, found.threat, threats=[threat], effort=EFFORT
-    )
-    broken = int(np.sum(~attacked.verdicts[f"robust_{threat}"]))
-    return {"effort": EFFORT, "proved": len(labels), "broken": broken}
-
-
-def draw(cells: dict[str, Any], points: list[dict[str, Any]]) -> bytes:
-    figure, (by_epsilon, by_cost) = figures.canvas(2)
-    epsilons = [point["epsilon"] for point in points]
-    for threat, colour in (("linf", figures.BLUE), ("composition", figures.ORANGE)):
-        for kind, style, words in (
-            ("robust", "o--", "under attack"),
-            ("certified", "s-", "proved"),
-        ):
-            accuracy = [point[f"{kind}_{threat}"] for point in points]
-            label = f"{THREAT_NAMES[threat]}, {words}"
-            by_epsilon.plot(epsilons, accuracy, style, color=colour, label=label)
-    by_epsilon.set(
-        xlabel="ε", xticks=epsilons, ylabel=f"Accuracy on {points[0]['examples']} images"
-    )
-    for threat, colour in (("rt", "#1b8a5a"), ("composition", figures.ORANGE)):
-        by_cost.plot(cells["cells"], cells[threat], color=colour, label=THREAT_NAMES[threat])
-    by_cost.set(
-        xscale="log",
-        xlabel="Cells spent on an example",
-        ylabel=f"Proved, of {cells['examples']:,} images",
-    )
-    for panel in (by_epsilon, by_cost):
-        panel.set_ylim(0, 1.02)
+def draw(costs: dict[str, dict[str, Any]]) -> bytes:
+    figure, panels = figures.canvas(len(costs))
+    for panel, (title, cells) in zip(panels, costs.items(), strict=True):
+        for threat, colour in (("rt", figures.BLUE), ("composition", figures.ORANGE)):
+            panel.plot(cells["cells"], cells[threat], color=colour, label=THREAT_NAMES[threat])
+        panel.set(title=title, xscale="log", ylim=(0, 1.02), xlabel="Cells spent on an example")
+        panel.set_ylabel(f"Proved, of {cells['examples']:,} images")
         panel.yaxis.set_major_formatter(PercentFormatter(1))
         panel.grid(axis="y", alpha=0.3)
-        panel.legend(fontsize=8, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
+        panel.legend(fontsize=8, loc="upper left")
     return figures.png(figure)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", required=True)
+    parser.add_argument("results_dirs", nargs="+", help="of crobust evaluate --certify")
     parser.add_argument("--mnist", required=True)
-    parser.add_argument("--results_dir", required=True, help="of crobust evaluate --certify")
-    parser.add_argument("--num_examples", type=int, default=50, help="at each other ε")
-    parser.add_argument("--output", type=Path, default=RESULTS / "certified_small_noise.json")
-    args = parser.parse_args()
-    found, record = cr.Results.load(args.results_dir), Record(args.output)
-    cells = record.measure("by_cells", functools.partial(by_cells, found))
-    epsilons = [round(share * found.threat.epsilon, 6) for share in SHARES_OF_EPSILON]
-    points = [
-        record.measure(f"epsilon_{e}", functools.partial(at_epsilon, found, e, args))
-        for e in epsilons
-    ]
-    (FIGURES / f"{args.output.stem}.png").write_bytes(draw(cells, points))
-    for threat in ("composition", "rt", "linf"):
-        record.measure(f"proved_{threat}", functools.partial(attack_on_proved, found, threat, args))
+    parser.add_argument("--output", type=Path, default=RESULTS / "certified.json")
+    args, costs = parser.parse_args(), {}
+    record = Record(args.output)
+    for found in map(cr.Results.load, args.results_dirs):
+        record.measure(found.model_name, functools.partial(by_sampling, found, args.mnist))
+        costs[f"ε = {found.threat.epsilon:g}"] = by_cells(found)
+    (FIGURES / f"{args.output.stem}.png").write_bytes(draw(costs))
 
 
 if __name__ == "__main__":

@@ -10,9 +10,9 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from keras import layers
 
 import tf_crobust as cr
+from benchmarks.cgt_rotation import cgt_network
 from benchmarks.record import RESULTS, Record
 
 CGT_THREAT = cr.ThreatModel(0, 5, 0, max_zoom=0.05, max_contrast=0.05, max_brightness=0.01)
@@ -33,18 +33,7 @@ EXAMPLES, RANDOM_TRANSFORMS, AT_ONCE, PGD_STEPS = 500, 5000, 250, 40
 
 
 def cgt(weights: str, mnist: str, folder: Path) -> dict[str, Any]:
-    convolutions = [layers.Conv2D(size, 4, 2, "same", activation="relu") for size in (32, 64)]
-    network = keras.Sequential(
-        [
-            keras.Input((28, 28, 1)),
-            layers.Rescaling(1 / 0.3081, -0.1307 / 0.3081),
-            *convolutions,
-            layers.Flatten(),
-            layers.Dense(200, "relu"),
-            layers.Dense(10),
-        ]
-    )
-    network.set_weights(list(np.load(weights).values()))
+    network = cgt_network(weights)
     examples = cr.data.open_source(cr.DataConfig(mnist), "test").first("test", EXAMPLES)
     options = {"threats": ["rt"], "certify": True, "attack_proved": True, "output_dir": folder}
     found, began = cr.evaluate(network, *examples, CGT_THREAT, **options), time.monotonic()

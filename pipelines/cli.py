@@ -11,6 +11,7 @@ VERBS = {
     "export": "write a SavedModel from a run's latest checkpoint",
     "evaluate": "attack or prove a model, and report its robust accuracy",
     "verify": "check an evaluation's witnesses and proofs again",
+    "check": "pass or fail results against thresholds and a baseline",
     "tune": "search for β with keras-tuner",
     "study": "train and attack a grid of defences, for the paper's table and figures",
     "report": "compare result folders on one page",

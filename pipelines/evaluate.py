@@ -16,7 +16,8 @@ FLAGS.define(
     "model",
     str,
     None,
-    "A run, a SavedModel, a .keras, .h5 or .onnx file, a shipped model, or module:function.",
+    "A run, a SavedModel, a .keras, .h5 or .onnx file, a shipped model, "
+    "hf://NAME, or module:function.",
 )
 FLAGS.define("output_dir", str, None, "Where to write the results, the witnesses and the page.")
 FLAGS.define("split", str, "test", "validation is what training held out.", choices=SPLITS)

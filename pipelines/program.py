@@ -107,7 +107,10 @@ def _set_up_devices(given: dict[str, Any]) -> Any:
     hardware.configure(given.get("xla", True), given.get("deterministic", False))
     log = logging.getLogger("tf_crobust")
     log.info("Running on %s", hardware.describe(given.get("tpu")))
-    if warning := hardware.unused_gpu_warning():
+    warning = hardware.unused_gpu_warning()
+    if warning or hardware.describe() != "the CPU":
+        hardware.refuse_mixed_cuda()
+    if warning:
         log.warning(warning)
     return hardware.get_strategy(given["strategy"], given["tpu"]) if "strategy" in given else None
 

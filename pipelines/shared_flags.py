@@ -121,7 +121,7 @@ def define_shared(values: Flags) -> None:
     values.add(config.DataConfig, ThreatModel)
     values.define("strategy", str, "auto", "How to spread the work.", choices=config.STRATEGIES)
     values.define("tpu", str, None, "The name or address of a remote TPU.")
-    values.define("xla", bool, True, "Compile steps with XLA on a GPU; --noxla if it lacks an op.")
+    values.define("xla", bool, True, "Compile with XLA; give --noxla if it lacks an op.")
     values.define("deterministic", bool, False, "Use only repeatable ops, to resume on a GPU.")
 
 

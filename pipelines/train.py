@@ -4,6 +4,10 @@ from . import program, shared_flags
 
 FLAGS = shared_flags.Flags()
 shared_flags.define_training(FLAGS)
+FLAGS.define("dry_run", bool, False, "Time a few steps, and say what the run needs.")
+FLAGS.define(
+    "compare_examples", int, 200, "Images to attack before and after --init_from.", least=0
+)
 
 
 def run() -> None:
@@ -12,10 +16,21 @@ def run() -> None:
         config = shared_flags.train_config(FLAGS)
     with program.running(FLAGS) as strategy:
         from tf_crobust import training
+        from tf_crobust.store import files, saving
+        from tf_crobust.training import forecast
 
-        config = shared_flags.with_own_transforms(config, FLAGS)
-        training.train(config, FLAGS.output_dir, strategy, FLAGS.checkpoint_seconds)
-        print(f"The model is in {FLAGS.output_dir}; `crobust evaluate --model` takes that folder.")
+        config, folder = shared_flags.with_own_transforms(config, FLAGS), FLAGS.output_dir
+        if FLAGS.dry_run:
+            print(forecast.estimate(config, folder, strategy))
+            return
+        training.train(config, folder, strategy, FLAGS.checkpoint_seconds)
+        print(f"The model is in {folder}; `crobust evaluate --model` takes that folder.")
+        if files.exists(drop_in := files.join(folder, saving.DROP_IN_FILE)):
+            print(f"{drop_in} takes and returns what the original does.")
+        if config.init_from and FLAGS.compare_examples:
+            from tf_crobust.study.fine_tuning import before_and_after
+
+            print("\n" + before_and_after(config, folder, FLAGS.compare_examples, strategy))
 
 
 if __name__ == "__main__":

@@ -159,7 +159,7 @@ def test_an_own_transform_is_attacked_proved_and_verified(hazy_folder):
     found = cr.Results.load(hazy_folder)
     assert found.threat == HAZY
     assert 0 < found.certified["rt"] <= found.searched["rt"] < found.accuracy["clean"]
-    assert found.curves["haze"]["budget"] == pytest.approx([0, 0.1, 0.2, 0.3, 0.4])
+    assert found.curves["haze"]["budget"] == pytest.approx(np.linspace(0, 0.4, 51))
     assert found.curves["haze"]["accuracy"][0] > found.curves["haze"]["accuracy"][-1]
     assert (found.witnesses["haze_25"].transform[:, 4] <= np.float32(0.1)).all()
     assert max(attempt.tree.max(initial=0) for attempt in found.proofs.attempts["rt"]) == 6

@@ -28,6 +28,7 @@ NETWORKS = (
     "wide_interval_cnn",
     "compact_resnet",
 )
+KERAS_SUFFIXES = (".keras", ".h5", ".hdf5")
 WIDE_RESNET = re.compile(r"wrn[-_](\d+)[-_](\d+)", re.IGNORECASE)
 STRATEGIES = ("auto", "mirrored", "multi_worker", "tpu")
 AAA_SCHEDULES = ("auto", "first", "second")
@@ -66,8 +67,8 @@ _NETWORK_NAMES = f"{', '.join(NETWORKS)}, wrn-DEPTH-WIDTH, a .keras file or modu
 
 
 def is_users_network(name: str) -> bool:
-    """Whether a `--network` is a `.keras` file or a `module:function`, and so not one of ours."""
-    return name.endswith(".keras") or bool(user_code.NAME.fullmatch(name))
+    """Whether a `--network` is a Keras file or a `module:function`, and so not one of ours."""
+    return name.endswith(KERAS_SUFFIXES) or bool(user_code.NAME.fullmatch(name))
 
 
 def check_cell_shares(noiseless: float, upright: float) -> None:
@@ -89,7 +90,9 @@ def _check_name(field: str, name: str, ours: tuple[str, ...]) -> None:
 class DataConfig(Settings):
     """Where the images come from; see docs/data.md."""
 
-    dataset: str = setting(REQUIRED, "A TFDS name, mnist_5k, .npz or .npy files, or a folder.")
+    dataset: str = setting(
+        REQUIRED, "A TFDS name, mnist_5k, a folder, or a .npz, .npy or .parquet file."
+    )
     data_dir: str | None = setting(None, "Where TFDS keeps its data sets.")
     manual_dir: str | None = setting(None, "Files that TFDS uses in place of downloads.")
     image_size: tuple[int, int] | None = setting(
@@ -99,6 +102,7 @@ class DataConfig(Settings):
     resize: int | None = setting(None, "Resize each image's shorter side to this, before the crop.")
     crop: int | None = setting(None, "Cut a central square of this side.", 1, MAX_IMAGE_SIDE)
     first_label: int = setting(0, "1 if the data numbers its classes from 1.", choices=(0, 1))
+    interpolation: str = setting("bilinear", "How to resize.", choices=("bilinear", "bicubic"))
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -154,7 +158,7 @@ class TrainConfig(Settings):
     beta: float = setting(6.0, "The weight of robustness against clean accuracy, in TRADES.", 0)
     recipe: str = setting("fast", "Fills every setting left unset.", choices=("fast", "paper"))
     network: str | None = setting(None, f"{_NETWORK_NAMES}.")
-    init_from: str | None = setting(None, "A finished run or a .keras file to fine-tune.")
+    init_from: str | None = setting(None, "A finished run, or a .keras or .h5 file, to fine-tune.")
     epochs: int | None = setting(None, "Passes over the training images.", 1)
     batch_size: int | None = setting(None, "Images per step, over all replicas.", 1)
     learning_rate: float | None = setting(None, "The highest learning rate.", 0)
@@ -188,12 +192,15 @@ class TrainConfig(Settings):
     input_mean: tuple[float, ...] | None = same_as(ModelConfig, "input_mean")
     input_std: tuple[float, ...] | None = same_as(ModelConfig, "input_std")
     channel_order: str | None = same_as(ModelConfig, "channel_order")
+    output_key: str | None = same_as(ModelConfig, "output_key")
+    channels_first: bool = same_as(ModelConfig, "channels_first")
+    background_class: bool = same_as(ModelConfig, "background_class")
 
     @property
     def model_config(self) -> ModelConfig:
-        """The pixels that the user has said their network takes."""
-        scale = self.input_range, self.input_mean, self.input_std
-        return ModelConfig(*scale, channel_order=self.channel_order)
+        """What the user has said of their network's inputs and outputs."""
+        names = [field.name for field in dataclasses.fields(ModelConfig)]
+        return ModelConfig(**{name: getattr(self, name) for name in names if hasattr(self, name)})
 
     def __post_init__(self) -> None:
         for name in ("input_mean", "input_std"):
@@ -226,7 +233,7 @@ class AttackConfig(Settings):
     aaa_schedule: str = setting("auto", "Force one of aaa's two schedules.", choices=AAA_SCHEDULES)
     eot_samples: int = setting(8, "Draws of a randomised model to average each gradient over.", 1)
     curves: tuple[str, ...] = setting(
-        (), f"Accuracy at smaller budgets of {', '.join(BUDGETS)}, or a parameter of your own."
+        (), f"Find the least {', '.join(BUDGETS)} or own parameter that breaks each image."
     )
     batch_size: int = setting(128, "The most images in one pass, over all replicas.", 1, 65_536)
     seed: int = setting(0, "Decides the attacks' random draws.", 0, MAX_SEED)

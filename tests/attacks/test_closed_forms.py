@@ -161,3 +161,51 @@ def test_standard_matches_the_closed_form_under_the_composition(part_pixels, mon
         found = cr.evaluate(model, images, labels, threat, effort=0.3, input_range=1)
     assert 0.1 < np.mean(due) < found.searched["union"]
     np.testing.assert_array_equal(found.verdicts["robust_composition"], due)
+
+
+@pytest.mark.parametrize("classes", [2, 10])
+def test_the_least_epsilon_is_the_closed_form_to_a_fiftieth_of_the_limit(classes):
+    weights, bias, images, labels = linear(classes)
+    threat, options = cr.ThreatModel(0.15, 0, 0), {"threats": ["linf"], "curves": ["epsilon"]}
+
+    def model(batch):
+        return tf.reshape(batch, [-1, len(weights)]) @ weights + bias
+
+    def least(image, label):
+        budgets = np.linspace(0, threat.epsilon, 51)
+        broken = (e for e in budgets if not survives_noise(classes, image / 255, label, e))
+        return next(broken, np.nan)
+
+    with support.unoptimised():
+        found = cr.evaluate(model, images, labels, threat, **options)
+    expected = np.array(list(map(least, images, labels)))
+    np.testing.assert_allclose(found.to_dataframe().smallest_epsilon, expected)
+    assert len(np.unique(expected)) > 15
+    ranked = np.sort(expected[expected != 0])
+    np.testing.assert_allclose(
+        found.curves["epsilon"]["median"] or np.nan, ranked[(len(ranked) - 1) // 2]
+    )
+    assert cr.verify(found, model, images, labels)
+
+
+def test_the_least_turn_is_that_of_a_fine_sweep():
+    weights, bias, images, labels = linear(10)
+    threat = cr.ThreatModel(0, 50, 0)
+
+    def model(batch):
+        return tf.reshape(batch, [-1, len(weights)]) @ weights + bias
+
+    def least(image, label):
+        for turn in np.linspace(0, 50, 101):
+            for way in (turn, -turn):
+                if not survives_noise(10, support.scipy_warp(image / 255, (way, 0, 0)), label, 0):
+                    return np.ceil(turn)
+        return np.nan
+
+    with support.unoptimised():
+        found = cr.evaluate(
+            model, images[:30], labels[:30], threat, threats=["rt"], curves=["rotation"]
+        )
+    np.testing.assert_allclose(
+        found.details["smallest_rotation"], list(map(least, images[:30], labels))
+    )

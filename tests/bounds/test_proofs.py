@@ -328,11 +328,10 @@ def test_a_saved_model_gets_the_proofs_of_its_run(finished_run):
     np.testing.assert_equal(saved.as_arrays(), run.as_arrays())
 
 
-def test_a_curve_follows_a_failed_proof_only_within_its_own_limits():
+def test_a_curve_starts_from_the_break_that_a_failed_proof_found():
     image, network = trapped(1, np.eye(2), np.array([0.5, 0]))
     threat, curves = cr.ThreatModel(0.0002, 10, 1), ["rotation"]
     options = {"threats": ["rt"], "curves": curves, "effort": 0.05, "certify": True}
     found = cr.evaluate(network, image[None], [0], threat, **options)
-    assert found.curves["rotation"]["budget"] == [0, 2.5, 5, 7.5, 10]
-    assert found.curves["rotation"]["accuracy"] == [1, 1, 1, 0, 0]
+    assert 5 < found.curves["rotation"]["median"] <= 7.5
     assert cr.verify(found, network, image[None], [0])

@@ -31,7 +31,7 @@ def test_fit_learns_with_a_last_batch_of_one(kind):
         validation_data=support.digits(),
         verbose=0,
     )
-    clean, robust = (history.history[f"val_{name}"][-1] for name in ("accuracy", "robust_accuracy"))
+    clean, robust = (history.history[f"val_{n}accuracy"][-1] for n in ("", "weak_attack_"))
     assert clean > 0.6
     assert 0 < robust <= clean
 
@@ -41,14 +41,44 @@ def test_data_sets_one_hot_labels_and_callbacks(tmp_path):
     batches = tf.data.Dataset.from_tensor_slices((images / 255, np.eye(10)[labels])).batch(32)
     model = compiled()
     callbacks = [
-        keras.callbacks.EarlyStopping("val_robust_accuracy", min_delta=1, mode="max"),
+        keras.callbacks.EarlyStopping("val_weak_attack_accuracy", min_delta=1),
         keras.callbacks.ModelCheckpoint(str(tmp_path / "whole.keras")),
+        best := keras.callbacks.ModelCheckpoint(
+            str(tmp_path / "best.keras"), "val_accuracy", save_best_only=True
+        ),
     ]
     history = model.fit(batches, epochs=9, validation_data=batches, callbacks=callbacks, verbose=0)
     assert len(history.epoch) == 2
     restored = keras.models.load_model(tmp_path / "whole.keras")
     assert restored.threat == THREAT
     np.testing.assert_allclose(restored(images), model(images), atol=1e-6)
+    assert best.best == max(history.history["val_accuracy"])
+    assert not any("robust" in name for name in history.history)
+    for each in (model, restored):
+        each.fit(batches, verbose=0)
+    support.assert_same_arrays(restored.network.get_weights(), model.network.get_weights(), 1e-5)
+
+
+def test_metrics_see_the_scores_that_the_network_gives():
+    network, (images, labels) = (
+        support.digit_network(after=[keras.layers.Softmax()]),
+        support.digits(),
+    )
+    metrics = ["accuracy", keras.metrics.SparseCategoricalCrossentropy("entropy")]
+    logs = compiled(network=network, metrics=metrics).evaluate(images, labels, return_dict=True)
+    expected = -np.log(network(images / 255).numpy()[range(40), labels]).mean()
+    assert logs["entropy"] == pytest.approx(expected, rel=1e-3)
+
+
+def test_wrong_pixels_in_a_later_batch_or_in_validation_get_a_sentence():
+    images, labels = support.digits("train", 300)
+    good, bad = (
+        tf.data.Dataset.from_tensor_slices((np.float32(images / white), labels)).batch(100)
+        for white in (255, 1)
+    )
+    for data in ({"x": good.concatenate(bad)}, {"x": good, "validation_data": bad}):
+        with pytest.raises(cr.UserError, match=r"^Pixels must be[^\n]*$"):
+            compiled(cr.Natural).fit(**data, verbose=0)
 
 
 @pytest.mark.slow
@@ -79,8 +109,6 @@ def test_the_search_leaves_batch_norm_alone():
 
 
 def test_mistakes_are_named():
-    with pytest.raises(cr.UserError, match="logits"):
-        cr.TradesAll(support.digit_network(after=[keras.layers.Softmax()]), THREAT)
     with pytest.raises(cr.UserError, match="own loss"):
         compiled(loss="mse")
     images, labels = support.digits()

@@ -136,6 +136,8 @@ def widen_epsilon_throughout(record):
     [
         (lambda record: record["curves"]["epsilon"]["accuracy"].__setitem__(2, 1), "epsilon curve"),
         (lambda record: record["curves"]["epsilon"]["budget"].__setitem__(2, 1), "epsilon curve"),
+        (lambda record: record["curves"]["epsilon"].update(median=0.001), "its median"),
+        (lambda record: record["intervals"].update(clean=[0.99, 1]), "intervals"),
         (widen_epsilon, "other budgets"),
         (widen_epsilon_throughout, "not those that were run"),
         (lambda record: record["settings"].update(effort=10), "not those that were run"),

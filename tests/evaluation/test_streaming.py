@@ -19,7 +19,7 @@ from tf_crobust.store import files, spool
 def little_memory(monkeypatch):
     monkeypatch.setattr(spool, "IN_MEMORY_BYTES", 1000)
     monkeypatch.setattr(spool, "BLOCK_BYTES", 2500)
-    monkeypatch.setattr(plan, "_SMALL_PART_PIXELS", 14 * 196)
+    monkeypatch.setattr(plan, "_PART_PIXELS", 14 * 196)
 
 
 @pytest.mark.slow
@@ -55,7 +55,7 @@ def test_a_users_own_mapped_array_keeps_its_changes(tmp_path):
 def test_chunks_cover_the_examples_and_are_bounded(count, side):
     sizes = [len(range(count)[part]) for part in plan.slices((count, side, side, 3))]
     assert sum(sizes) == count
-    assert 0 < min(sizes) <= max(sizes) <= max(8, 2**25 // (3 * side**2))
+    assert 0 < min(sizes) <= max(sizes) <= max(8, min(500, 2**22 // (3 * side**2)))
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,7 @@ def test_curves_fall_from_clean_accuracy_to_the_verdict(everything):
         ("rotation", "rt", 12),
     ]:
         points = everything.curves[curve]
-        assert points["budget"] == pytest.approx(np.linspace(0, full, 5))
+        assert points["budget"] == pytest.approx(np.linspace(0, full, 51))
         assert points["accuracy"] == sorted(points["accuracy"], reverse=True)
         assert points["accuracy"][0] > points["accuracy"][-1] == everything.robust_accuracy[threat]
     assert everything.curves["epsilon"]["accuracy"][0] == everything.accuracy["clean"]
@@ -68,7 +68,7 @@ def test_curves_fall_from_clean_accuracy_to_the_verdict(everything):
 def test_the_stages_account_for_the_curves_work(everything):
     counted = sum(stage["gradient"] for stage in everything.stages)
     assert 0 <= everything.passes["gradient"] - counted <= 32  # The model's first examination.
-    assert {"epsilon_75", "rotation_75"} <= {stage.get("curve") for stage in everything.stages}
+    assert {"epsilon", "rotation"} <= {stage.get("curve") for stage in everything.stages}
 
 
 def test_an_attack_gives_the_same_alone_and_at_another_batch_size(everything):

@@ -155,3 +155,33 @@ def test_a_deterministic_run_trains_as_the_usual_one(digits_npz, finished_run, t
     flags = [*support.train_flags(digits_npz, tmp_path, 4), "--deterministic", "--noxla"]
     assert Verb("train", *flags).finish()[0] == 0
     support.assert_same_arrays(support.weights_of(tmp_path), support.weights_of(finished_run), 1e-3)
+
+
+def test_repeatable_ops_keep_a_gpus_step_from_xla(monkeypatch):
+    monkeypatch.setattr(tf.config, "list_logical_devices", lambda kind=None: GPUS * (kind == "GPU"))
+    assert hardware.wants_xla()
+    monkeypatch.setattr(hardware.tf_config, "is_op_determinism_enabled", lambda: True)
+    assert not hardware.wants_xla()
+
+
+def test_no_module_compiles_whatever_the_user_says():
+    sources = (support.ROOT / "tf_crobust").rglob("*.py")
+    forced = [
+        path.name for path in sources if "@tf.function(jit_compile" in path.read_text("utf-8")
+    ]
+    assert forced == []
+
+
+def test_two_builds_of_a_cuda_library_are_refused(tmp_path, monkeypatch):
+    hardware.refuse_mixed_cuda()
+    for name in ("nvidia_cudnn_cu12", "nvidia_cudnn_cu13"):
+        (tmp_path / f"{name}-9.dist-info").mkdir()
+        (tmp_path / f"{name}-9.dist-info/METADATA").write_text(f"Name: {name}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(cr.UserError, match="cudnn-cu12 and nvidia-cudnn-cu13"):
+        hardware.refuse_mixed_cuda()
+
+
+def test_an_address_that_tensorflow_cannot_open_gets_a_sentence():
+    with pytest.raises(cr.UserError, match="cannot open nothing://"):
+        support.evaluate("nothing://bucket/model")

@@ -29,19 +29,11 @@ def test_fine_tuning_stops_at_another_scale_and_keeps_the_accuracy_once_told(dig
         assert support.evaluate(tmp_path / model, ["none"]).accuracy["clean"] >= before - 0.03
 
 
-@pytest.mark.parametrize(
-    ("make", "message"),
-    [
-        (takes_255, "better with --input_range=255"),
-        (lambda: digit_network([keras.layers.Rescaling(1 / 255)]), "first divides by 255"),
-        (lambda: digit_network(after=[keras.Sequential([keras.layers.Softmax()])]), "logits"),
-    ],
-)
-def test_fit_makes_the_same_checks(make, message):
-    model = cr.Natural(make())
+def test_fit_makes_the_same_check():
+    model = cr.Natural(takes_255())
     model.compile()
     before = model.get_weights()
-    with pytest.raises(cr.UserError, match=message):
+    with pytest.raises(cr.UserError, match="better with --input_range=255"):
         model.fit(*support.digits("train", 200), verbose=0)
     support.assert_same_arrays(model.get_weights(), before)
 

@@ -14,6 +14,7 @@ from tf_crobust.attacks.candidates import Candidates
 from tf_crobust.attacks.leads import Leads, Scan
 from tf_crobust.attacks.pool import Arrays, Pool, useful_slots
 from tf_crobust.attacks.slots import Start, StepRule, kernels
+from tf_crobust.attacks.strongest import Strongest
 from tf_crobust.config import AttackConfig
 from tf_crobust.data.arrays import as_unit
 from tf_crobust.evidence import witnesses
@@ -66,8 +67,13 @@ class Context:
         first: the place of `images[0]` among all the examples of the evaluation.
         scope: tells the work of two stages of one name apart in the journal.
         leads: what earlier stages found. A stage may add to them.
+        shares: [N, 1 + P], each example's share of ε and of each parameter's limit, if they are
+            not whole. A search moves within the whole limits, and its transforms are scaled by
+            these as they are applied.
+        strongest: where to keep the best point of each example, if that is wanted.
 
     Attributes:
+        epsilons: each example's budget for noise.
         broken: for each example, whether the stage has a confirmed break of it.
         notes: further entries for the stage's record.
         side_by_side: how many candidates an attack should have at once. It does not follow the
@@ -84,10 +90,14 @@ class Context:
     scope: str = ""
     journal: Journal | None = None
     leads: Leads = dataclasses.field(default_factory=Leads)
+    shares: np.ndarray | None = None
+    strongest: Strongest | None = None
 
     def __post_init__(self) -> None:
         self.image_shape, self.num_classes = self.images.shape[1:], self.pool.model.num_classes
         self.space, count = self.threat.space, len(self.labels)
+        shares = np.ones((count, 1 + len(self.space.names))) if self.shares is None else self.shares
+        self.epsilons, self._scales = self.threat.epsilon * shares[:, 0], np.float32(shares[:, 1:])
         self.broken, self.notes = np.zeros(count, bool), dict[str, str]()
         self.seen = Seen(
             np.full(count, -np.inf, np.float32),
@@ -121,7 +131,7 @@ class Context:
     def centres(self, examples: np.ndarray, transforms: np.ndarray) -> np.ndarray:
         """Their images under these transforms."""
         fills = np.full(len(examples), self.threat.fill, np.float32)
-        clean = self.clean(examples)
+        clean, transforms = self.clean(examples), transforms * self._scales[examples]
         if not transforms.any():
             return clean
         return _traced_warp(self.space.families)(clean, transforms, fills).numpy()
@@ -171,14 +181,10 @@ class Context:
             **settings: the rule's own inputs, for each row.
         """
         threat, space, example = self.threat, self.space, candidates.example
-        budgets = {
-            "epsilon": threat.epsilon,
-            "low": space.low,
-            "high": space.high,
-            "fill": threat.fill,
-        }
+        budgets = {"low": space.low, "high": space.high, "fill": threat.fill}
         own = {name: getattr(candidates, name) for name in ("start", "seed", "image")}
         own |= {"first_transform": candidates.transform, "label": self.labels[example], **settings}
+        own |= {"epsilon": np.float32(self.epsilons[example]), "scale": self._scales[example]}
 
         def inputs_of(rows: np.ndarray) -> Arrays:
             same = {
@@ -215,6 +221,10 @@ class Context:
         is_best &= candidates.margin > self.seen.margin[example]
         self.seen.margin[example[is_best]] = candidates.margin[is_best]
         self.seen.transform[example[is_best]] = candidates.transform[is_best]
+        if rule.claims and self.strongest and is_best.any():
+            best = candidates.take(is_best)
+            points, _ = self._allowed(Witnesses(best.example, best.transform, best.image))
+            self.strongest.offer(points._replace(example=self.first + best.example), best.margin)
         return reported
 
     def claim(self, examples: np.ndarray, transforms: np.ndarray, points: np.ndarray) -> None:
@@ -222,17 +232,13 @@ class Context:
         tries = Witnesses(examples, transforms, points).take(~self.broken[examples])
         if not len(tries.example):
             return
-        norm, epsilon = self.threat.noise, self.threat.epsilon
-        centres, labels = self.centres(*tries[:2]), self.labels[tries.example]
-        points = saved = norm.snap(tries.image, centres, epsilon)
-        if levels := self.config.pixel_levels:
-            points, saved = witnesses.on_levels(points, centres, self.threat, levels)
-        margin, predicted = self.pool.judge(points, labels)
-        if levels:
+        (tries, saved), labels = self._allowed(tries), self.labels[tries.example]
+        margin, predicted = self.pool.judge(tries.image, labels)
+        if self.config.pixel_levels:
             margin = np.minimum(margin, self.pool.judge(saved, labels)[0])
         rows = np.flatnonzero(margin >= 0)
         rows = rows[np.unique(tries.example[rows], return_index=True)[1]]
-        found = tries._replace(image=points).take(rows)
+        found = tries.take(rows)
         self.seen.margin[found.example] = margin[rows]
         self.seen.predicted[found.example] = predicted[rows]
         self._add(found)
@@ -278,6 +284,16 @@ class Context:
         effects |= {f"seen_{name}": array[examples] for name, array in self.seen._asdict().items()}
         self.journal.keep(key, {**result, **effects, "passes": passes.counts() - before})
         return result
+
+    def _allowed(self, tries: Witnesses) -> tuple[Witnesses, np.ndarray]:
+        """The tries exactly within their budgets, and their images as picture files hold them."""
+        norm, centres = self.threat.noise, self.centres(*tries[:2])
+        epsilons = self.epsilons[tries.example]
+        points = saved = norm.snap(tries.image, centres, epsilons[:, None, None, None])
+        if levels := self.config.pixel_levels:
+            points, saved = witnesses.on_levels(points, centres, norm, epsilons, levels)
+        transforms = tries.transform * self._scales[tries.example]
+        return Witnesses(tries.example, transforms, points), saved
 
     def _add(self, found: Witnesses) -> None:
         self._found.append(found)

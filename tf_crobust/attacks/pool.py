@@ -71,6 +71,13 @@ class Pool:
         self.quick = False
         self.guide: Guide | None = None
         self.draws = eot_samples if model.randomised else 1
+        # Workers share out the examples, and not the slots.
+        if strategy and (
+            hardware.is_multi_worker(strategy)
+            or not model.spreads
+            or (surrogate and not surrogate.spreads)
+        ):
+            strategy = None
         replicas = strategy.num_replicas_in_sync if strategy else 1
         on_tpu = strategy is not None and hardware.is_tpu(strategy)
         self._strategy = strategy if replicas > 1 or on_tpu else None

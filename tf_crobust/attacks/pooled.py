@@ -1,15 +1,21 @@
 """The richer interface of our own attacks, which share work and run in the pool of slots."""
 
+from typing import Any
+
 import numpy as np
 import tensorflow as tf
 
 from tf_crobust.attacks.base import Attack
 from tf_crobust.attacks.candidates import Candidates
 from tf_crobust.attacks.context import Context
-from tf_crobust.attacks.pool import Pool
+from tf_crobust.attacks.pool import Pool, slots_for
 from tf_crobust.attacks.runner import Runner, Stage
-from tf_crobust.config import AttackConfig
-from tf_crobust.evidence.witnesses import merge
+from tf_crobust.attacks.strongest import Strongest
+from tf_crobust.config import AttackConfig, ModelConfig
+from tf_crobust.data.arrays import clean_examples
+from tf_crobust.models.attacked import model_for_attacks
+from tf_crobust.models.classifier import Classifier
+from tf_crobust.models.loading import load
 from tf_crobust.models.protocol import Model
 from tf_crobust.threat import ThreatModel
 
@@ -47,12 +53,17 @@ class PooledAttack(Attack):
         return context.block_size()
 
     def run(
-        self, model: Model, images: tf.Tensor, labels: tf.Tensor, threat: ThreatModel
+        self, model: Any, images: Any, labels: Any, threat: ThreatModel
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """As any attack's. An example that stands comes back as it was."""
-        perturbed, transforms = np.array(images), threat.space.identity(len(images))
-        pool = Pool(model, len(images))
-        runner = Runner(pool, perturbed, np.asarray(labels, np.int32), threat, AttackConfig())
-        found = merge([stage.found for stage in self.stages(runner, np.arange(len(images)))])
-        transforms[found.example], perturbed[found.example] = found.transform, found.image
-        return tf.constant(transforms), tf.constant(perturbed)
+        """As any attack's. It also takes any model and images that `cr.evaluate` does."""
+        images, labels = clean_examples(images, labels)
+        if not isinstance(model, Model):
+            classifier = Classifier(load(model), ModelConfig(), images, labels)
+            classifier.refuse_other_conventions()
+            model = model_for_attacks(classifier, threat)
+        config, best = AttackConfig(), Strongest(images, len(threat.space.names))
+        pool = Pool(model, slots_for(config.batch_size, images.shape))
+        runner = Runner(pool, images, labels, threat, config, strongest=best)
+        for stage in self.stages(runner, np.arange(len(images))):
+            best.offer(stage.found, np.inf)
+        return tf.constant(best.transforms), tf.constant(best.images)

@@ -55,7 +55,7 @@ class _Rays:
 
     def __init__(self, context: Context, examples: np.ndarray, moves: bool) -> None:
         self._context, self._examples, self._moves = context, examples, moves
-        self._transforms = context.starts(examples)
+        self._transforms, self._epsilons = context.starts(examples), context.epsilons[examples]
         self._centres = context.centres(examples, self._transforms)
         self._signs, self._length = np.ones_like(self._centres), np.full(len(examples), np.inf)
         self._queries = np.zeros(len(examples), int)
@@ -63,7 +63,7 @@ class _Rays:
 
     def shorten(self) -> np.ndarray:
         """Returns the examples on which the search came to rest."""
-        context, pixels = self._context, self._signs[0].size
+        pixels = self._signs[0].size
         self._start()
         rows = np.flatnonzero(np.isfinite(self._length))
         is_settled, sweeps = np.zeros(len(self._examples), bool), 0
@@ -74,7 +74,7 @@ class _Rays:
             gain = before[rows] - length
             # Each pixel may still hold a gain that is too small to have been kept.
             hidden = length * tolerance * pixels / 4 * (tolerance > _LAST_TOLERANCE)
-            is_settled[rows] = length - _PATIENCE * gain - hidden > context.threat.epsilon
+            is_settled[rows] = length - _PATIENCE * gain - hidden > self._epsilons[rows]
             self._tolerance[rows] = np.where(gain < hidden, tolerance / 8, tolerance)
             rows, sweeps = rows[~is_settled[rows]], sweeps + 1
         return is_settled
@@ -129,13 +129,15 @@ class _Rays:
         self, rows: np.ndarray, signs: np.ndarray, transforms: np.ndarray | None = None
     ) -> None:
         """Keeps each ray on which the model errs sooner, and finds its length by bisection."""
-        context, epsilon = self._context, self._context.threat.epsilon
+        context, epsilon = self._context, self._epsilons
         centres = (
             self._centres[rows]
             if transforms is None
             else context.centres(self._examples[rows], transforms)
         )
-        high = np.maximum(np.minimum(self._length[rows] * (1 - self._tolerance[rows]), 1), epsilon)
+        high = np.maximum(
+            np.minimum(self._length[rows] * (1 - self._tolerance[rows]), 1), epsilon[rows]
+        )
         kept = self._errs(rows, centres, signs, high)
         rows, high = rows[kept], high[kept]
         self._centres[rows], self._signs[rows], self._length[rows] = (
@@ -147,14 +149,17 @@ class _Rays:
             self._transforms[rows] = transforms[kept]
         # Most flips gain little, so the steps down start small and grow until one is too far.
         changed, low, step = rows, np.zeros(len(rows)), 4 * self._tolerance[rows]
-        while (is_open := (high > epsilon) & (high - low > self._tolerance[rows] * high)).any():
+        while (
+            is_open := (high > epsilon[rows]) & (high - low > self._tolerance[rows] * high)
+        ).any():
             rows, high, low, step = (part[is_open] for part in (rows, high, low, step))
-            length = np.maximum(np.maximum(high * (1 - step), (low + high) / 2), epsilon)
+            length = np.maximum(np.maximum(high * (1 - step), (low + high) / 2), epsilon[rows])
             errs = self._errs(rows, self._centres[rows], self._signs[rows], length)
             high, low = np.where(errs, length, high), np.where(errs, low, length)
             self._length[rows], step = high, 4 * step
-        rows = changed[self._length[changed] <= epsilon]
-        points = np.float32(self._centres[rows] + epsilon * self._signs[rows]).clip(0, 1)
+        rows = changed[self._length[changed] <= epsilon[changed]]
+        noise = epsilon[rows, None, None, None] * self._signs[rows]
+        points = np.float32(self._centres[rows] + noise).clip(0, 1)
         context.claim(self._examples[rows], self._transforms[rows], points)
 
     def _errs(

@@ -20,7 +20,7 @@ from tf_crobust.errors import UserError, check_choice
 from tf_crobust.store import files
 from tf_crobust.threat import NORMS, THREATS
 
-_RESERVED = re.compile(r"clean|label|none|paper|(standard|robust_|certified_).*")
+_RESERVED = re.compile(r"clean|label|none|paper|(standard|robust_|certified_|smallest_).*")
 
 
 def built_in(config: AttackConfig) -> dict[str, PooledAttack]:

@@ -13,6 +13,7 @@ from tf_crobust.attacks.candidates import Candidates
 from tf_crobust.attacks.context import Context, Journal, Seen
 from tf_crobust.attacks.leads import Leads
 from tf_crobust.attacks.pool import Pool
+from tf_crobust.attacks.strongest import Strongest
 from tf_crobust.config import AttackConfig
 from tf_crobust.evidence.witnesses import Witnesses
 from tf_crobust.models.protocol import Guide
@@ -69,7 +70,7 @@ class Runner:
     Args:
         first: the place of `images[0]` among all the examples of the evaluation.
         masked: whether the model's gradients are of so little use that other searches must follow.
-        curve: the point of a curve that the stages are for, such as `epsilon_75`.
+        shares: as for a `Context`, and so is `strongest`.
         leads: what its stages start from.
         proved: for each threat, the examples that attacks may pass over.
         fitted: the network that was fitted to the model, once an attack has needed one.
@@ -84,7 +85,8 @@ class Runner:
     journal: Journal | None = None
     shown: bool = True
     masked: bool = False
-    curve: str | None = None
+    shares: np.ndarray | None = None
+    strongest: Strongest | None = None
     leads: Leads = dataclasses.field(default_factory=Leads)
     proved: dict[Threat, np.ndarray] = dataclasses.field(default_factory=dict)
     fitted: list[Guide] = dataclasses.field(default_factory=list)
@@ -141,7 +143,8 @@ class Runner:
         return None
 
     def _key(self, attack: Search | None, name: str) -> str:
-        return f"{name} {attack!r} {self.threat} {self.curve} {self.pool.quick}"
+        shares = self.shares is not None and zlib.crc32(self.shares.tobytes())
+        return f"{name} {attack!r} {self.threat} {shares} {self.config.seed} {self.pool.quick}"
 
     @contextlib.contextmanager
     def _stage(
@@ -151,11 +154,9 @@ class Runner:
         forward, gradient = passes.forward, passes.gradient
         threat = dataclasses.replace(self.threat, epsilon=0) if within is Threat.RT else self.threat
         scope = str(zlib.crc32(key.encode() + examples.tobytes()))
-        data, leads = (
-            (self.images, self.labels, threat, self.config),
-            dataclasses.replace(self.leads),
-        )
-        context = Context(self.pool, *data, name, self.first, scope, self.journal, leads)
+        data, leads = (self.images, self.labels, threat), dataclasses.replace(self.leads)
+        place = name, self.first, scope, self.journal
+        context = Context(self.pool, *data, self.config, *place, leads, self.shares, self.strongest)
         total, shown = 1 + len(examples) * cost * self.pool.draws, self.shown and len(examples) > 0
         with progress_bar(
             shown, desc=f"{name} on {len(examples)}", total=total, leave=False
@@ -175,7 +176,6 @@ class Runner:
             "forward": passes.forward - forward,
             "gradient": passes.gradient - gradient,
             "seconds": round(time.monotonic() - began, 2),
-            **({"curve": self.curve} if self.curve else {}),
             **context.notes,
         }
         self.done.append((key, Stage(examples, within, found, context.seen, leads, record)))

@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_crobust import losses, warp
-from tf_crobust.runtime import steps
+from tf_crobust.runtime import hardware, steps
 from tf_crobust.runtime.batching import traced
 from tf_crobust.threat.family import all_built_in
 from tf_crobust.threat.norm import Norm
@@ -29,6 +29,7 @@ _STARTING_INPUTS = (
     "start",
     "image",
     "first_transform",
+    "scale",
 )
 _PATCH_SHARE, _SPECKS_SHARE = 0.4, 0.4
 
@@ -53,10 +54,10 @@ class Start(enum.IntEnum):
 class Slots(SimpleNamespace):
     """Row-aligned tensors, by name.
 
-    Inputs: `clean`, `label`, `epsilon`, `low`, `high`, `fill`, `seed`, `points` (how many to try),
-    `start`, `image` and `first_transform`, and a rule's own settings. State: `done` (points tried),
-    the next `point` with its `transform` and its warped `centre`, and `best_margin`, `best_point`
-    and `best_transform`.
+    Inputs: `clean`, `label`, `epsilon`, `low`, `high`, `scale` (a factor on each parameter),
+    `fill`, `seed`, `points` (how many to try), `start`, `image` and `first_transform`, and a
+    rule's own settings. State: `done` (points tried), the next `point` with its `transform` and
+    its warped `centre`, and `best_margin`, `best_point` and `best_transform`.
     """
 
     norm: Norm
@@ -64,7 +65,7 @@ class Slots(SimpleNamespace):
 
     def warped(self, transforms: tf.Tensor) -> tf.Tensor:
         """The clean images under these transforms."""
-        return warp.warp_in_range(self.clean, transforms, self.fill[0], self.families)
+        return warp.warp_in_range(self.clean, transforms * self.scale, self.fill[0], self.families)
 
     def project(self, points: tf.Tensor) -> tf.Tensor:
         """The points, brought within ε of the present centres."""
@@ -137,7 +138,7 @@ def _compiled(
     def kernel(tensors: Tensors, *more: Any) -> Any:
         return part(Slots(norm=norm, families=families, **tensors), *more)
 
-    return traced(kernel, xla and all_built_in(families))
+    return traced(kernel, xla and all_built_in(families) and hardware.allows_xla())
 
 
 @traced

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_crobust.bounds.rounding import PIXEL_SLACK, POSITION_SLACK
+from tf_crobust.runtime import hardware
 from tf_crobust.threat import Transform, TransformSpace
 from tf_crobust.threat.family import BuiltIn, Matrix, after_resampling, in_reading_order, mapped
 from tf_crobust.threat.model import ROTATION_AND_TRANSLATION
@@ -39,7 +40,7 @@ def pixel_ranges(
         (family.matrix(*at[columns]), family.drift(at[columns], within[columns]))
         for family, columns in in_reading_order(families)
     ]
-    corners, *spans = _spans(moves, height, width, margin)
+    corners, *spans = hardware.compiled(_spans)(moves, height, width, margin)
     framed = tf.pad(images, [[0, 0], [1, window], [1, window], [0, 0]], constant_values=fill)
     rows, columns = height + 2, width + 2
     patches = tf.stack(
@@ -48,7 +49,7 @@ def pixel_ranges(
     count = tf.shape(centres)[0]
     first = (tf.range(count) // (count // tf.shape(images)[0]))[:, None, None] * (rows * columns)
     reads = tf.gather(tf.reshape(patches, [-1, window**2, channels]), first + corners)
-    low, high = _extremes(reads, *spans)
+    low, high = hardware.compiled(_extremes)(reads, *spans)
     return _adjusted(low, high, centres - radii, centres + radii, families)
 
 
@@ -86,7 +87,6 @@ def _adjusted(
     return tf.minimum(low, 1.0), tf.maximum(high, 0.0)
 
 
-@tf.function(jit_compile=True, autograph=False)
 def _spans(
     moves: list[tuple[Matrix, Matrix]], height: int, width: int, margin: int
 ) -> tuple[tf.Tensor, ...]:
@@ -108,7 +108,6 @@ def _spans(
     return row * (width + 2) + column, *across, *along
 
 
-@tf.function(jit_compile=True, autograph=False)
 def _extremes(reads: tf.Tensor, *spans: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     pixels, window = tf.unstack(reads, axis=3), math.isqrt(reads.shape[3])
     across, along = spans[:2], spans[2:]

@@ -104,12 +104,7 @@ class Prover:
             margins[chosen] = found.numpy()[: len(chosen)] + MARGIN_SLACK
         margins[:, claim.label] = -np.inf
         if method == Method.LINEAR:
-            boxes, rivals = np.nonzero(~(margins < 0))
-            for start in range(0, len(boxes), _LINEAR_BATCH):
-                pairs = boxes[start : start + _LINEAR_BATCH], rivals[start : start + _LINEAR_BATCH]
-                box, rival = (np.resize(part, _LINEAR_BATCH).astype(np.int32) for part in pairs)
-                found = self._by_lines(inputs, label, rows[box], offsets[box], rival[:, None])
-                margins[pairs] = found.numpy()[: len(pairs[0]), 0] + MARGIN_SLACK
+            self._tighten(margins, inputs, label, rows, offsets)
         if method == Method.REFINED:
             for box in range(len(rows)):
                 found = self._refined(inputs, label, rows[box, None], offsets[box, None])
@@ -120,6 +115,32 @@ class Prover:
         open_offsets = offsets_around(rows[each >= 0], offsets[each >= 0], count)
         narrows = (open_offsets != offsets_around(rows, offsets, count)).any(axis=(1, 2))
         return Bounds(worst, max(count, len(rows)), cut_off, open_offsets, narrows)
+
+    def _tighten(
+        self,
+        margins: np.ndarray,
+        inputs: _Inputs,
+        label: tf.Tensor,
+        rows: np.ndarray,
+        offsets: np.ndarray,
+    ) -> None:
+        """Gives each cell's worst margin a linear bound, and if that holds, its other ones."""
+
+        def bound_by_lines(chosen: np.ndarray) -> None:
+            for start in range(0, len(chosen), _LINEAR_BATCH):
+                some = chosen[start : start + _LINEAR_BATCH]
+                box, rival = (np.resize(part[some], _LINEAR_BATCH) for part in (boxes, rivals))
+                found = self._by_lines(
+                    inputs, label, rows[box], offsets[box], np.int32(rival[:, None])
+                )
+                margins[boxes[some], rivals[some]] = found.numpy()[: len(some), 0] + MARGIN_SLACK
+
+        boxes, rivals = np.nonzero(~(margins < 0))
+        order = np.argsort(-margins[boxes, rivals], kind="stable")
+        worst = order[np.unique(rows[boxes[order]], return_index=True)[1]]
+        bound_by_lines(worst)
+        hopeful = rows[boxes[worst]][margins[boxes[worst], rivals[worst]] < 0]
+        bound_by_lines(np.setdiff1d(np.flatnonzero(np.isin(rows[boxes], hopeful)), worst))
 
     def _inputs(
         self, claim: Claim, cells: Cells

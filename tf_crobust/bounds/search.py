@@ -27,7 +27,10 @@ _WIDEST_WINDOW = 4
 # Keep using a method on a level while it proves this share of each batch. Halving a cell instead
 # costs at least two more bounds.
 _WORTHWHILE = {Method.INTERVALS: 0.2, Method.LINEAR: 0.6, Method.REFINED: 0.5}
-_REFINED_AT_ONCE = 4
+# The cells in a level's first batch, which shows whether the method is of use, and in later ones.
+_AT_ONCE = {Method.INTERVALS: (BATCH, BATCH), Method.LINEAR: (16, BATCH), Method.REFINED: (4, 4)}
+# A cell whose bound is still this share of its parent's may fail even at its centre.
+_STUCK = 0.8
 # The search for a transform that fails runs one round for every 256 unproved cells.
 _CELLS_PER_ROUND, _MOST_ROUNDS = 256, 12
 _PARENTS = 16
@@ -102,6 +105,7 @@ class _Search:
         self._pixels_per_unit = _pixels_per_unit(prover, claim)
         self._point = np.zeros(len(claim.space.names))
         self._rng, self.spent = np.random.default_rng(0), 0
+        self._boxes_per_cell = 1.0
 
     def single_leaf(self) -> np.ndarray:
         """Proves noise alone, which is one cell, by the cheapest method that succeeds."""
@@ -117,9 +121,10 @@ class _Search:
     def tree(self) -> np.ndarray:
         """Proves a claim over transforms, level by level."""
         space, (cells, levels) = self._claim.space, self._root()
-        scores, is_cut, is_probed = np.zeros(1), np.ones(1, bool), False
+        scores, is_probed = np.zeros(1), False
         while len(scores):
-            if len(scores) > min(MOST_OPEN_CELLS, self._budget - self.spent):
+            affordable = (self._budget - self.spent) / self._boxes_per_cell
+            if len(scores) > min(MOST_OPEN_CELLS, affordable):
                 raise _GiveUpError(Outcome.OUT_OF_CELLS)
             widest = cells.radii.max(axis=0)
             fits = pixels.window_for(widest, self._claim.image.shape, space) <= _WIDEST_WINDOW
@@ -131,14 +136,14 @@ class _Search:
                     cost = self._prover.cost(Method.REFINED) * len(scores)
                     self._may_refine = cost <= 4 * self._budget and not self._prover.program.window
                     self._check_transforms(_likely_failures(space))
-                narrowed = self._bound_level(cells, scores, is_cut, nodes, whole=not is_probed)
+                narrowed, is_stuck = self._bound_level(cells, scores, nodes, whole=not is_probed)
                 is_probed, failing = True, np.flatnonzero(~np.isin(nodes, (LEAF, REFINED_LEAF)))
                 self._look_for_failure(cells.take(failing), scores[failing])
-                self._choose_shifts_to_halve(cells, failing[is_cut[failing]], nodes)
+                self._choose_shifts_to_halve(cells, failing[is_stuck[failing]], nodes)
             halved = ~np.isin(nodes, (LEAF, REFINED_LEAF))
             levels.append(np.insert(nodes, np.flatnonzero(narrowed & halved), NARROWS_WINDOWS))
             cells = _halves(cells.take(halved), nodes[halved])
-            scores, is_cut = scores[halved].repeat(2), is_cut[halved].repeat(2)
+            scores = scores[halved].repeat(2)
         return np.concatenate(levels)
 
     def _root(self) -> tuple[Cells, list[np.ndarray]]:
@@ -152,30 +157,31 @@ class _Search:
         return root, [np.array([WHOLE_SHIFTS], np.uint8)]
 
     def _bound_level(
-        self, cells: Cells, scores: np.ndarray, is_cut: np.ndarray, nodes: np.ndarray, whole: bool
+        self, cells: Cells, scores: np.ndarray, nodes: np.ndarray, whole: bool
     ) -> np.ndarray:
         """Marks the cells that it proves, trying first those whose last bound came nearest.
 
-        Returns which cells it left with fewer windows to prove.
+        Returns which cells have fewer windows left to prove, and which gained little from their
+        last halving while some of their whole shifts cut pixels off.
         """
-        waiting, narrowed = np.arange(len(scores)), np.zeros(len(scores), bool)
+        waiting, (narrowed, is_stuck) = np.arange(len(scores)), np.zeros((2, len(scores)), bool)
         for method in self._methods:
             waiting = waiting[np.argsort(scores[waiting], kind="stable")]
-            size = _REFINED_AT_ONCE if method == Method.REFINED else BATCH
-            for start in range(0, len(waiting), size):
-                rows = waiting[start : start + size]
+            first, size = _AT_ONCE[method]
+            for rows in np.split(waiting, range(first, len(waiting), size)) if len(waiting) else ():
                 found = self._bound(method, cells.take(rows))
                 bounds = found.margins
                 if method == Method.INTERVALS:
-                    scores[rows], is_cut[rows] = bounds, found.cut_off.any(axis=1)
-                    narrowed[rows] = found.narrows
+                    is_stuck[rows] = found.cut_off.any(axis=1) & (bounds > _STUCK * scores[rows])
+                    self._boxes_per_cell = found.boxes / len(rows)
+                    scores[rows], narrowed[rows] = bounds, found.narrows
                     cells.offsets[rows[found.narrows]] = found.open_offsets[found.narrows]
                 nodes[rows[bounds < 0]] = _leaf(method)
                 ranks_all = whole and method == Method.INTERVALS
                 if np.mean(bounds < 0) < _WORTHWHILE[method] and not ranks_all:
                     break
             waiting = waiting[~np.isin(nodes[waiting], (LEAF, REFINED_LEAF))]
-        return narrowed
+        return np.array([narrowed, is_stuck])
 
     def _look_for_failure(self, cells: Cells, scores: np.ndarray) -> None:
         """Climbs from the worst of the cells that failed, at the ends of their whole shifts."""

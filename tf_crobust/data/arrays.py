@@ -54,20 +54,30 @@ def _converted(images: np.ndarray, dtype: type, white: int) -> np.ndarray:
 
 def clean_examples(images: Any, labels: Any) -> tuple[np.ndarray, np.ndarray]:
     """Clean images and labels, from arrays or from a `tf.data.Dataset` that holds both."""
+    images, labels = clean_inputs(images, labels)
+    if labels is None:
+        raise UserError("Give the images' labels, or a tf.data.Dataset of (image, label).")
+    return images, labels
+
+
+def clean_inputs(images: Any, labels: Any) -> tuple[np.ndarray, np.ndarray | None]:
+    """As `clean_examples`, but there need be no labels."""
     if isinstance(images, tf.data.Dataset):
         if labels is not None:
             raise UserError("A tf.data.Dataset holds its own labels: leave that argument out.")
         images, labels = _read_dataset(images)
-    if labels is None:
-        raise UserError("Give the images' labels, or a tf.data.Dataset of (image, label).")
     images = clean_images(images)
-    return images, clean_labels(labels, len(images))
+    return images, None if labels is None else clean_labels(labels, len(images))
 
 
-def _read_dataset(dataset: tf.data.Dataset) -> tuple[np.ndarray, np.ndarray]:
+def _read_dataset(dataset: tf.data.Dataset) -> tuple[np.ndarray, np.ndarray | None]:
     """It is read once, so a shuffled one gives one order to all the attacks."""
     if dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
         raise UserError("The data set repeats for ever: cut it short with .take(N).")
+    if isinstance(spec := dataset.element_spec, tf.TensorSpec):
+        is_batch = spec.shape.rank == 4 or spec.shape[-1] not in (*_CHANNEL_COUNTS, None)
+        single = dataset.unbatch() if is_batch and spec.shape.rank > 2 else dataset
+        return _read_dataset(single.map(lambda image: (image, 0)))[0], None
     keys = ("image", "label") if isinstance(dataset.element_spec, dict) else (0, 1)
     try:
         image_spec, label_spec = (dataset.element_spec[key] for key in keys)

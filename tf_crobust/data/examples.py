@@ -80,6 +80,8 @@ class Source(abc.ABC):
     class_names: list[str] | None = None
     # False for a set that is all in one piece, which then serves as either split.
     is_split = True
+    # False if the split that it was opened for has none. Its labels are then zeros.
+    has_labels = True
 
     @abc.abstractmethod
     def size(self, split: str) -> int:

@@ -1,9 +1,10 @@
 """Decode one image file as a viewer would show it."""
 
 import contextlib
+import dataclasses
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
@@ -17,10 +18,24 @@ _PNG_DEPTH_BYTE = 24
 _MOST_ASPECT = 100
 
 
+@dataclasses.dataclass(frozen=True)
+class Embedded:
+    """A picture within another file. `name` says where, for a message."""
+
+    name: str
+    read: Callable[[], bytes]
+
+    def __str__(self) -> str:
+        return self.name
+
+
+File = str | Embedded
+
+
 @contextlib.contextmanager
-def _opened(path: str) -> Iterator[Image.Image]:
+def _opened(path: File) -> Iterator[Image.Image]:
     """The picture, upright and with eight bits a channel."""
-    content = files.read_bytes(path)
+    content = path.read() if isinstance(path, Embedded) else files.read_bytes(path)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error", Image.DecompressionBombWarning)
@@ -42,7 +57,7 @@ def _opened(path: str) -> Iterator[Image.Image]:
         ) from error
 
 
-def _in_eight_bits(picture: Image.Image, depth: int, unsigned: bool, path: str) -> Image.Image:
+def _in_eight_bits(picture: Image.Image, depth: int, unsigned: bool, path: File) -> Image.Image:
     """Pillow would clip deep pixels, and leaves a transparent level at the file's own depth."""
     clear = picture.info.get("transparency")
     if picture.mode == "L" and depth < 8 and isinstance(clear, int) and clear < 2**depth:
@@ -60,7 +75,7 @@ def _in_eight_bits(picture: Image.Image, depth: int, unsigned: bool, path: str) 
     return Image.fromarray(np.dstack([levels, np.where(values == clear, 0, 255).astype(np.uint8)]))
 
 
-def _white_of(values: np.ndarray, depth: int, path: str) -> int:
+def _white_of(values: np.ndarray, depth: int, path: File) -> int:
     """The value of white. For floats and 32-bit integers, the smallest usual one that fits."""
     low, high = float(values.min()), float(values.max())
     if values.dtype.kind == "f":
@@ -78,7 +93,7 @@ def _white_of(values: np.ndarray, depth: int, path: str) -> int:
     )
 
 
-def inspect(path: str) -> tuple[tuple[int, int], bool]:
+def inspect(path: File) -> tuple[tuple[int, int], bool]:
     """The upright (height, width), and whether any pixel has colour."""
     with _opened(path) as picture:
         coloured = Image.getmodebase(picture.mode) != "L"
@@ -95,11 +110,12 @@ def resized(width: int, height: int, shorter_side: int) -> tuple[int, int]:
 
 
 def decode(
-    path: str,
+    path: File,
     shape: tuple[int, ...],
     background: float,
     resize: bool,
     shorter_side: int | None = None,
+    interpolation: str = "bilinear",
 ) -> np.ndarray:
     """uint8 pixels of `shape`: upright, with transparency laid over `background`.
 
@@ -107,7 +123,7 @@ def decode(
         resize: stretch a picture of another size.
         shorter_side: resize that side to this length (0 leaves it), then cut out the centre.
     """
-    height, width, channels = shape
+    (height, width, channels), resampling = shape, Image.Resampling[interpolation.upper()]
     with _opened(path) as picture:
         if picture.has_transparency_data:
             backdrop = Image.new("RGBA", picture.size, (round(255 * background),) * 3 + (255,))
@@ -120,7 +136,7 @@ def decode(
                 raise UserError(
                     f"{path} is over {_MOST_ASPECT} times as long as it is wide: crop it."
                 )
-            picture = picture.resize(size, Image.Resampling.BILINEAR)
+            picture = picture.resize(size, resampling)
         if picture.width < width or picture.height < height:
             raise UserError(f"{path} is smaller than --crop={width}: give --resize as well.")
         left, top = round((picture.width - width) / 2), round((picture.height - height) / 2)
@@ -131,5 +147,5 @@ def decode(
                 f"{path} is {picture.height}×{picture.width} but others are {height}×{width}: "
                 "give --image_size, or --resize and --crop."
             )
-        picture = picture.resize((width, height), Image.Resampling.BILINEAR)
+        picture = picture.resize((width, height), resampling)
     return np.asarray(picture).reshape(shape)

@@ -1,31 +1,23 @@
 """Tell from a name what kind of data set it is."""
 
-import os
 from collections.abc import Sequence
 
 from tf_crobust.config import DataConfig
+from tf_crobust.data import parquet
 from tf_crobust.data.examples import Source
-from tf_crobust.data.folder import FolderSource
+from tf_crobust.data.folder import FolderSource, pictures_below
 from tf_crobust.data.npz import npy_files, open_mnist_5k, open_npy, open_npz
 from tf_crobust.errors import UserError
 from tf_crobust.store import files
 
-_CONVERSIONS = {
-    ".csv": """If it lists pictures, put it in their folder as labels.csv, and name the folder. If \
+_FROM_CSV = """If it lists pictures, put it in their folder as labels.csv, and name the folder. If \
 it holds pixels, convert it, with your own HEIGHT and WIDTH:
 
     table = pandas.read_csv({path!r})
     labels = table.pop("label").to_numpy()
     images = table.to_numpy().reshape(len(table), HEIGHT, WIDTH, -1)
     numpy.savez("data.npz", x=images, y=labels)
-""",
-    ".parquet": """Convert it, with the names of your own columns:
-
-    table = pandas.read_parquet({path!r})
-    images = [PIL.Image.open(io.BytesIO(cell["bytes"])) for cell in table["image"]]
-    numpy.savez("data.npz", x=numpy.stack(images), y=table["label"].to_numpy())
-""",
-}
+"""
 
 
 def open_source(
@@ -43,6 +35,18 @@ def open_source(
         class_names: the classes of the model at hand, by which a folder is labelled.
         background: what shows through transparent pixels.
     """
+    source = _open(config, split, class_names, background)
+    if not source.has_labels:
+        raise UserError(
+            f"{source.name} has no labels, which this needs. A folder gives them by class folders, "
+            "such as cat/1.png, or in a labels.csv."
+        )
+    return source
+
+
+def _open(
+    config: DataConfig, split: str, class_names: Sequence[str] | None, background: float
+) -> Source:
     name = config.dataset
     if name == "mnist_5k":
         return open_mnist_5k(config, split)
@@ -50,17 +54,24 @@ def open_source(
         return open_npz(config, split)
     if name.lower().endswith(".npy") and files.gfile.exists(name):
         return open_npy(config, split)
+    is_tfds = files.exists(name, "dataset_info.json")
+    if not is_tfds and (paths := parquet.files_of(name)) and not _holds_pictures(name):
+        return parquet.ParquetSource(config, paths, split, class_names, background)
     if files.gfile.isdir(name):
         if _holds_arrays(name):
             return open_npy(config, split)
-        if not files.gfile.exists(files.join(name, "dataset_info.json")):
+        if not is_tfds:
             return FolderSource(config, split, class_names, background)
     elif files.gfile.exists(name):
-        way_out = _CONVERSIONS.get(os.path.splitext(name)[1].lower(), "Check --dataset.")
-        raise UserError(
-            f"{name} is not an .npz file, an .npy file or a folder. {way_out.format(path=name)}"
+        way_out = (
+            _FROM_CSV.format(path=name) if name.lower().endswith(".csv") else "Check --dataset."
         )
-    elif name.startswith((".", "/", "~")) or name.endswith(".npy") or not files.is_local(name):
+        raise UserError(f"{name} is not an .npz, .npy or .parquet file, or a folder. {way_out}")
+    elif (
+        name.startswith((".", "/", "~"))
+        or name.endswith((".npy", ".parquet"))
+        or not files.is_local(name)
+    ):
         raise UserError(f"There is no file or folder at {name}: check --dataset.")
 
     from tf_crobust.data.tfds import TfdsSource  # TFDS takes seconds to import.
@@ -69,8 +80,15 @@ def open_source(
 
 
 def open_split(config: DataConfig, split: str, names: list[str] | None, fill: float) -> Source:
-    """The source that holds `test` or `validation`."""
-    return open_source(config, "test" if split == "test" else "train", names, fill)
+    """The source that holds `test` or `validation`. The test split need have no labels."""
+    if split == "test":
+        return _open(config, split, names, fill)
+    return open_source(config, "train", names, fill)
+
+
+def _holds_pictures(folder: str) -> bool:
+    """A Parquet file that lies beside pictures only describes them."""
+    return files.gfile.isdir(folder) and any(pictures_below(folder))
 
 
 def _holds_arrays(folder: str) -> bool:

@@ -142,11 +142,13 @@ class TfdsSource(Source):
             size = tf.shape(image)[:2]
             if self._config.resize:
                 size = size * self._config.resize // tf.reduce_min(size)
-                image = tf.image.resize(image, size, antialias=True)
+                image = tf.image.resize(image, size, self._config.interpolation, antialias=True)
             top, left = tf.unstack(tf.cast(tf.round((size - height) / 2), tf.int32))
             image = tf.image.crop_to_bounding_box(image, top, left, height, width)
         else:
-            image = tf.image.resize(image, (height, width), antialias=True)
+            image = tf.image.resize(
+                image, (height, width), self._config.interpolation, antialias=True
+            )
         return tf.saturate_cast(tf.round(image * 255), tf.uint8)
 
 

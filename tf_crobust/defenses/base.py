@@ -1,5 +1,6 @@
 """The training step that all defences share."""
 
+import dataclasses
 import inspect
 from typing import Any
 
@@ -7,9 +8,15 @@ import keras
 import tensorflow as tf
 
 from tf_crobust import losses, warp
-from tf_crobust.config import TrainConfig, largest_step
-from tf_crobust.defenses import network_check
-from tf_crobust.defenses.inputs import as_batch, as_pixels, sample_of, with_arrays_as_datasets
+from tf_crobust.config import ModelConfig, TrainConfig, largest_step
+from tf_crobust.defenses import adapting, network_check
+from tf_crobust.defenses.inputs import (
+    as_batch,
+    as_pixels,
+    naming_bad_input,
+    sample_of,
+    with_arrays_as_datasets,
+)
 from tf_crobust.defenses.recipes import FastRecipe, PaperRecipe, Recipe, default_step_size
 from tf_crobust.defenses.search import Batch, Search
 from tf_crobust.errors import UserError, check_range
@@ -21,6 +28,8 @@ from tf_crobust.warp_checks import check_own_transforms
 
 _fold_in = tf.random.experimental.stateless_fold_in
 _NOISE, _TRANSFORMS, _LAYERS = range(3)
+# The accuracy under the quick attack that tracks training. It is far above the robust accuracy.
+WEAK_ATTACK = "weak_attack_accuracy"
 
 
 class Defense(keras.Model):
@@ -31,7 +40,8 @@ class Defense(keras.Model):
         model.fit(images, labels, batch_size=128)
 
     Args:
-        network: any Keras model from pixels in [0, 1] to logits.
+        network: any Keras classifier. It may end in a softmax or a sigmoid. It is trained in place,
+            and keeps its own inputs and outputs. The defence takes pixels from 0 to 1 or uint8.
         threat: the budgets.
         beta: the weight of the KL term.
         pgd_steps: signed steps in the search for noise; 10 for the TRADES defences.
@@ -40,6 +50,7 @@ class Defense(keras.Model):
         epsilon_ramp_steps: updates over which ε grows from nothing.
         weight_decay: coupled, as an L2 term on every trainable weight.
         seed: with the step and the replica, it decides every random draw.
+        **kwargs: fields of `ModelConfig`, such as `input_mean`, that say what the network takes.
 
     A defence of your own overrides `perturb`, and `example_losses` if it wants another loss.
     """
@@ -71,6 +82,8 @@ class Defense(keras.Model):
         **kwargs: Any,
     ) -> None:
         compat.refuse_other_backend()
+        stated = {field.name for field in dataclasses.fields(ModelConfig)} & kwargs.keys()
+        config = ModelConfig(**{name: kwargs.pop(name) for name in stated})
         # Noise must reach the network in float32, whatever the global policy.
         super().__init__(**{**kwargs, "dtype": "float32"})
         if not isinstance(threat, ThreatModel) and (self.perturbs or threat is not None):
@@ -80,8 +93,8 @@ class Defense(keras.Model):
         check_range("pgd_step_size", pgd_step_size, 0, largest_step(threat))
         check_range("rt_draws", rt_draws, 1)
         check_range("epsilon_ramp_steps", epsilon_ramp_steps, 0)
-        self.num_classes = _count_logits(network)
-        self.network = network
+        self.network = network = adapting.adapted(network, config)
+        self.num_classes = (getattr(network, "output_shape", None) or [None])[-1]
         self.threat = threat or ThreatModel(0, 0, 0)
         self.has_threat = threat is not None
         self.beta = float(beta)
@@ -96,7 +109,8 @@ class Defense(keras.Model):
         self.seen_shape: tf.TensorShape | None = None
         self.mean_loss = keras.metrics.Mean(name="loss")
         self.mean_accuracy = keras.metrics.Mean(name="accuracy")
-        self.mean_robust_accuracy = keras.metrics.Mean(name="robust_accuracy")
+        # Saved defences hold this metric under the name of its attribute.
+        self.mean_robust_accuracy = keras.metrics.Mean(name=WEAK_ATTACK)
         self.built = network.built
         self.check_network()
 
@@ -126,11 +140,11 @@ class Defense(keras.Model):
         return self._logits(as_pixels(images), training)
 
     def compile(self, optimizer: Any = "adam", **kwargs: Any) -> None:
-        """As Keras's, without a loss. A float16 network gets loss scaling."""
+        """As Keras's, without a loss. `metrics` see the kind of scores that the network gives."""
         if kwargs.get("loss") is not None:
             raise UserError("A defence has its own loss: call compile() without one.")
-        if set(map(str, kwargs.pop("metrics", None) or ())) - {"accuracy", "acc"}:
-            raise UserError("A defence reports its own metrics: call compile() without them.")
+        if isinstance(metrics := kwargs.get("metrics"), list | tuple):  # It has its own accuracy.
+            kwargs["metrics"] = [m for m in metrics if m not in ("accuracy", "acc")] or None
         optimizer = keras.optimizers.get(optimizer)
         if compat.computes_in_float16(self.network) and not hasattr(optimizer, "inner_optimizer"):
             optimizer = keras.mixed_precision.LossScaleOptimizer(optimizer)
@@ -147,7 +161,19 @@ class Defense(keras.Model):
             sample = sample_of(given.get("x"), given.get("y"), network_check.EXAMPLES)
             if sample is not None:
                 network_check.refuse_unfit(self.network, *sample)
-        return super().fit(**with_arrays_as_datasets(given))
+            adapting.warn_if_frozen(self.network)
+        with naming_bad_input():
+            return super().fit(**with_arrays_as_datasets(given))
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        """As Keras's. For a robust accuracy, use `cr.evaluate`."""
+        with naming_bad_input():
+            return super().evaluate(*args, **kwargs)
+
+    @property
+    def drop_in(self) -> keras.Model:
+        """The network as it was given, with its own inputs and outputs and the trained weights."""
+        return adapting.original_of(self.network)
 
     @property
     def uses_xla(self) -> bool:
@@ -160,23 +186,17 @@ class Defense(keras.Model):
     @property
     def metrics(self) -> list[keras.metrics.Metric]:
         """The means that `fit` and `evaluate` report."""
-        return [self.mean_loss, self.mean_accuracy, self.mean_robust_accuracy]
+        rising = compat.to_be_maximised([self.mean_accuracy, self.mean_robust_accuracy])
+        return [self.mean_loss, *rising, *compat.compiled_metrics(self)]
 
     def train_step(self, data: Any) -> dict[str, tf.Tensor]:
         """One update, on a batch from `fit`."""
         batch = self._as_batch(data)
-        figures = self.update(batch, self.optimizer.iterations, self.uses_xla)
-        self.mean_loss.update_state(figures["loss"])
-        self.mean_accuracy.update_state(figures["accuracy"])
-        return {"loss": self.mean_loss.result(), "accuracy": self.mean_accuracy.result()}
+        return self._logged(data, self.update(batch, self.optimizer.iterations, self.uses_xla))
 
     def test_step(self, data: Any) -> dict[str, tf.Tensor]:
         """Clean loss and accuracy, and accuracy under a quick attack at the full budget."""
-        figures = self.monitor(self._as_batch(data))
-        tracked = [metric for metric in self.metrics if metric.name in figures]
-        for metric in tracked:
-            metric.update_state(figures[metric.name])
-        return {metric.name: metric.result() for metric in tracked}
+        return self._logged(data, self.monitor(self._as_batch(data)))
 
     def update(self, batch: Batch, step: tf.Tensor, xla: bool = False) -> dict[str, tf.Tensor]:
         """One optimiser update on this replica's share. Returns per-example figures."""
@@ -218,7 +238,7 @@ class Defense(keras.Model):
             total = tf.reduce_sum(loss) / global_size + penalty / replicas
             scaled = compat.scale_loss(self.optimizer, total)
         correct = tf.cast(losses.margin(logits, batch.labels) < 0, tf.float32)
-        return tape.gradient(scaled, weights), {"loss": loss, "accuracy": correct}
+        return tape.gradient(scaled, weights), {"loss": loss, "accuracy": correct, "logits": logits}
 
     def adversarial(
         self, batch: Batch, step: tf.Tensor | int, replica: tf.Tensor | int = 0, replicas: int = 1
@@ -240,7 +260,8 @@ class Defense(keras.Model):
             seed = self._seed(_TRANSFORMS, 0, 0)
             batch = self._with_transforms(batch, seed)
             survives = self._search(1.0, seed).survives(batch, self.monitored_threat)
-            figures["robust_accuracy"] = correct & survives
+            figures[WEAK_ATTACK] = correct & survives
+        figures["logits"] = logits
         return {name: tf.cast(values, tf.float32) for name, values in figures.items()}
 
     def export(self, filepath: files.PathLike) -> None:
@@ -273,7 +294,18 @@ class Defense(keras.Model):
         return cls(**{**config, "network": network, "threat": threat})
 
     def _logits(self, images: tf.Tensor, training: bool = False) -> tf.Tensor:
-        return tf.cast(self.network(images, training=training), tf.float32)
+        with compat.without_augmentation(self.network):
+            return tf.cast(self.network(images, training=training), tf.float32)
+
+    def _logged(self, data: Any, figures: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        means = self.mean_loss, self.mean_accuracy, self.mean_robust_accuracy
+        tracked = [metric for metric in means if metric.name in figures]
+        for metric in tracked:
+            metric.update_state(figures[metric.name])
+        labels = data["label"] if isinstance(data, dict) else data[1]
+        scores = adapting.as_given(self.network, figures["logits"])
+        given = compat.updated_metrics(self, labels, scores)
+        return {metric.name: metric.result() for metric in tracked} | given
 
     def _as_batch(self, data: Any) -> Batch:
         batch = as_batch(data, self.num_classes)
@@ -329,19 +361,3 @@ def _overflowing_together(
     finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(part)) for part in gradients])
     overflows = context.all_reduce("sum", tf.cast(~finite, tf.float32))
     return [gradients[0] + tf.where(overflows > 0, float("nan"), 0.0), *gradients[1:]]
-
-
-def _count_logits(network: keras.Model) -> int | None:
-    """The number of classes if the network knows it yet. Refuses one that gives no logits."""
-    if not isinstance(network, keras.Model):
-        raise UserError(f"network must be a Keras model; got {type(network).__name__}.")
-    last = network.layers[-1] if network.layers else None
-    activation = getattr(getattr(last, "activation", None), "__name__", "")
-    if isinstance(last, keras.layers.Softmax) or activation in ("softmax", "sigmoid"):
-        raise UserError(f"The network must return logits: remove the activation of {last}.")
-    shape = getattr(network, "output_shape", None)
-    if shape is None:
-        return None
-    if not isinstance(shape, tuple) or len(shape) != 2 or shape[1] < 2:
-        raise UserError(f"The network must return a logit per class, two or more; got {shape}.")
-    return shape[1]

@@ -22,6 +22,8 @@ from tf_crobust.runtime import compat
 from tf_crobust.settings import check_values
 
 _CHOICES = 3  # A random stream that the base class does not use.
+# Half of the draws go to the quarter of the images whose log-odds so far lie nearest to this.
+_POOLED, _NARROW_PASS = 4, -1.5
 _USUAL_STEPS_PER_EPOCH = 500
 _CENTRED = "centred_interval_cnn"
 _CELL_SETTINGS = ("blurred_share", "cell", "loss_exponent", "noiseless_share", "upright_share")
@@ -71,7 +73,8 @@ class Certified(Defense):
     One image in 1 + β is left clean. The cell and ε must grow slowly from nothing, or the network
     settles on a constant answer: unless `epsilon_ramp_steps` is given, the first call of `fit`
     spends 30% of its steps on that. A second stage begins after twice that many steps. From then on
-    it takes the worst of `rt_draws` cells, and `loss_exponent` applies.
+    it takes the worst of `rt_draws` cells on average, with more for the images that it only just
+    proves, and `loss_exponent` applies.
 
     If the network opens with a `CentredWindow`, it bounds one of each cell's windows.
 
@@ -122,22 +125,44 @@ class Certified(Defense):
         """The lowest and the highest image of each example's box or window: [2, N, H, W, C]."""
         seed = self._seed(_CHOICES, step, replica)
         batch = self._with_transforms(batch, seed + 1)
-        drawn, window = self._cells(batch, step, seed), window_of(calls_of(self.network))
+        window, draws = window_of(calls_of(self.network)), batch.transforms.shape[1]
 
-        def boxes(draws: int) -> tf.Tensor:
-            some = drawn._replace(centres=drawn.centres[:, :draws])
-            return cells.boxes(batch.images, some, self.cell, self.threat, window, seed + 3)
+        def boxes(transforms: tf.Tensor, rows: Any = None) -> tf.Tensor:
+            drawn = batch.images, self._cells(batch._replace(transforms=transforms), step, seed)
+            if rows is not None:
+                drawn = tf.nest.map_structure(lambda part: tf.gather(part, rows), drawn)
+            return cells.boxes(
+                *drawn, self.cell, self.threat, window, seed + 3 + (rows is not None)
+            )
+
+        def first_boxes() -> tf.Tensor:
+            return boxes(batch.transforms[:, :1])
 
         def worst_boxes() -> tf.Tensor:
-            tried, labels = boxes(draws), tf.repeat(batch.labels, draws)
-            bounds = losses.log_odds_against(self._margins(tried, labels, False), labels)
-            worst = tf.argmax(tf.reshape(bounds, [-1, draws]), axis=1, output_type=tf.int32)
-            return tf.gather(tried, draws * tf.range(tf.shape(worst)[0]) + worst, axis=1)
+            first, spare = tf.split(batch.transforms, [draws - draws // 2, draws // 2], axis=1)
+            worst, bounds = self._worst(boxes(first), batch.labels)
+            count = (tf.shape(bounds)[0] + _POOLED - 1) // _POOLED
+            rows = tf.math.top_k(-abs(bounds - _NARROW_PASS), count).indices
+            pooled = tf.concat([tf.roll(spare, shift, 0) for shift in range(_POOLED)], axis=1)
+            others, higher = self._worst(boxes(pooled, rows), tf.gather(batch.labels, rows))
+            is_chosen = tf.range(tf.shape(bounds)[0])[:, None] == rows
+            is_replaced = tf.reduce_any(is_chosen & (higher > bounds[:, None]), axis=1)
+            others = tf.gather(others, tf.argmax(is_chosen, axis=1), axis=1)
+            return tf.where(is_replaced[:, None, None, None], others, worst)
 
-        draws = drawn.centres.shape[1]
         if draws == 1 or not self.epsilon_ramp_steps:
-            return boxes(1) if draws == 1 else worst_boxes()
-        return tf.cond(self._is_second_stage(step), worst_boxes, lambda: boxes(1))
+            return first_boxes() if draws == 1 else worst_boxes()
+        return tf.cond(self._is_second_stage(step), worst_boxes, first_boxes)
+
+    def _worst(self, boxes: tf.Tensor, labels: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """The worst of each example's boxes, which lie one after another, and its bound."""
+        count = tf.shape(labels)[0]
+        draws = tf.shape(boxes)[1] // count
+        labels = tf.reshape(tf.broadcast_to(labels[:, None], [count, draws]), [-1])
+        bounds = losses.log_odds_against(self._margins(boxes, labels, False), labels)
+        worst = tf.argmax(tf.reshape(bounds, [count, draws]), axis=1, output_type=tf.int32)
+        worst += draws * tf.range(count)
+        return tf.gather(boxes, worst, axis=1), tf.gather(bounds, worst)
 
     def example_losses(self, batch: Batch, perturbed: tf.Tensor | None) -> tuple[tf.Tensor, ...]:
         margins = self._margins(perturbed, batch.labels, training=True)

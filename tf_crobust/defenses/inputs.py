@@ -1,6 +1,7 @@
 """Turn what `fit` and `evaluate` hand a step into a Batch, or refuse it by name."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -12,8 +13,23 @@ from tf_crobust.defenses.search import Batch
 from tf_crobust.errors import UserError
 from tf_crobust.runtime import compat
 
-_PIXELS = "Pixels must be uint8, or floats from 0 to 1."
+_PIXELS = (
+    "Pixels must be uint8, or floats from 0 to 1, whatever the network takes. The defence converts "
+    "them for it."
+)
 _LABELS = "Labels must lie from 0 to the number of logits less 1."
+
+
+@contextlib.contextmanager
+def naming_bad_input() -> Iterator[None]:
+    """Turns a step's failed assertion, a page of TensorFlow's text, into a sentence."""
+    try:
+        yield
+    except tf.errors.InvalidArgumentError as error:
+        for sentence in (_PIXELS, _LABELS):
+            if sentence in str(error):
+                raise UserError(sentence) from None
+        raise
 
 
 def as_pixels(images: Any) -> tf.Tensor:
@@ -76,7 +92,7 @@ def sample_of(x: Any, y: Any, count: int) -> tuple[np.ndarray, np.ndarray] | Non
     if not images:
         return None
     sample = np.concatenate(images), np.concatenate(labels)
-    if not (abs(sample[0] - 0.5) <= 0.5 + 1e-4).all():
+    if not (abs(sample[0] - 0.5) <= 0.5 + 1e-4).all() or 0 < sample[0].max() <= 1.001 / 255:
         raise UserError(f"{_PIXELS} These run from {sample[0].min():g} to {sample[0].max():g}.")
     if sample[1].min() < 0:
         raise UserError(_LABELS)

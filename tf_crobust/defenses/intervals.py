@@ -25,7 +25,10 @@ def margin_bounds(
     boxes = [((high + low) / 2, (high - low) / 2)]
     *body, last = calls
     # A last dense layer is folded into the margins, which keeps what its outputs share.
-    is_folded = isinstance(last.layer, layers.Dense) and activation_of(last.layer) == "linear"
+    is_folded = isinstance(last.layer, layers.Dense) and activation_of(last.layer) in (
+        "linear",
+        *layer_calls.HEADS,
+    )
     for layer, sources in body if is_folded else calls:
         boxes.append(_through(layer, [boxes[source] for source in sources], training))
     centre, radius = (
@@ -33,6 +36,8 @@ def margin_bounds(
     )
     kernel = _weight(last.layer.kernel) if is_folded else tf.eye(centre.shape[1])
     logits = centre @ kernel + (_bias(last.layer) if is_folded else 0.0)
+    if kernel.shape[1] == 1:  # A single score is that of the second class.
+        kernel, logits = (tf.pad(columns, [[0, 0], [1, 0]]) for columns in (kernel, logits))
     rows = tf.transpose(kernel)
     if kernel.shape[1] <= 16:  # One product for every pair of classes is quicker than one an image.
         spread = tf.einsum("nf,abf->nab", radius, abs(rows[:, None] - rows))

@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import layers
 
 from tf_crobust.errors import UserError
-from tf_crobust.networks import CentredWindow
+from tf_crobust.networks import CentredWindow, Logits
 from tf_crobust.runtime import compat
 
 WEIGHTED = (layers.Dense, layers.Conv2D)
@@ -21,6 +21,8 @@ AVERAGING = (
 )
 # These are only their activation, or act only in ordinary training.
 IDLE = (layers.Activation, layers.Identity, layers.Dropout, layers.SpatialDropout2D)
+# The bounds are of the logits behind these.
+HEADS = ("softmax", "sigmoid")
 _ACTIVATIONS = ("linear", "relu", "relu6")
 
 
@@ -32,18 +34,24 @@ class Call(NamedTuple):
 
 
 def calls_of(network: keras.Model) -> list[Call]:
-    """The calls of a network and of those nested in it. The last one gives the output."""
+    """The calls of a network and of those nested in it. The last one gives the scores."""
     calls: list[Call] = []
+    heads: list[Logits] = []
 
     def add(layer: Any, sources: tuple[int, ...]) -> int:
         if type(layer) is keras.Sequential:
             for inner in layer.layers:
                 sources = (add(inner, sources),)
             return sources[0]
+        if compat.is_augmentation(layer):
+            return sources[0]
+        if type(layer) is Logits:
+            if layer.output_key is not None or layer.channels_first or layer.background_class:
+                raise _refusal("it has several outputs, a background class or its channels first")
+            heads.append(layer)
+            return add(layer.network, sources)
         if isinstance(layer, keras.Model):
             return add_functional(layer, sources)
-        if type(layer) is not CentredWindow or calls:
-            _check(layer)
         calls.append(Call(layer, sources))
         return len(calls)
 
@@ -62,7 +70,13 @@ def calls_of(network: keras.Model) -> list[Call]:
 
     if not (last := add(network, (0,))):
         raise _refusal("it has no layers")
-    return calls[:last]
+    *body, head = calls[:last]
+    if heads and type(head.layer) in (layers.Softmax, layers.Activation):
+        *body, head = calls[: head.sources[0]]
+    for place, (layer, _) in enumerate([*body, head]):
+        if type(layer) is not CentredWindow or place:
+            _check(layer, is_head=bool(heads) and layer is head.layer)
+    return [*body, head]
 
 
 def window_of(calls: list[Call]) -> CentredWindow | None:
@@ -82,11 +96,12 @@ def activation_of(layer: Any) -> str:
     return name if is_stock else f"custom {name}"
 
 
-def _check(layer: Any) -> None:
+def _check(layer: Any, is_head: bool) -> None:
     # A subclass may compute anything, so only the stock class itself counts.
     if type(layer) not in (*WEIGHTED, *SCALING, *RISING, *AVERAGING, *IDLE):
         raise _refusal(f"its layer {layer.name} ({type(layer).__name__}) has no rule")
-    if (activation := activation_of(layer)) not in _ACTIVATIONS:
+    heads = HEADS if is_head and type(layer) is layers.Dense else ()
+    if (activation := activation_of(layer)) not in (*_ACTIVATIONS, *heads):
         raise _refusal(f"the activation of its layer {layer.name} ({activation}) has no rule")
     if getattr(layer, "data_format", "channels_last") != "channels_last":
         raise _refusal(f"its layer {layer.name} is channels-first")

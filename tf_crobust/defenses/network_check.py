@@ -4,13 +4,13 @@ import keras
 import numpy as np
 
 from tf_crobust.errors import UserError
-from tf_crobust.models import conventions, graphs
+from tf_crobust.models import conventions
 from tf_crobust.models.classifier import Classifier
 from tf_crobust.models.loading import load
 from tf_crobust.networks.input_scale import stated_for
 
 EXAMPLES = 256
-_IN_PYTHON = "In Python, cr.networks.with_input_scale takes the same options."
+_IN_PYTHON = "In Python, a defence takes the same options."
 
 
 def refuse_unfit(network: keras.Model, images: np.ndarray, labels: np.ndarray) -> None:
@@ -22,16 +22,14 @@ def refuse_unfit(network: keras.Model, images: np.ndarray, labels: np.ndarray) -
             f"The network takes {classifier.adapter.input_dtype.name}, through which no gradient "
             "passes: build it with an Input of floats."
         )
-    has_head = classifier.flat is not None and graphs.up_to_logits(classifier.flat)[1]
-    if has_head or classifier.head == "probabilities":
-        raise UserError("The network must return logits: remove the softmax or sigmoid at its end.")
+    if classifier.head == "probabilities":
+        raise UserError("The network's probabilities went unnoticed: build it with an Input.")
     if classifier.config != stated:
         raise UserError(
-            "The network first divides by 255, but training gives it pixels from 0 to 1: give "
-            f"--input_range=255, or --input_range=1 if that is meant. {_IN_PYTHON}"
+            "The network first divides by 255, but its shape is unknown: build it with an Input."
         )
     if better := classifier.better_convention():
         flags, finding = better
-        if flags.startswith(("--input", "--channel_order")):
+        if flags.startswith(("--input", "--channel_order", "--background", "--channels")):
             raise UserError(f"{finding} {conventions.remedy(flags)} {_IN_PYTHON}")
         raise UserError(f"{finding} Training would undo what it has learnt: renumber the labels.")

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_crobust.runtime import compat
+from tf_crobust.runtime import compat, hardware
 
 # Biases and narrow kernels must travel far before a network can threshold noise away.
 MATRIX_RATE_SHARE = 1 / 6
@@ -67,7 +67,8 @@ class ProportionalAdam(keras.optimizers.Adam):
         targets = variable, self._momentums[slot], self._velocities[slot]
         tensors = (gradient, *targets, rate[0] if rate else self.learning_rate, self.iterations)
         values = [tf.cast(tf.convert_to_tensor(tensor), tf.float32) for tensor in tensors]
-        step = _proportional_step.get_concrete_function(*values, self.beta_1, self.beta_2)
+        compiled = hardware.compiled(_proportional_step)
+        step = compiled.get_concrete_function(*values, self.beta_1, self.beta_2)
         for target, value in zip(targets, step(*values), strict=True):
             target.assign(value)
 
@@ -76,7 +77,6 @@ class ProportionalAdam(keras.optimizers.Adam):
         return self._velocities[compat.slot_of(self, variable)].numpy()
 
 
-@tf.function(jit_compile=True, autograph=False)
 def _proportional_step(
     gradient: tf.Tensor,
     weight: tf.Tensor,

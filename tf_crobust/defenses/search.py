@@ -7,12 +7,9 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_crobust import losses, warp
-from tf_crobust.runtime import steps
+from tf_crobust.runtime import hardware, steps
 from tf_crobust.threat import ThreatModel
 from tf_crobust.threat.norm import Norm
-
-# XLA makes the gather-based warp several times faster, on a CPU too.
-_compiled_warp = tf.function(warp.warp_many, jit_compile=True, autograph=False)
 
 
 class Batch(NamedTuple):
@@ -102,7 +99,7 @@ class Search:
         warped = batch.warped
         if warped is None:
             # A user's own transform might use an op that XLA lacks.
-            many = warp.warp_many if self.threat.transforms else _compiled_warp
+            many = warp.warp_many if self.threat.transforms else hardware.compiled(warp.warp_many)
             warped = many(batch.images, batch.transforms, self.threat.fill, self.threat.families)
         # One pass per candidate keeps the activations at the size of a batch.
         logits = tf.map_fn(

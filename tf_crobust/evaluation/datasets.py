@@ -16,7 +16,7 @@ from tf_crobust.data.sources import open_split
 from tf_crobust.errors import UserError, check_choice, check_range
 from tf_crobust.evaluation.measurement import Job
 from tf_crobust.evaluation.run import run_job
-from tf_crobust.models import surrogates
+from tf_crobust.models import hub, surrogates
 from tf_crobust.models.adapter import Adapter
 from tf_crobust.models.conventions import COUNTING_FROM_ONE
 from tf_crobust.models.loading import load
@@ -36,6 +36,7 @@ def evaluate_dataset(
     model_config: ModelConfig | None = None,
     *,
     split: str = "test",
+    held_out: int | None = None,
     num_examples: int | None = None,
     class_names: Sequence[str] | files.PathLike | None = None,
     class_order: str | None = None,
@@ -53,6 +54,7 @@ def evaluate_dataset(
     Args:
         data: fields of a `DataConfig`, to replace those of the run.
         budgets: fields of a `ThreatModel`, likewise.
+        held_out: the size of the validation split, if it is not that of the model's run.
         class_names: the model's classes in order, or a file of them, to label a folder by.
         class_order: `numeric` or `text`: how the model's training sorted numbered folders.
         sample: `first`, or `random` to draw the `num_examples` by the config's seed.
@@ -70,9 +72,12 @@ def evaluate_dataset(
     source_config = _data_config(loaded, data or {})
     threat = resolve_threat(budgets or {}, source_config.dataset, loaded.run_setting("threat"))
     names = read_class_names(class_names) if class_names else loaded.class_names
+    shown = names
+    if not class_names and hub.is_name(loaded.path) and not _has_folders(source_config, names):
+        names = None  # Its names are for people, and its folders go by number or WordNet id.
     source = open_split(source_config, split, names, threat.fill)
     other_orders = {}
-    if isinstance(source, FolderSource) and not names:
+    if isinstance(source, FolderSource) and source.has_labels and not names:
         names = _names_for(loaded, model_config, source, source_config.first_label)
         as_text = sorted(names)
         if class_order == "text":
@@ -80,8 +85,10 @@ def evaluate_dataset(
         elif class_order is None and as_text != names:
             other_orders["--class_order=text"] = np.argsort(np.argsort(names))
         source = open_split(source_config, split, names, threat.fill)
-    held_out = loaded.run_setting("validation_examples")
+    held_out = loaded.run_setting("validation_examples") if held_out is None else held_out
     origin = {"source": dataclasses.asdict(source_config), "split": split, "held_out": held_out}
+    if shown and shown != names:
+        origin["class_names"] = names
     size = source.evaluated_size(split, held_out)
     places = np.arange(min(size, num_examples or size))
     if indices is not None:
@@ -94,12 +101,12 @@ def evaluate_dataset(
     job = Job(
         loaded,
         images,
-        labels,
+        labels if source.has_labels else None,
         threat,
         config,
         model_config,
         None if surrogate is None else surrogates.load_like(surrogate, model_config),
-        names or source.class_names,
+        shown or names or source.class_names or None,
         origin,
         list(_warnings(loaded, source, split, labels, num_examples)),
         other_orders,
@@ -119,6 +126,12 @@ def _data_config(model: Loaded, given: dict[str, Any]) -> DataConfig:
     if not fields.get("channels") and shape.rank == 4 and shape[3] in (1, 3):
         fields["channels"] = shape[3]
     return records.build(DataConfig, {**fields, "dataset": files.absolute(fields["dataset"])})
+
+
+def _has_folders(config: DataConfig, names: list[str] | None) -> bool:
+    """Whether the data's own classes all have these names."""
+    own = open_split(config, "test", None, 0.0).class_names
+    return bool(own and names and set(own) <= set(names))
 
 
 def _names_for(model: Loaded, config: ModelConfig, source: FolderSource, first: int) -> list[str]:
@@ -154,7 +167,7 @@ def _warnings(
     yield from source.notes(split)
     if wanted and wanted > count:
         yield f"{wanted} examples were asked for, but the {split} split has only {count}."
-    if present < source.num_classes:
+    if source.has_labels and present < source.num_classes:
         yield (
             f"These {count} examples hold {present} of the {source.num_classes} classes; "
             "the figures say nothing of those left out."

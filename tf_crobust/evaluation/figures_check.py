@@ -1,11 +1,14 @@
 """Work out every stored figure afresh from its evidence, and say where the two differ."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from tf_crobust.data.arrays import as_unit
 from tf_crobust.evaluation.plan import Plan, without
+from tf_crobust.evidence import membership
+from tf_crobust.evidence.curves import Measured
 from tf_crobust.models import identity
 from tf_crobust.results import Results
 from tf_crobust.store import records, spool
@@ -24,7 +27,6 @@ def problems_of_settings(found: Results, labels: np.ndarray) -> Iterator[str]:
         yield "settings: the budgets, the effort or the attacks are not those that were run."
     named, sets = [name for name in plan.named if name not in found.withheld], plan.witness_sets
     searched = [threat for threat in plan.searched if plan.column(threat) not in found.withheld]
-    curves = [name for name, curve in plan.curves.items() if curve.threat in searched]
     figures = [name for name, figure in found.accuracy.items() if figure is not None]
     proved = list(found.proofs.proved) if found.proofs else []
     verdicts = [*map(plan.column, searched), *(f"certified_{name}" for name in proved)]
@@ -33,7 +35,7 @@ def problems_of_settings(found: Results, labels: np.ndarray) -> Iterator[str]:
         ("robust_accuracy", found.searched, [*map(found.threat.key, searched)]),
         ("certified_accuracy", found.certified, proved),
         ("verdicts", found.verdicts, ["label", "clean", *named, *verdicts]),
-        ("curves", found.curves, curves),
+        ("curves", found.curves, plan.curves_given(found.withheld)),
         ("witness_sets", found.witness_sets, sets),
     ):
         if odd := sorted(set(stored) ^ set(due)):
@@ -48,11 +50,11 @@ def problems_of_settings(found: Results, labels: np.ndarray) -> Iterator[str]:
 
 
 def problems_of_figures(
-    found: Results, images: np.ndarray, inside: dict[str, dict[Threat, np.ndarray]]
+    found: Results, plan: Plan, images: np.ndarray, sets: dict[str, Measured]
 ) -> Iterator[str]:
-    """`inside` has, for each set of witnesses and each threat, which of them lie within it."""
+    """Whether the figures are those that the sets of witnesses and the proofs give."""
     clean = found.verdicts["clean"]
-    plan = Plan.of(found.settings, found.attack_version)
+    inside = {name: membership.by_sizes(s.sizes, plan.budgets.epsilon) for name, s in sets.items()}
     broken = {name: part.example for name, part in found.witnesses.items()}
     standing = {
         name: without(clean, [broken[name]] if name in broken else []) for name in found.accuracy
@@ -70,24 +72,43 @@ def problems_of_figures(
         yield from compared(threat, robust[threat], found.verdicts[f"robust_{threat}"], figure)
     standing |= {f"robust_{threat}": verdicts for threat, verdicts in robust.items()}
     for name, entry in found.withheld.items():
-        if entry["broke"] != (broke := (clean & ~standing[name]).sum()):
+        if entry["broke"] != (broke := (clean & ~standing.get(name, clean)).sum()):
             yield f"{name}: the results count {entry['broke']} breaks, and the evidence {broke}."
     for threat, proved in (found.proofs.proved if found.proofs else {}).items():
         name = f"certified_{threat}"
         yield from compared(
             name, proved & robust[threat], found.verdicts[name], found.certified[threat]
         )
-    for curve, derived in plan.curves_of(found.verdicts, broken).items():
-        points = found.curves[curve]
-        for axis, values in derived.items():
-            if len(points[axis]) != len(values) or not np.allclose(points[axis], values, 0, 1e-9):
-                yield f"{curve} curve: its {axis} is not what the witnesses give."
+    for name in found.curves:
+        yield from _problems_of_curve(found, plan, name, sets)
     for name, part in found.witnesses.items():
         shown = found.exhibits.get(f"{name}_clean")
         if shown is not None and not np.array_equal(
             shown, as_unit(spool.read(images, part.example[: len(shown)]))
         ):
             yield f"{name}: the clean images on show are not those of its witnesses."
+
+
+def _problems_of_curve(
+    found: Results, plan: Plan, name: str, sets: dict[str, Measured]
+) -> Iterator[str]:
+    curve, clean, budgets = plan.curves[name], found.verdicts["clean"], plan.budgets
+    stored: dict[str, Any] = dict(found.curves[name])
+    if plan.percents:
+        standing = [without(clean, [sets[f"{name}_{p}"].found.example]) for p in plan.percents]
+        standing.append(found.verdicts[plan.column(curve.threat)])
+        derived = {
+            "budget": budgets.budget(curve.budget) * np.array([*plan.percents, 100]) / 100,
+            "accuracy": np.mean(standing, axis=1),
+        }
+    else:
+        steps = curve.lowest_steps(sets.values(), clean, budgets)
+        derived = curve.record(steps, clean, budgets) | {"column": curve.smallest(steps, budgets)}
+        stored["column"] = found.details[f"smallest_{name}"]
+    for entry, due in derived.items():
+        pair = np.array(stored[entry], float), np.array(due, float)
+        if pair[0].shape != pair[1].shape or not np.allclose(*pair, 0, 1e-9, equal_nan=True):
+            yield f"{name} curve: its {entry} is not what the witnesses give."
 
 
 def compared(name: str, derived: np.ndarray, stored: np.ndarray, figure: float) -> Iterator[str]:

@@ -37,14 +37,19 @@ _SAME_IN_EVERY_VERSION = {"label", "clean", "pgd", "rt"}
 
 def measure_in(output_dir: files.PathLike, measurement: Measurement) -> Results:
     """The results that the folder holds; or else new ones, which it stores with their page."""
-    is_chief = hardware.is_chief(measurement.strategy)
+    strategy = measurement.strategy
+    is_chief = hardware.is_chief(strategy)
     with job_folder(EVALUATION, output_dir, measurement.identity, writes=is_chief) as folder:
-        if folder.stored and folder.has(results.RECORD):
+        is_finished = bool(folder.stored and folder.has(results.RECORD))
+        if len(set(hardware.span_over_workers(strategy, is_finished))) > 1:
+            raise UserError("To resume, every worker must see the same --output_dir.")
+        if is_finished:
             found = _finished(folder, measurement)
         else:
             folder.refuse_foreign(*results.ARRAYS, report.PAGE)
             with _journal(folder, measurement) as pieces:
                 found = measurement.run(pieces)
+            hardware.span_over_workers(strategy, 0)  # All must have read the parts.
             if is_chief:
                 found.save(output_dir, page=False)
         if is_chief:
@@ -90,15 +95,19 @@ def _journal(folder: JobFolder, measurement: Measurement) -> Iterator[journal.Jo
     """Begins or resumes the folder's journal, and flushes it if the work is interrupted."""
     if folder.writes and not folder.stored and files.names_in(folder.path(journal.FOLDER)):
         raise UserError(f"{folder.root} already holds progress: choose another --output_dir.")
-    folder.begin()
-    if folder.stored and not _is_same_model(folder, measurement):
+    if folder.stored and not _is_same_model(folder, measurement) and folder.writes:
         log.info("Nothing shows that %s is of this very model, so it starts afresh.", folder.root)
+        journal.clear(folder.root)
+        folder.stored = None
+    folder.begin()
+    strategy = measurement.strategy
+    hardware.span_over_workers(strategy, 0)
+    pieces = journal.Journal(folder.root)
+    seen = len(pieces) if folder.has(results.UNFINISHED) else -1
+    if len(set(hardware.span_over_workers(strategy, seen))) > 1:
+        log.warning("The workers do not see the same --output_dir, so each does all of the work.")
         yield None
         return
-    pieces = journal.Journal(folder.root, folder.writes)
-    fewest, most = hardware.span_over_workers(measurement.strategy, len(pieces))
-    if fewest != most:
-        raise UserError("To resume, every worker must see the same --output_dir.")
     if len(pieces):
         log.info("Resuming from %d finished pieces of work", len(pieces))
     try:

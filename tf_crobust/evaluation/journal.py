@@ -2,6 +2,7 @@
 
 import functools
 import time
+import uuid
 
 from tf_crobust import __version__
 from tf_crobust.attacks.pool import Arrays
@@ -22,19 +23,26 @@ def clear(output_dir: files.PathLike) -> None:
 
 
 class Journal:
-    """Numbered `.npz` files whose arrays are named `KEY|NAME`. A damaged one is redone."""
+    """The workers' `.npz` files, whose arrays are named `KEY|NAME`. A damaged one is redone."""
 
-    def __init__(self, output_dir: files.PathLike, writes: bool = True) -> None:
-        self._owned, self._writes = OwnedFolder(output_dir), writes
+    def __init__(self, output_dir: files.PathLike) -> None:
+        self._owned = OwnedFolder(output_dir)
         # Another release may cut its work into other pieces, so it starts afresh.
         self._place = f"{FOLDER}/{__version__}.{ATTACK_VERSION}"
-        self._read = functools.lru_cache(maxsize=1)(self._read_pieces)
-        paths = [f"{self._place}/{name}" for name in files.names_in(self._owned.path(self._place))]
-        names = list(filter(self._owned.owns, paths))
-        self._file_of = {key: name for name in names for key in self._read(name)}
-        self._files = len(names)
+        self._read = functools.lru_cache(maxsize=2)(self._read_pieces)
+        self._file_of: dict[str, str] = {}
         self._pending: Arrays = {}
         self._pending_bytes, self._flushed_at = 0, time.monotonic()
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Learns of the pieces that have reached the disk."""
+        paths = {f"{self._place}/{name}" for name in files.names_in(self._owned.path(self._place))}
+        for name in filter(self._owned.owns, sorted(paths - set(self._file_of.values()))):
+            self._file_of |= dict.fromkeys(self._read(name), name)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._file_of
 
     def __len__(self) -> int:
         return len(self._file_of)
@@ -45,8 +53,6 @@ class Journal:
 
     def keep(self, key: str, arrays: Arrays) -> None:
         """Notes a finished piece. It reaches the disk within half a minute of work."""
-        if not self._writes:
-            return
         # One update, so that an interrupt cannot leave half a piece.
         self._pending.update({f"{key}|{name}": array.copy() for name, array in arrays.items()})
         self._pending_bytes += sum(array.nbytes for array in arrays.values())
@@ -57,8 +63,7 @@ class Journal:
     def flush(self) -> None:
         """Writes the pieces that are waiting."""
         if self._pending:
-            self._owned.write_arrays(f"{self._place}/{self._files:06d}.npz", self._pending)
-            self._files += 1
+            self._owned.write_arrays(f"{self._place}/{uuid.uuid4().hex}.npz", self._pending)
         self._pending, self._pending_bytes, self._flushed_at = {}, 0, time.monotonic()
 
     def _read_pieces(self, name: str) -> dict[str, Arrays]:

@@ -15,19 +15,21 @@ import tensorflow as tf
 
 from tf_crobust import __version__
 from tf_crobust.attacks import registry
-from tf_crobust.attacks.context import Journal
 from tf_crobust.attacks.given import Given
 from tf_crobust.attacks.pool import Pool, slots_for
 from tf_crobust.attacks.runner import Runner
 from tf_crobust.attacks.standard import STANDARD, served_by
+from tf_crobust.attacks.strongest import Strongest
 from tf_crobust.bounds import search
 from tf_crobust.config import ATTACK_VERSION, AttackConfig, ModelConfig
 from tf_crobust.data.arrays import as_unit
 from tf_crobust.errors import UserError, check_choice
 from tf_crobust.evaluation import certification, diagnostics, guidance
+from tf_crobust.evaluation.journal import Journal
 from tf_crobust.evaluation.merge import merge
 from tf_crobust.evaluation.part import Methods, Part, measure
 from tf_crobust.evaluation.plan import Plan, slices
+from tf_crobust.evaluation.sharing import shared_parts
 from tf_crobust.models import identity, surrogates
 from tf_crobust.models.attacked import model_for_attacks
 from tf_crobust.models.classifier import Classifier
@@ -36,7 +38,7 @@ from tf_crobust.report import Results
 from tf_crobust.results import low_effort
 from tf_crobust.runtime import hardware
 from tf_crobust.runtime.progress import announce, duration
-from tf_crobust.store import files, spool
+from tf_crobust.store import spool
 from tf_crobust.threat import NORMS, Threat, ThreatModel
 from tf_crobust.threat.model import BUDGETS
 from tf_crobust.warp_checks import check_own_transforms
@@ -52,6 +54,7 @@ class Job:
     """An evaluation with its data in hand.
 
     Args:
+        labels: None to take the model's own answers.
         data: where the examples came from, for `verify` to find them again.
         warnings: about the data.
         class_orders: for the flag of each other likely order, the new number of each class.
@@ -60,7 +63,7 @@ class Job:
 
     model: Loaded
     images: np.ndarray
-    labels: np.ndarray
+    labels: np.ndarray | None
     threat: ThreatModel
     config: AttackConfig
     model_config: ModelConfig
@@ -88,13 +91,14 @@ class Measurement:
     identity: dict[str, Any]
     began: float
 
-    def run(self, journal: Journal | None = None) -> Results:
+    def run(self, journal: Journal | None = None, strongest: Strongest | None = None) -> Results:
         """Measures the examples, part by part."""
         job, config, plan = self.job, self.job.config, Plan.of(self.identity["settings"])
         plan = dataclasses.replace(plan, budgets=job.threat)  # A record holds no user's code.
         pool = self._pool(plan)
         self._announce(pool, plan)
-        fields = merge(plan, self._parts(plan, pool, journal), pool, job.images, job.labels)
+        parts = self._parts(plan, pool, journal, strongest)
+        fields = merge(plan, parts, pool, job.images, self.classifier.labels)
         of_setting = [
             *job.warnings,
             *diagnostics.of_levels(config.pixel_levels),
@@ -105,7 +109,7 @@ class Measurement:
         return Results(
             **fields,
             **self.identity,
-            num_examples=len(job.labels),
+            num_examples=len(job.images),
             passes={"forward": pool.passes.forward, "gradient": pool.passes.gradient},
             class_names=job.class_names,
             training=job.model.training,
@@ -120,7 +124,9 @@ class Measurement:
             search_precision="bfloat16" if pool.model.quick_logits else "float32",
         )
 
-    def _parts(self, plan: Plan, pool: Pool, journal: Journal | None) -> Iterator[Part]:
+    def _parts(
+        self, plan: Plan, pool: Pool, journal: Journal | None, strongest: Strongest | None
+    ) -> Iterator[Part]:
         job, methods, parts = self.job, self.methods, slices(self.job.images.shape)
         # Proofs that were asked for guide the attacks by themselves.
         wants_guide = (
@@ -130,15 +136,32 @@ class Measurement:
             first_class = self.classifier.config.background_class
             find = functools.partial(guidance.failing_transforms, prover, first_class)
             methods = methods._replace(find_failures=find)
-        for part in parts:
+
+        def runner_of(part: slice) -> Runner:
+            examples = spool.read(job.images, part), self.classifier.labels[part]
+            place = part.start, journal, hardware.is_chief(self.strategy)
+            return Runner(pool, *examples, job.threat, job.config, *place, strongest=strongest)
+
+        def measured(part: slice) -> Part:
             if len(parts) > 1:
-                log.info("Examples %d onwards, of %d", part.start + 1, len(job.labels))
-            examples, shown = (
-                (spool.read(job.images, part), job.labels[part]),
-                hardware.is_chief(self.strategy),
-            )
-            runner = Runner(pool, *examples, job.threat, job.config, part.start, journal, shown)
-            yield measure(plan, runner, methods)
+                log.info("Examples %d to %d, of %d", part.start + 1, part.stop, len(job.images))
+            return measure(plan, runner_of(part), methods)
+
+        def prove(part: slice, is_own: np.ndarray) -> None:
+            assert methods.prove
+            runner = runner_of(part)
+            is_correct = pool.judge(as_unit(runner.images), runner.labels)[0] < 0
+            methods.prove(runner, is_correct & is_own)
+
+        is_alone = hardware.place_among_workers(self.strategy)[1] == len(parts) == 1
+        if journal is None or is_alone:
+            yield from map(measured, parts)
+            return
+        counts = pool.passes.counts()
+        for part in shared_parts(parts, methods.prove and prove, measured, journal, self.strategy):
+            counts += part.passes
+            pool.passes.forward, pool.passes.gradient, pool.passes.non_finite = counts.tolist()
+            yield part
 
     def _pool(self, plan: Plan) -> Pool:
         job, config = self.job, self.job.config
@@ -156,10 +179,11 @@ class Measurement:
         each = sum(
             attack.cost(job.config.effort) for attack in (*attacks, *self.methods.attacks.values())
         )
-        passes = each * len(job.labels) * pool.draws
+        passes = each * len(job.images) * pool.draws
         if passes * math.prod(job.images.shape[1:]) < _TIMED_PIXELS:
             return
-        seconds = passes * pool.seconds_per_pass(job.images.shape[1:])
+        workers = min(hardware.place_among_workers(self.strategy)[1], len(slices(job.images.shape)))
+        seconds = passes * pool.seconds_per_pass(job.images.shape[1:]) / workers
         if seconds >= _LONG_SECONDS and hardware.is_chief(self.strategy):
             announce(
                 f"The attacks may take about {duration(seconds)} if most examples stand, and "
@@ -176,7 +200,14 @@ def examine(job: Job, strategy: tf.distribute.Strategy) -> Measurement:
     if job.config.certify:
         prover = certification.prover_for(classifier)
         prove = functools.partial(certification.prove_examples, classifier, prover)
-    classifier.refuse_other_conventions(job.class_orders)
+    if job.labels is not None:
+        classifier.refuse_other_conventions(job.class_orders)
+    elif not (job.model.record or classifier.config.states_scale):
+        classifier.warnings.append(
+            "Without labels, nothing shows that the model takes pixels from 0 to 1. State its "
+            "scale with --input_range, --input_mean and --input_std."
+        )
+    data = (job.images, classifier.labels, *data[2:])
     surrogate = (
         surrogates.classifier_of(job.surrogate, classifier, *data) if job.surrogate else None
     )
@@ -185,7 +216,8 @@ def examine(job: Job, strategy: tf.distribute.Strategy) -> Measurement:
         "threat": job.threat.record(),
         **vars(job.config) | {"attacks": (*named, *own), "own_attacks": own},
         **dataclasses.asdict(classifier.config),
-        "num_examples": len(job.labels),
+        "num_examples": len(job.images),
+        "own_answers": job.labels is None,
         "model": job.model.path,
         "surrogate": job.surrogate and job.surrogate.path,
         "data": job.data,
@@ -194,7 +226,7 @@ def examine(job: Job, strategy: tf.distribute.Strategy) -> Measurement:
         **classifier.fingerprints("model"),
         **dict.fromkeys(("surrogate_fingerprint", "surrogate_graph")),
         **(surrogate.fingerprints("surrogate") if surrogate else {}),
-        "examples_fingerprint": files.fingerprint(job.images, job.labels),
+        "examples_fingerprint": identity.examples_fingerprint(job.images, job.labels),
         "search_fingerprint": identity.search_fingerprint(settings, ATTACK_VERSION),
     }
     known_by = {"settings": settings, "fingerprints": fingerprints}
@@ -210,9 +242,6 @@ def _refuse_misfits(job: Job, attacks: dict[str, Any]) -> None:
         check_choice("curves", name, [*BUDGETS, *job.threat.own_limits])
         if name in BUDGETS and name not in ("epsilon", "rotation") and not job.threat.budget(name):
             raise UserError(f"A curve of {name} needs a limit above zero: give --{BUDGETS[name]}.")
-    for name in attacks:
-        if name.rpartition("_")[0] in (*job.config.curves, "epsilon_composition"):
-            raise UserError(f"An attack cannot be named {name!r}, as the points of a curve are.")
     proves_warps = job.config.certify and bool(set(job.config.threats) - set(NORMS))
     check_own_transforms(job.threat, as_unit(spool.read(job.images, slice(8))), proves_warps)
     if proves_warps:
@@ -223,7 +252,7 @@ def _refuse_misfits(job: Job, attacks: dict[str, Any]) -> None:
                 f"is {search.MOST_OPEN_CELLS:,}: lower the limits of its transforms."
             )
     for given in (attack for attack in attacks.values() if isinstance(attack, Given)):
-        shapes = (), (len(job.labels), 3), (len(job.labels), len(job.threat.space.names))
+        shapes = (), (len(job.images), 3), (len(job.images), len(job.threat.space.names))
         if (
             given.images.shape != job.images.shape
             or getattr(given.transforms, "shape", ()) not in shapes

@@ -28,10 +28,15 @@ def merge(
 ) -> dict[str, Any]:
     """The fields of `Results` that attacks and proofs decide."""
     parts, witnesses = _gathered(plan, measured, images.shape[1:])
-    every, unsearched = (
-        _joined([getattr(p, name) for p in parts]) for name in ("verdicts", "unsearched")
+    every, unsearched, steps, details = (
+        _joined([getattr(part, name) for part in parts])
+        for name in ("verdicts", "unsearched", "steps", "details")
     )
     withheld = withholding.withheld(unsearched, every)
+    curves = {}
+    for name in plan.curves_given(withheld):
+        details[f"smallest_{name}"] = plan.curves[name].smallest(steps[name], plan.budgets)
+        curves[name] = plan.curves[name].record(steps[name], every["clean"], plan.budgets)
     columns = ["clean", *plan.named, *map(plan.column, plan.searched)]
     verdicts = {name: every[name] for name in columns if name not in withheld}
     proofs = Proofs.joined([part.proofs for part in parts if part.proofs])
@@ -46,10 +51,10 @@ def merge(
         "certified_accuracy": {key(t): shares.get(plan.column(t, "certified")) for t in Threat},
         "withheld": withheld,
         "verdicts": {"label": labels, **verdicts},
-        "details": _joined([part.details for part in parts]),
+        "details": details,
         "witnesses": witnesses,
         "witness_sets": {name: terms.record() for name, terms in plan.witness_sets.items()},
-        "curves": plan.curves_of(verdicts, {name: w.example for name, w in witnesses.items()}),
+        "curves": curves,
         "stages": stages,
         "proofs": proofs,
         "proving": proofs and _proving(plan, proofs, every, sum(p.proof_seconds for p in parts)),

@@ -1,7 +1,9 @@
 """Attack and prove as many examples as fit in memory, and turn their breaks into verdicts."""
 
+import collections
 import dataclasses
 import functools
+import json
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -12,14 +14,19 @@ from tf_crobust.attacks.leads import Leads
 from tf_crobust.attacks.pool import Arrays
 from tf_crobust.attacks.pooled import PooledAttack
 from tf_crobust.attacks.runner import Runner, Stage, survivors
+from tf_crobust.attacks.smallest import smallest_budgets
 from tf_crobust.attacks.standard import served_by, standard
 from tf_crobust.bounds.proofs import Proofs
 from tf_crobust.bounds.search import Outcome
 from tf_crobust.evaluation import surveys, withholding
-from tf_crobust.evaluation.plan import PERCENTS, Plan, without
+from tf_crobust.evaluation.plan import Plan, without
 from tf_crobust.evidence import membership, witnesses
+from tf_crobust.evidence.curves import Measured
 from tf_crobust.evidence.witnesses import Witnesses
 from tf_crobust.threat import Threat
+
+_ARRAY_GROUPS = ("verdicts", "details", "unsearched", "steps", "weakness")
+_PLAIN = ("first", "stages", "masking", "proof_seconds", "passes")
 
 
 class Methods(NamedTuple):
@@ -43,8 +50,10 @@ class Part:
         first: the place among all the examples of the one that it numbers 0.
         verdicts: as in the results, with `robust_` for every threat, searched or not.
         unsearched: for each column of verdicts, why each example could not be searched.
+        steps: for each curve, the lowest step at which each example is wrong.
         weakness: the mean margins of a sample over a map of transforms, if they were taken.
         masking: a warning, if the model's gradients are of little use.
+        passes: the `Passes.counts` that it took.
     """
 
     first: int
@@ -53,15 +62,42 @@ class Part:
     witnesses: dict[str, Witnesses] = dataclasses.field(default_factory=dict)
     stages: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     unsearched: Arrays = dataclasses.field(default_factory=dict)
+    steps: Arrays = dataclasses.field(default_factory=dict)
     weakness: Arrays = dataclasses.field(default_factory=dict)
     masking: str | None = None
     proofs: Proofs | None = None
     proof_seconds: float = 0.0
+    passes: list[int] = dataclasses.field(default_factory=list)
+
+    def as_arrays(self) -> Arrays:
+        """As a journal keeps it."""
+        groups = {name: getattr(self, name) for name in _ARRAY_GROUPS}
+        groups["proofs"] = self.proofs.as_arrays() if self.proofs else {}
+        groups |= {f"witnesses {name}": w.as_arrays() for name, w in self.witnesses.items()}
+        plain = json.dumps({name: getattr(self, name) for name in _PLAIN})
+        arrays = {f"{g}:{name}": a for g, group in groups.items() for name, a in group.items()}
+        return arrays | {"plain:": np.array(plain)}
+
+    @classmethod
+    def from_arrays(cls, arrays: Arrays) -> "Part":
+        """From what `as_arrays` gave."""
+        groups: dict[str, Arrays] = collections.defaultdict(dict)
+        for key, array in arrays.items():
+            group, name = key.split(":")
+            groups[group][name] = array
+        part = cls(**json.loads(str(groups["plain"][""])), **{n: groups[n] for n in _ARRAY_GROUPS})
+        part.proofs = Proofs.from_arrays(groups["proofs"]) if groups["proofs"] else None
+        for key in (key for key in groups if key.startswith("witnesses ")):
+            part.witnesses[key.removeprefix("witnesses ")] = Witnesses.from_arrays(groups[key])
+        return part
 
 
 def measure(plan: Plan, runner: Runner, methods: Methods) -> Part:
     """Runs the clean pass, the proofs, the named attacks, `standard` and the curves."""
-    return _Measuring(plan, runner, methods).run()
+    before = runner.pool.passes.counts()
+    part = _Measuring(plan, runner, methods).run()
+    part.passes = (runner.pool.passes.counts() - before).tolist()
+    return part
 
 
 class _Measuring:
@@ -69,6 +105,7 @@ class _Measuring:
         self.plan, self.runner, self.methods, self.part = plan, runner, methods, Part(runner.first)
         # For each stage that counts, in order: which of its witnesses lie within each threat.
         self.inside: dict[Stage, dict[Threat, np.ndarray]] = {}
+        self.sets: dict[str, Measured] = {}
 
     def run(self) -> Part:
         plan, runner, part = self.plan, self.runner, self.part
@@ -98,11 +135,15 @@ class _Measuring:
             stages.append(runner.done[-1][1])
         for name, threat in plan.standard_sets.items():
             self._keep(name, stages, None if name == "standard" else threat)
+        for name, curve in plan.curves.items():
+            stage = smallest_budgets(runner, curve, self.sets.values(), correct)
+            stage.record["curve"] = name
+            runner.done.append((name, stage))
+            self._keep(f"smallest_{name}", [stage])
+            part.unsearched[f"smallest_{name}"] = stage.seen.unsearched
+        for name, curve in plan.curves.items():
+            part.steps[name] = curve.lowest_steps(self.sets.values(), correct, plan.budgets)
         self._judge()
-        for curve in plan.curves:
-            self._descend(curve)
-        if plan.curves:  # Their breaks count like any other.
-            self._judge()
         self._note_details()
         part.stages = [stage.record for _, stage in runner.done if len(stage.examples)]
         return part
@@ -115,8 +156,9 @@ class _Measuring:
             if stage not in self.inside:
                 self.inside[stage] = membership.within(stage.found, runner.images, runner.threat)
             parts.append(stage.found.take(self.inside[stage][threat]) if threat else stage.found)
-        self.part.witnesses[name] = witnesses.merge(parts)
-        return self.part.witnesses[name]
+        self.part.witnesses[name] = found = witnesses.merge(parts)
+        self.sets[name] = Measured.of(found, runner.images, runner.threat)
+        return found
 
     def _standard(
         self, runner: Runner, examples: np.ndarray, threats: Collection[Threat]
@@ -127,7 +169,6 @@ class _Measuring:
             if served_by(threat, threats):
                 standing = survivors(examples, [s for s in stages if threat.holds(s.threat)])
                 transforms = self._failing_transforms(runner, threat, standing)
-                # A point of a curve may have narrower limits than the proof had.
                 if len(failed := standing[runner.threat.space.holds(transforms[standing])]):
                     stages.append(runner.following(Leads(transforms)).run(attack, failed))
         return stages
@@ -141,28 +182,16 @@ class _Measuring:
             failed = proofs.outcomes[threat] == Outcome.FAILS_AT_A_TRANSFORM
             transforms = runner.threat.space.padded(proofs.transforms[threat])
             return np.where(failed[:, None], transforms, np.float32(np.nan))
-        if find and len(examples) and not runner.curve:
+        if find and len(examples):
             return runner.survey(f"bounds_for_{threat}", examples, functools.partial(find, threat))
         return np.nan * runner.threat.space.identity(len(runner.labels))
-
-    def _descend(self, curve: str) -> None:
-        """What stood at one budget counts as standing below it, so only the broken are attacked."""
-        verdicts, threat = self.part.verdicts, self.plan.curves[curve].threat
-        broken = np.flatnonzero(verdicts["clean"] & ~verdicts[self.plan.column(threat)])
-        for name in (f"{curve}_{percent}" for percent in PERCENTS):
-            budgets = self.plan.witness_sets[name].budgets
-            runner = dataclasses.replace(self.runner, threat=budgets, curve=name)
-            is_idle = threat is Threat.NOISE and not budgets.epsilon
-            broken = self._keep(
-                name, [] if is_idle else self._standard(runner, broken, [threat])
-            ).example
 
     def _judge(self) -> None:
         """A witness counts against its set's threat, and any other that its pixels lie within."""
         part, sets = self.part, self.plan.witness_sets
         broken: dict[Threat, list[np.ndarray]] = {threat: [] for threat in Threat}
-        for name, found in part.witnesses.items():
-            inside = membership.within(found, self.runner.images, self.runner.threat)
+        for name, (found, sizes) in self.sets.items():
+            inside = membership.by_sizes(sizes, self.plan.budgets.epsilon)
             for threat in Threat:
                 broken[threat].append(
                     found.example[inside[threat] | threat.holds(sets[name].threat)]

@@ -2,22 +2,22 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tf_crobust.config import ATTACK_THREATS, ATTACK_VERSION
+from tf_crobust.evidence.curves import Curve
 from tf_crobust.store import legacy, records
 from tf_crobust.threat import Threat, ThreatModel
 
-PERCENTS = (75, 50, 25, 0)
-# Attacks share what they learn within a part, which holds a whole test set of small images.
-_SMALL_IMAGE, _SMALL_PART_PIXELS, _LARGE_PART_PIXELS = 1 << 12, 1 << 25, 1 << 22
+# Attacks share their budget within a part, so the parts must not depend on the number of workers.
+_PART_EXAMPLES, _PART_PIXELS = 500, 1 << 22
 
 
 class WitnessSet(NamedTuple):
-    """What one file of witnesses stays within. Below 100 `percent` it is a point of a curve."""
+    """What one file of witnesses stays within. `percent` is below 100 only in older curves."""
 
     threat: Threat
     budgets: ThreatModel
@@ -29,13 +29,6 @@ class WitnessSet(NamedTuple):
         return {"threat": key, "budgets": budgets, "percent": self.percent}
 
 
-class Curve(NamedTuple):
-    """The accuracy under a threat, as one `budget` of the threat model falls."""
-
-    threat: Threat
-    budget: str
-
-
 @dataclasses.dataclass(frozen=True)
 class Plan:
     """The work of an evaluation.
@@ -43,12 +36,14 @@ class Plan:
     Args:
         named: the threat of each attack that gets a figure of its own.
         standard: the threats that `standard` runs against.
+        percents: the points of each curve, in results from before curves had a witness an example.
     """
 
     budgets: ThreatModel
     named: dict[str, Threat]
     standard: set[Threat]
     curves: dict[str, Curve]
+    percents: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, settings: dict[str, Any], attack_version: int = ATTACK_VERSION) -> "Plan":
@@ -69,6 +64,7 @@ class Plan:
             {name: Threat.named(threat) for name, threat in named.items()},
             asked | {curve.threat for curve in curves.values()},
             curves,
+            legacy.curve_percents(attack_version),
         )
 
     @property
@@ -96,25 +92,21 @@ class Plan:
     def witness_sets(self) -> dict[str, WitnessSet]:
         """Every set that the results hold."""
         whole = self.named | self.standard_sets
+        if not self.percents:
+            whole |= {f"smallest_{name}": curve.threat for name, curve in self.curves.items()}
         return {name: WitnessSet(threat, self.budgets) for name, threat in whole.items()} | {
             f"{name}_{percent}": WitnessSet(threat, self.budgets.scaled(budget, percent), percent)
             for name, (threat, budget) in self.curves.items()
-            for percent in PERCENTS
+            for percent in self.percents
         }
 
-    def curves_of(
-        self, verdicts: dict[str, np.ndarray], broken: dict[str, np.ndarray]
-    ) -> dict[str, dict[str, list[float]]]:
-        """The curves whose threats have verdicts, from the examples that each set has `broken`."""
-        curves, percents = {}, sorted(PERCENTS)
-        for name, (threat, budget) in self.curves.items():
-            if (at_full := verdicts.get(self.column(threat))) is not None:
-                standing = [without(verdicts["clean"], [broken[f"{name}_{p}"]]) for p in percents]
-                curves[name] = {
-                    "budget": [self.budgets.budget(budget) * p / 100 for p in (*percents, 100)],
-                    "accuracy": [float(part.mean()) for part in (*standing, at_full)],
-                }
-        return curves
+    def curves_given(self, withheld: Collection[str]) -> list[str]:
+        """The curves that are not withheld, and whose threats are not."""
+        return [
+            name
+            for name, curve in self.curves.items()
+            if f"smallest_{name}" not in withheld and self.column(curve.threat) not in withheld
+        ]
 
 
 def _with_union(threats: set[Threat]) -> list[Threat]:
@@ -124,10 +116,9 @@ def _with_union(threats: set[Threat]) -> list[Threat]:
 
 def slices(shape: tuple[int, ...]) -> list[slice]:
     """Even parts of examples of shape [N, H, W, C], each small enough for memory."""
-    pixels = math.prod(shape[1:])
-    most = (_SMALL_PART_PIXELS if pixels <= _SMALL_IMAGE else _LARGE_PART_PIXELS) // pixels
+    most = min(_PART_EXAMPLES, _PART_PIXELS // math.prod(shape[1:]))
     size = math.ceil(shape[0] / math.ceil(shape[0] / max(8, most)))
-    return [slice(start, start + size) for start in range(0, shape[0], size)]
+    return [slice(start, min(start + size, shape[0])) for start in range(0, shape[0], size)]
 
 
 def without(correct: np.ndarray, broken: Iterable[np.ndarray]) -> np.ndarray:

@@ -11,7 +11,7 @@ import numpy as np
 from tf_crobust.config import DataConfig
 from tf_crobust.data.sources import open_split
 from tf_crobust.errors import UserError
-from tf_crobust.models import shipped
+from tf_crobust.models import hub, shipped
 from tf_crobust.models.loading import load, load_shipped
 from tf_crobust.models.protocol import Loaded
 from tf_crobust.results import Results
@@ -29,6 +29,8 @@ def read_model(found: Results) -> Loaded:
         raise UserError("These results do not say where the model is: give --model.")
     if path in shipped.names():
         return load_shipped(path, str(found.fingerprints["model_fingerprint"]))
+    if hub.is_name(path):
+        raise UserError(f"A stored record starts no download: name {path} again with --model.")
     file = path
     if files.gfile.isdir(path):
         run = os.path.dirname(path) if os.path.basename(path) == saving.SAVED_MODEL else path
@@ -48,7 +50,7 @@ def read_model(found: Results) -> Loaded:
         raise UserError(f"{error} If you trust {path}, name it again with --model.") from error
 
 
-def read_examples(found: Results, dataset: str | None) -> tuple[np.ndarray, np.ndarray]:
+def read_examples(found: Results, dataset: str | None) -> tuple[np.ndarray, np.ndarray | None]:
     """The images and labels that the results are of, from `dataset` if they have moved."""
     data = found.settings["data"] or {"source": {}, "split": "test", "held_out": None}
     fields = {**data["source"], **({"dataset": dataset} if dataset else {})}
@@ -60,10 +62,13 @@ def read_examples(found: Results, dataset: str | None) -> tuple[np.ndarray, np.n
             f"To read {config.dataset}, TFDS could import code that a stored record names. If you "
             "trust it, name it again with --dataset."
         )
-    source = open_split(config, data["split"], found.class_names, found.threat.fill)
+    names, split = data.get("class_names", found.class_names), data["split"]
+    source = open_split(config, split, names, found.threat.fill)
     if data.get("indices") is not None:
-        return source.chosen(data["split"], np.array(data["indices"]), data["held_out"])
-    return source.first(data["split"], found.num_examples, data["held_out"])
+        images, labels = source.chosen(split, np.array(data["indices"]), data["held_out"])
+    else:
+        images, labels = source.first(split, found.num_examples, data["held_out"])
+    return images, labels if source.has_labels else None
 
 
 def _imports_code(config: DataConfig) -> bool:

@@ -1,6 +1,7 @@
 """Evaluate a model on examples that are in hand."""
 
 import dataclasses
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import tensorflow as tf
 
 from tf_crobust.bounds.proofs import Proofs
 from tf_crobust.config import AttackConfig, ModelConfig
-from tf_crobust.data.arrays import clean_examples
+from tf_crobust.data.arrays import clean_inputs
 from tf_crobust.errors import UserError
 from tf_crobust.evaluation.folder import measure_in
 from tf_crobust.evaluation.measurement import Job, examine
@@ -18,6 +19,8 @@ from tf_crobust.report import Results
 from tf_crobust.runtime import hardware
 from tf_crobust.store import files, records
 from tf_crobust.threat import THREATS, ThreatModel
+
+log = logging.getLogger(__name__)
 
 
 def evaluate(
@@ -42,13 +45,28 @@ def evaluate(
             file, a run's folder, a shipped model's name, or `module:function`.
         images: [N, H, W, C], as uint8 or as floats from 0 to 1; or a `tf.data.Dataset` of
             (image, label), batched or not.
-        labels: class numbers, unless the data set holds them.
+        labels: class numbers, unless the data set holds them. Without any, the model's own answers
+            stand in for them, and the figures are its stability and not its accuracy.
         attacks: names, or `Attack` objects.
         threat: by default that of the run that made the model.
         surrogate: another model, whose gradients the attacks also try.
         output_dir: where to write the results, and to resume.
         **options: any field of `AttackConfig` or `ModelConfig`, such as `certify=True`.
     """
+    job = job_of(model, images, labels, threat, attacks, surrogate, options)
+    return run_job(job, output_dir, strategy)
+
+
+def job_of(
+    model: Any,
+    images: Any,
+    labels: Any,
+    threat: ThreatModel | None,
+    attacks: Sequence[Any],
+    surrogate: Any,
+    options: dict[str, Any],
+) -> Job:
+    """The job that the arguments of `evaluate` describe."""
     for_model = {field.name for field in dataclasses.fields(ModelConfig)} & set(options)
     model_config = ModelConfig(**{name: options.pop(name) for name in for_model})
     config = AttackConfig(attacks, **options)  # type: ignore[arg-type]
@@ -59,10 +77,9 @@ def evaluate(
         threat = records.build(ThreatModel, loaded.run_setting("threat"))
     if not isinstance(threat, ThreatModel):
         raise UserError(f"threat must be a ThreatModel; got {threat!r}.")
-    images, labels = clean_examples(images, labels)
+    images, labels = clean_inputs(images, labels)
     guide = None if surrogate is None else surrogates.load_like(surrogate, model_config)
-    job = Job(loaded, images, labels, threat, config, model_config, guide, loaded.class_names)
-    return run_job(job, output_dir, strategy)
+    return Job(loaded, images, labels, threat, config, model_config, guide, loaded.class_names)
 
 
 def certify(
@@ -105,6 +122,8 @@ def run_job(
     strategy = strategy or tf.distribute.get_strategy()
     with hardware.full_precision():
         measurement = examine(job, strategy)
+        if hardware.is_multi_worker(strategy) and not output_dir:
+            log.warning("Workers share their work through --output_dir, so each does all of it.")
         found = measure_in(output_dir, measurement) if output_dir else measurement.run()
         # A worker that left now would look to the others like a failure.
         hardware.span_over_workers(strategy, 0)

@@ -1,6 +1,7 @@
 """Check an evaluation again, from the model, the data and the threat model alone."""
 
 import dataclasses
+import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,11 +10,12 @@ import numpy as np
 from tf_crobust.attacks.pool import Pool, slots_for
 from tf_crobust.bounds.rounding import Slack
 from tf_crobust.config import ModelConfig
-from tf_crobust.data.arrays import as_unit, clean_examples
+from tf_crobust.data.arrays import as_unit, clean_examples, clean_inputs
 from tf_crobust.errors import UserError
 from tf_crobust.evaluation import certification, figures_check, recorded
 from tf_crobust.evaluation.plan import Plan
 from tf_crobust.evidence import membership
+from tf_crobust.evidence.curves import Measured
 from tf_crobust.evidence.witnesses import Witnesses
 from tf_crobust.models import identity
 from tf_crobust.models.classifier import Classifier
@@ -79,7 +81,24 @@ def verify(
     except MisfitError as error:
         return Verification(0, [str(error)])
     with records.naming_damage(files.join(results_dir, RECORD)):
-        return _verify(found, model, images, labels, dataset, transforms)
+        checked = _verify(found, model, images, labels, dataset, transforms)
+        record = records.read(files.join(results_dir, RECORD))
+        edited = [
+            name
+            for name, due in found.derived().items()
+            if not _is_near(record.get(name, due), due)
+        ]
+    if checked:
+        checked.problems.extend(f"{name}: they are not those of the verdicts." for name in edited)
+    return checked
+
+
+def _is_near(stored: Any, due: Any) -> bool:
+    first, second = (
+        json.loads(json.dumps(side), parse_float=lambda text: round(float(text), 6))
+        for side in (stored, due)
+    )
+    return bool(first == second)
 
 
 def _verify(
@@ -94,9 +113,11 @@ def _verify(
     )
     if images is None:
         images, labels = recorded.read_examples(found, dataset)
-    images, labels = clean_examples(images, labels)
-    if files.fingerprint(images, labels) != found.fingerprints["examples_fingerprint"]:
+    images, labels = (clean_inputs if settings["own_answers"] else clean_examples)(images, labels)
+    if identity.examples_fingerprint(images, labels) != found.fingerprints["examples_fingerprint"]:
         raise UserError("These are not the examples that were evaluated: check --dataset.")
+    if labels is None:  # The clean verdicts then show that they are the model's answers.
+        labels = found.verdicts["label"]
     proves_warps = bool(found.proofs and set(found.proofs.attempts) - set(NORMS))
     check_own_transforms(threat, as_unit(spool.read(images, slice(8))), proves_warps)
     with hardware.full_precision():
@@ -197,19 +218,20 @@ def _problems(
             "clean", "have another verdict", np.where(clean, margin, -margin) > _ROUNDING
         )
     plan = dataclasses.replace(Plan.of(found.settings, found.attack_version), budgets=budgets)
-    inside = {}
+    sets = {}
     for name, part in found.witnesses.items():
         if part.image.shape[1:] != images.shape[1:]:
             yield f"{name}: the arrays do not fit these examples."
             return
         terms = plan.witness_sets[name]
-        inside[name] = allowed = membership.within(part, images, budgets)
+        sets[name] = Measured.of(part, images, budgets)
+        allowed = membership.by_sizes(sets[name].sizes, budgets.epsilon)
         if terms.budgets != budgets:
             allowed = membership.within(part, images, terms.budgets)
         fault = f"lie outside the {budgets.key(terms.threat)} threat"
         yield from _listed(name, fault, ~allowed[terms.threat], part)
         yield from _listed(name, "are classified correctly", ~_fool(pool, part, labels), part)
-    yield from figures_check.problems_of_figures(found, images, inside)
+    yield from figures_check.problems_of_figures(found, plan, images, sets)
 
 
 def _margins(pool: Pool, images: np.ndarray, labels: np.ndarray) -> np.ndarray:

@@ -52,10 +52,12 @@ def withheld(unsearched: Arrays, verdicts: Arrays) -> dict[str, dict[str, Any]]:
     """What the results say in place of each such figure."""
     entries = {}
     for column, cause in unsearched.items():
-        is_open = verdicts[column] & (cause != "")
+        # A curve has no verdicts: any example's budget may be too high.
+        standing = verdicts.get(column, verdicts["clean"])
+        is_open = standing & (cause != "")
         if is_open.mean() > _TOLERATED_SHARE:
             entries[column] = {
-                "broke": int((verdicts["clean"] & ~verdicts[column]).sum()),
+                "broke": int((verdicts["clean"] & ~standing).sum()),
                 "unsearched": int(is_open.sum()),
                 "cause": str(cause[is_open][0]),
             }
@@ -64,9 +66,14 @@ def withheld(unsearched: Arrays, verdicts: Arrays) -> dict[str, dict[str, Any]]:
 
 def warnings_of(entries: Mapping[str, Mapping[str, Any]]) -> list[str]:
     """A sentence for each withheld figure."""
-    return [
-        f"There is no figure for {'the threat' if column.startswith('robust_') else 'the attack'} "
-        f"{column.removeprefix('robust_')}: {entry['broke']} examples were broken, but "
-        f"{entry['unsearched']} could not be searched. {entry['cause']}"
-        for column, entry in entries.items()
-    ]
+    return [_warning(column, **entry) for column, entry in entries.items()]
+
+
+def _warning(column: str, broke: int, unsearched: int, cause: str) -> str:
+    if (curve := column.removeprefix("smallest_")) != column:
+        return f"There is no curve of {curve}: {unsearched} examples could not be searched. {cause}"
+    name = column.removeprefix("robust_")
+    return (
+        f"There is no figure for the {'attack' if name == column else 'threat'} {name}: {broke} "
+        f"examples were broken, but {unsearched} could not be searched. {cause}"
+    )

@@ -41,10 +41,12 @@ def reference_warp(image: np.ndarray, transform: np.ndarray, threat: ThreatModel
     return image
 
 
-def within(
+def noise_sizes(
     found: Witnesses, images: np.ndarray, threat: ThreatModel, slack: float = 1e-7
-) -> dict[Threat, np.ndarray]:
-    """For each threat, whether each witness is one of the images that it allows.
+) -> np.ndarray:
+    """[2, M]: each witness's distance from its image, and from its transform of that image.
+
+    It is infinite if the pixels or the transform lie outside their limits.
 
     Args:
         slack: by how much rounding may have moved a pixel.
@@ -52,8 +54,10 @@ def within(
     # A float32 coordinate is off by a share of the side, and so is a pixel read there.
     warp_slack = max(slack, 1e-6) + 4e-7 * max(images.shape[1:3]) * threat.space.stretch
     warp_slack *= (1 + threat.max_contrast) * (_OWN_GAIN if threat.transforms else 1)
-    is_noise, is_warp, is_both = np.zeros((3, len(found.example)), bool)
-    is_allowed = threat.space.holds(found.transform)
+    sizes, is_allowed = (
+        np.full((2, len(found.example)), np.inf),
+        threat.space.holds(found.transform),
+    )
 
     def size(noise: np.ndarray, slack: float) -> float:
         return threat.noise.size(np.maximum(abs(noise) - slack, 0))
@@ -65,12 +69,27 @@ def within(
         for row, (transform, image, clean) in enumerate(rows, block.start):
             if not ((image >= 0) & (image <= 1)).all():
                 continue
-            is_noise[row] = size(image - clean, slack) <= threat.epsilon
+            sizes[0, row] = size(image - clean, slack)
             if is_allowed[row]:
                 warped = reference_warp(clean, transform, threat) if transform.any() else clean
-                noise = size(image - warped, warp_slack)
-                is_warp[row], is_both[row] = noise == 0, noise <= threat.epsilon
-    narrowest = {Threat.NOISE: is_noise, Threat.RT: is_warp, Threat.COMPOSITION: is_both}
+                sizes[1, row] = size(image - warped, warp_slack)
+    return sizes
+
+
+def within(
+    found: Witnesses, images: np.ndarray, threat: ThreatModel, slack: float = 1e-7
+) -> dict[Threat, np.ndarray]:
+    """For each threat, whether each witness is one of the images that it allows."""
+    return by_sizes(noise_sizes(found, images, threat, slack), threat.epsilon)
+
+
+def by_sizes(sizes: np.ndarray, epsilon: float) -> dict[Threat, np.ndarray]:
+    """As `within`, from the result of `noise_sizes`."""
+    narrowest = {
+        Threat.NOISE: sizes[0] <= epsilon,
+        Threat.RT: sizes[1] == 0,
+        Threat.COMPOSITION: sizes[1] <= epsilon,
+    }
     return {
         wide: np.any([rows for narrow, rows in narrowest.items() if wide.holds(narrow)], axis=0)
         for wide in Threat

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tf_crobust.threat import ThreatModel
+from tf_crobust.threat.norm import Norm
 
 
 class Witnesses(NamedTuple):
@@ -44,13 +44,13 @@ def merge(parts: Sequence[Witnesses]) -> Witnesses:
 
 
 def on_levels(
-    points: np.ndarray, centres: np.ndarray, threat: ThreatModel, levels: int
+    points: np.ndarray, centres: np.ndarray, norm: Norm, epsilons: np.ndarray, levels: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """The points on the pixel levels wherever ε allows, and as a picture file would hold them."""
     scaled, top = points * (levels - 1), np.float32(levels - 1)
     inwards = np.where(points > centres, np.floor(scaled + 1e-3), np.ceil(scaled - 1e-3))
     rounded, points = abs(inwards) / top, points.copy()
     for row, noise in enumerate(rounded.astype(np.float64) - centres):
-        if threat.noise.size(noise) <= threat.epsilon + 6e-8:
+        if norm.size(noise) <= epsilons[row] + 6e-8:
             points[row] = rounded[row]
     return points, np.round(points * top) / top

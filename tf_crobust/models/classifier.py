@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from scipy import special
+from scipy import special, stats
 
 from tf_crobust.config import ModelConfig
 from tf_crobust.data.arrays import as_unit
@@ -15,7 +15,7 @@ from tf_crobust.errors import UserError
 from tf_crobust.models import conventions, graphs, identity
 from tf_crobust.models.adapter import Adapter
 from tf_crobust.models.outputs import agree
-from tf_crobust.models.protocol import Loaded, Model, Passes
+from tf_crobust.models.protocol import VERDICT_DRAWS, Loaded, Model, Passes
 from tf_crobust.runtime.batching import in_batches
 from tf_crobust.store import files, spool
 
@@ -28,6 +28,7 @@ class Classifier:
     """A model as it was given. `attacked.model_for_attacks` builds the copy that attacks work on.
 
     Attributes:
+        labels: those that were given, or else the model's own answers.
         head: what it returns: `logits`, `probabilities` or `log_probabilities`.
         graph: the traced model, and `flat` the same with its weights as constants, if it can be.
         warnings: what a reader of the figures should know about the model.
@@ -38,11 +39,12 @@ class Classifier:
         model: Loaded,
         config: ModelConfig,
         images: np.ndarray,
-        labels: np.ndarray,
+        labels: np.ndarray | None,
         batch_size: int = 128,
         passes: Passes | None = None,
     ) -> None:
-        self.warnings = list[str]()
+        self.warnings, has_labels = list[str](), labels is not None
+        labels = np.zeros(len(images), np.int32) if labels is None else labels
         pixels = math.prod(images.shape[1:])
         self.passes, self._batch_size = (
             passes or Passes(),
@@ -50,9 +52,8 @@ class Classifier:
         )
         count = min(len(labels), _FIT_PROBED, max(_FEWEST_FIT_PROBED, _PROBED_PIXELS // pixels))
         spaced = np.linspace(0, len(labels) - 1, count).astype(int)
-        self._images, self._labels = as_unit(spool.read(images, spaced)), labels[spaced]
+        self._images = as_unit(spool.read(images, spaced))
         self.sample = self._images[: min(_PROBED, max(2, _PROBED_PIXELS // pixels))]
-        self.sample_labels = self._labels[: len(self.sample)]
         self._trace(Adapter.fitted(model, config, self.sample))
         if not config.states_scale and self._takes_255():
             self.warnings.append("The model takes pixels from 0 to 255, so they were scaled up.")
@@ -61,7 +62,7 @@ class Classifier:
         scores = self.run(self.graph, self.sample)
         self.randomised = not agree(scores, self.run(self.graph, self.sample), 1e-5)
         self.num_outputs, self.num_classes = scores.shape[1], max(2, scores.shape[1])
-        self.head = _kind_of_head(scores)
+        self.head = kind_of_head(scores)
         if labels.max() + config.background_class >= self.num_classes:
             raise UserError(
                 f"The labels go up to {labels.max()}, but the model has {self.num_classes} "
@@ -70,6 +71,9 @@ class Classifier:
                 * bool(labels.min())
             )
         self._refuse_training_mode(scores)
+        self.labels = labels if has_labels else self._answers(images)
+        self._labels = self.labels[spaced]
+        self.sample_labels = self._labels[: len(self.sample)]
         if self.randomised and (layers := graphs.augmentations(self.graph)):
             self.warnings.append(
                 f"The model's {', '.join(layers)} is still switched on, as Keras 3's export "
@@ -126,6 +130,15 @@ class Classifier:
             return scores
         return tf.concat([scores[:, 1:], scores[:, :1]], axis=1)
 
+    def _answers(self, images: np.ndarray) -> np.ndarray:
+        """The class that it gives each image, or gives most often. A background is no answer."""
+        classes, answers = self.num_classes - self.config.background_class, []
+        for block in map(as_unit, spool.blocks(images)):
+            draws = range(VERDICT_DRAWS if self.randomised else 1)
+            votes = [self.run(self.decide, block)[:, :classes].argmax(axis=1) for _ in draws]
+            answers.append(stats.mode(votes).mode)
+        return np.concatenate(answers).astype(np.int32)
+
     def _sample_logits(self, images: np.ndarray) -> np.ndarray:
         scores = self.run(self.decide, images)
         return np.log(np.maximum(scores, TINY)) if self.head == "probabilities" else scores
@@ -142,7 +155,8 @@ class Classifier:
     def judge(self) -> Model:
         """The model for verdicts alone."""
         fixed = self.adapter.fixed_batch
-        return Model(self.decide, self.decide, self.num_classes, fixed, self.randomised)
+        known = self.num_classes, fixed, self.randomised
+        return Model(self.decide, self.decide, *known, spreads=self.flat is not None)
 
     def run(self, kernel: Any, *arrays: np.ndarray, kind: str = "forward") -> np.ndarray:
         """A kernel's output on these rows, counted as passes of that kind."""
@@ -175,7 +189,8 @@ class Classifier:
             )
 
 
-def _kind_of_head(scores: np.ndarray) -> str:
+def kind_of_head(scores: np.ndarray) -> str:
+    """What these scores look like: `logits`, `probabilities` or `log_probabilities`."""
     scores = scores[~np.isnan(scores).any(axis=1)]
     if not len(scores):
         return "logits"

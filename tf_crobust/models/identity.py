@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tf_crobust import __version__
@@ -64,6 +65,11 @@ def same_model(stored: dict[str, Any], wanted: dict[str, Any], role: str) -> boo
         return True
     # Other libraries trace another graph from the same model, and a loop's name is arbitrary.
     return False if {graph.split(":")[0] for graph in graphs} == {f"graph-{_LIBRARIES}"} else None
+
+
+def examples_fingerprint(images: np.ndarray, labels: np.ndarray | None) -> str:
+    """A digest of the images, and of their labels if they came with any."""
+    return files.fingerprint(images) if labels is None else files.fingerprint(images, labels)
 
 
 def search_fingerprint(settings: dict[str, Any], attack_version: int) -> str:

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tf_crobust import user_code
 from tf_crobust.errors import UserError, first_line
-from tf_crobust.models import shipped
+from tf_crobust.models import hub, shipped
 from tf_crobust.models.protocol import Loaded
 from tf_crobust.runtime import compat, hardware
 from tf_crobust.store import files, keras_files, saving
@@ -38,7 +38,9 @@ def load(
     """
     if isinstance(model, Loaded):
         return model
-    if isinstance(model, str) and not files.gfile.exists(model):
+    if hub.is_name(model):
+        return hub.load(model)
+    if isinstance(model, str) and not files.exists(model):
         if model in shipped.names():
             return load_shipped(model)
         if user_code.NAME.fullmatch(model):

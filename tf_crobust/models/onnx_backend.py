@@ -1,5 +1,6 @@
 """An ONNX file. ONNX Runtime gives every score, and a PyTorch copy of the graph the gradients."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -119,6 +120,7 @@ class _Session:
 
 def _copies(model: onnx.ModelProto, whole: _Session, sample: np.ndarray) -> Copies:
     """ONNX Runtime gives the logits, and a copy that is seen to match them gives the gradients."""
+    model, whole = _in_batches(model, whole, sample)
     assert whole.output is not None
     cut, head = onnx_graphs.up_to_logits(model, whole.output)
     scores = _Session(cut, None).scores if head else whole.scores
@@ -132,6 +134,22 @@ def _copies(model: onnx.ModelProto, whole: _Session, sample: np.ndarray) -> Copi
         steps = ["quantisation", *copies.steps]
         copies = Copies(on_host(scores), bypassing, steps, quick, None, copies.no_gradient)
     return dataclasses.replace(copies, head=head)
+
+
+def _in_batches(
+    model: onnx.ModelProto, session: _Session, sample: np.ndarray
+) -> tuple[onnx.ModelProto, _Session]:
+    """A graph for one image, made to take many at once if it then gives the same scores."""
+    if session.one_at_a_time:
+        with contextlib.suppress(Exception):
+            freed = onnx_graphs.with_free_batch(model)
+            other = _Session(freed, session.output)
+            scores = other.scores(sample).reshape(len(sample), -1)
+            if not other.one_at_a_time and agree(
+                session.scores(sample).reshape(scores.shape), scores
+            ):
+                return freed, other
+    return model, session
 
 
 def _always(value: Any, _: bool) -> Any:

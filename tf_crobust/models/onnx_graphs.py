@@ -195,3 +195,24 @@ class _Rewriter:
     def _add(self, kind: str, *inputs: str, **settings: Any) -> str:
         self.nodes.append(helper.make_node(kind, inputs, [name := next(self._names)], **settings))
         return name
+
+
+def with_free_batch(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A guess at the graph for any number of images, from one for a single image. Check it."""
+    freed = onnx.ModelProto()
+    freed.CopyFrom(model)
+    graph = freed.graph
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    constants |= {n.output[0]: n.attribute[0].t for n in graph.node if n.op_type == "Constant"}
+    del graph.value_info[:]
+    for end in (*graph.input, *graph.output):
+        if end.name not in constants and end.type.tensor_type.shape.dim:
+            end.type.tensor_type.shape.dim[0].dim_param = "batch"
+    for node in graph.node:
+        if node.op_type == "Reshape" and (given := constants.get(node.input[1])) and given.dims:
+            shape = onnx.numpy_helper.to_array(given).copy()
+            if shape[0] == 1 and node.input[0] not in constants:
+                shape[0], node.input[1] = 0 if -1 in shape else -1, f"{node.output[0]}/any_batch"
+                graph.initializer.append(onnx.numpy_helper.from_array(shape, node.input[1]))
+                del node.attribute[:]  # With `allowzero`, a side of 0 would not copy the input's.
+    return freed

@@ -140,6 +140,7 @@ class Model:
         quick_logits: `logits` in bfloat16, if the hardware has it and it steers as well.
         quick_error: how far a margin by `quick_logits` may lie from the true one.
         guides: further gradients, which lead to errors that those of `logits` miss.
+        spreads: whether other devices can run it. One that keeps state or calls Python cannot.
     """
 
     decide: Scores
@@ -151,6 +152,7 @@ class Model:
     quick_logits: Scores | None = None
     quick_error: float = 0.0
     guides: tuple[Guide, ...] = ()
+    spreads: bool = True
 
     def __call__(self, images: tf.Tensor) -> tf.Tensor:
         return self.logits(images)

@@ -4,11 +4,13 @@ from tf_crobust.networks.centring import centring_cnn, steep_centring_cnn
 from tf_crobust.networks.convolutional import half_width_cnn, small_cnn, strided_cnn
 from tf_crobust.networks.input_scale import with_input_scale
 from tf_crobust.networks.interval import centred_interval_cnn, interval_cnn, wide_interval_cnn
+from tf_crobust.networks.logits import Logits
 from tf_crobust.networks.residual import compact_resnet, wide_resnet
 from tf_crobust.networks.window import CentredWindow
 
 __all__ = [
     "CentredWindow",
+    "Logits",
     "centred_interval_cnn",
     "centring_cnn",
     "compact_resnet",

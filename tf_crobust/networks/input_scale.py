@@ -13,7 +13,7 @@ _SCALE, _ORDER = "stated_input_scale", "stated_channel_order"
 
 
 def with_input_scale(
-    network: keras.Model, input_shape: Sequence[int], **options: Any
+    network: keras.Model, input_shape: Sequence[int], name: str | None = None, **options: Any
 ) -> keras.Model:
     """A network from pixels in [0, 1], around one that takes another scale or order of colours.
 
@@ -38,7 +38,7 @@ def with_input_scale(
     if config.states_scale:
         scale, offset = ((config.input_range or 1) / std).squeeze(), (-mean / std).squeeze()
         values = keras.layers.Rescaling(scale.tolist(), offset.tolist(), name=_SCALE)(values)
-    return keras.Model(pixels, network(values))
+    return keras.Model(pixels, network(values), name=name)
 
 
 def stated_for(network: keras.Model) -> ModelConfig:

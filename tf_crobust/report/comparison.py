@@ -3,7 +3,7 @@
 from typing import Any
 
 from tf_crobust import results
-from tf_crobust.report import comparison_figures, ranking, words
+from tf_crobust.report import changes, comparison_figures, ranking, words
 from tf_crobust.report.entries import Group, Sources, read_groups
 from tf_crobust.report.page import PAGE, render
 from tf_crobust.report.tables import Table
@@ -23,12 +23,13 @@ def compare(result_dirs: Sources, output_dir: files.PathLike | None = None) -> s
         print(compare({"before": results, "after": other_results}))
 
     Args:
-        result_dirs: folders or `Results`, or a mapping from names to `Results`.
+        result_dirs: folders or `Results`, or a mapping from names to either. The others are
+            compared with the first, image by image.
         output_dir: without it, nothing is written.
     """
     groups = read_groups(result_dirs)  # A mistake should leave no folder behind.
     if output_dir is None:
-        return ranking.as_text(groups)
+        return _as_text(groups)
     jobs.refuse_taken(output_dir, [results.RECORD, saving.RUN_RECORD])
     with jobs.job_folder(_JOB, output_dir, {}) as owned:
         groups = read_groups(result_dirs)
@@ -44,7 +45,12 @@ def compare(result_dirs: Sources, output_dir: files.PathLike | None = None) -> s
                 owned.remove(name)
         page = render("comparison.html", sections=sections, words=ranking)
         owned.write_bytes(PAGE, page)
-    return ranking.as_text(groups)
+    return _as_text(groups)
+
+
+def _as_text(groups: list[Group]) -> str:
+    pairs = [pair.as_text() for group in groups for pair in changes.pairs(group)]
+    return "\n\n".join([ranking.as_text(groups), *pairs])
 
 
 def _section(group: Group) -> dict[str, Any]:
@@ -61,6 +67,8 @@ def _section(group: Group) -> dict[str, Any]:
         "warnings": warned,
         "threats": ranking.by_threat(group),
         "attacks": ranking.by_attack(group),
+        "pairs": changes.pairs(group),
+        "curves": changes.overlaid_curves(group),
         "by_beta": {threat: chart for threat, chart in charts.items() if chart},
         "figures": [
             comparison_figures.specimens(group),

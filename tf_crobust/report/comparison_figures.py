@@ -18,6 +18,8 @@ _STYLES = {
 }
 _FORMS = ("Clean", "ℓ∞", "RT", "Composition")
 _LONGEST_CLASS_NAME = 14
+# A chart of fewer models says no more than the table.
+_FEWEST_POINTS = 3
 
 
 def specimens(group: Group) -> bytes | None:
@@ -66,8 +68,11 @@ def stability(group: Group, with_noise: bool) -> bytes | None:
 def by_beta(group: Group, threat: str) -> bytes | None:
     """Clean against robust accuracy, with a path through each defence's values of β."""
     column = f"robust_{threat}"
-    lines = [line for line in group.lines if line.defense and line.accuracies(column)]
-    if not any(line.beta is not None for line in lines):
+    lines = [line for line in group.lines if line.accuracies(column)]
+    if (
+        sum(line.beta is not None for line in lines) < _FEWEST_POINTS
+        or group.sample.measure != "accuracy"
+    ):
         return None
     figure, [panel] = figures.canvas(1, height=3.9)
     for title in dict.fromkeys(line.title for line in lines):

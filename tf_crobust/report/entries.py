@@ -1,6 +1,7 @@
 """Find results on disk, and sort them into those that may be ranked together."""
 
 import dataclasses
+import itertools
 import json
 import os
 import statistics
@@ -10,7 +11,7 @@ from typing import Any, TypeVar
 from tf_crobust import results
 from tf_crobust.config import DEFENSES, WITHOUT_BETA
 from tf_crobust.errors import UserError
-from tf_crobust.results import Results
+from tf_crobust.results import Results, paired
 from tf_crobust.results.stability import Stability
 from tf_crobust.store import files
 from tf_crobust.threat import NORMS
@@ -27,30 +28,33 @@ DEFENSE_NAMES = {
     "certified": "Certified",
 }
 _DEPTH = 2
-_ATTACK_SETTINGS = ("attacks", "threats", "effort", "pgd_steps", "pgd_step_size", "aaa_schedule")
-Sources = Sequence[files.PathLike | Results] | Mapping[str, Results]
+Sources = Sequence[files.PathLike | Results] | Mapping[str, files.PathLike | Results]
 _Item = TypeVar("_Item")
 
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """One evaluation. `name` is its folder, without the prefix that all the folders share."""
+    """One evaluation.
+
+    Args:
+        name: the user's, or else its folder without the prefix that all the folders share.
+        is_named: whether the user gave it by itself, and not within a folder of several.
+    """
 
     name: str
     results: Results
     stability: Stability | None = None
+    folder: str | None = None
+    is_named: bool = True
+
+    def with_verdicts(self) -> Results:
+        """Its results, with each example's verdicts."""
+        return self.results.with_verdicts(self.folder) if self.folder else self.results
 
     @property
     def training(self) -> dict:
         """How its model was trained; empty if tf_crobust did not train it."""
         return self.results.training or {}
-
-    @property
-    def figures(self) -> dict[str, float | None]:
-        """Its accuracies, by the names of a table's columns."""
-        worst = {f"robust_{threat}": value for threat, value in self.results.searched.items()}
-        proved = {f"certified_{threat}": value for threat, value in self.results.certified.items()}
-        return self.results.accuracy | worst | proved
 
     @property
     def warnings(self) -> list[str]:
@@ -61,11 +65,7 @@ class Entry:
     @property
     def attack_settings(self) -> str:
         """Text that is equal for evaluations that searched equally hard."""
-        settings = self.results.settings
-        values = [settings[name] for name in _ATTACK_SETTINGS]
-        unordered = [sorted(value) if isinstance(value, list) else value for value in values]
-        unordered += [settings["own_attacks"], settings["pixel_levels"]]
-        return json.dumps([*unordered, settings["surrogate"] is None, self.results.attack_version])
+        return json.dumps(paired.search_settings(self.results))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,7 +98,7 @@ class Line:
 
     def accuracies(self, column: str) -> list[float]:
         """Each seed's figure for `clean`, an attack, `robust_THREAT` or `certified_THREAT`."""
-        figures = [entry.figures.get(column) for entry in self.entries]
+        figures = [entry.results.figures.get(column) for entry in self.entries]
         return [figure for figure in figures if figure is not None]
 
     def mean(self, column: str) -> float | None:
@@ -130,6 +130,7 @@ class Group:
         source = ((found.settings["data"] or {}).get("source") or {}).get("dataset")
         origin = f" of {os.path.basename(source)}" if source else ""
         digest = str(found.fingerprints["examples_fingerprint"])[:8]
+        origin += " without labels" * (found.measure == "stability")
         return f"{found.num_examples:,} examples{origin} ({digest}); {found.threat}"
 
     @property
@@ -143,13 +144,9 @@ def read_groups(folders: Sources) -> list[Group]:
     folders = [folders] if isinstance(folders, str | os.PathLike | Results) else folders
     if not folders:
         raise UserError("There is nothing to compare: give at least one result.")
-    if isinstance(folders, Mapping):
-        entries = [Entry(name, found) for name, found in folders.items()]
-    else:
-        entries = _read([folder for folder in folders if not isinstance(folder, Results)])
-        for number, found in enumerate(folders, 1):
-            if isinstance(found, Results):
-                entries.append(Entry(f"{found.model_name} ({number})", found))
+    names = list(folders) if isinstance(folders, Mapping) else [None] * len(folders)
+    sources: Any = list(folders.values() if isinstance(folders, Mapping) else folders)
+    entries = _read(names, sources)
     groups = _split(
         entries,
         lambda entry: (entry.results.threat, entry.results.fingerprints["examples_fingerprint"]),
@@ -157,27 +154,34 @@ def read_groups(folders: Sources) -> list[Group]:
     return [Group(_lines(group)) for group in groups]
 
 
-def _read(folders: Sequence[files.PathLike]) -> list[Entry]:
-    paths = sorted(_find(folders))
+def _read(names: Sequence[str | None], sources: Sequence[files.PathLike | Results]) -> list[Entry]:
+    """In the user's order. A folder that is reached twice counts once."""
+    found = [[] if isinstance(source, Results) else _find(source) for source in sources]
+    paths = dict.fromkeys(path for within in found for path, _ in within)
+    if len(paths) > MOST_RESULTS:
+        raise UserError(f"A report holds at most {MOST_RESULTS:,} results: name fewer folders.")
     shared = len(os.path.commonprefix([path.split("/")[:-1] for path in paths]))
-    return [
-        Entry(path.split("/", shared)[-1], Results.load(path, arrays=False), Stability.load(path))
-        for path in paths
-    ]
+    entries: dict[Hashable, Entry] = {}
+    for number, (name, source, within) in enumerate(zip(names, sources, found, strict=True), 1):
+        if isinstance(source, Results):
+            entries[number] = Entry(name or f"{source.model_name} ({number})", source)
+        for path, is_alone in within:
+            title = name if name and is_alone else path.split("/", shared)[-1]
+            stored = Results.load(path, arrays=False), Stability.load(path)
+            entries.setdefault((name, path), Entry(title, *stored, path, is_alone))
+    return list(entries.values())
 
 
-def _find(folders: Sequence[files.PathLike]) -> set[str]:
-    found: set[str] = set()
-    for folder in folders:
-        path = files.absolute(folder).replace(os.sep, "/").removesuffix(f"/{results.RECORD}")
-        if not files.gfile.isdir(path):
-            raise UserError(f"There is no folder at {folder}.")
-        if not (within := set(_evaluations_in(path.rstrip("/"), _DEPTH))):
-            raise UserError(f"{folder} holds no finished evaluation: it has no {results.RECORD}.")
-        found |= within
-        if len(found) > MOST_RESULTS:
-            raise UserError(f"A report holds at most {MOST_RESULTS:,} results: name fewer folders.")
-    return found
+def _find(folder: files.PathLike) -> list[tuple[str, bool]]:
+    """Each evaluation in a folder, and whether it is the only one there."""
+    path = files.absolute(folder).replace(os.sep, "/").removesuffix(f"/{results.RECORD}")
+    if not files.gfile.isdir(path):
+        raise UserError(f"There is no folder at {folder}.")
+    within = list(itertools.islice(_evaluations_in(path.rstrip("/"), _DEPTH), MOST_RESULTS + 1))
+    if not within:
+        raise UserError(f"{folder} holds no finished evaluation: it has no {results.RECORD}.")
+    is_study = files.exists(path, "study.json")
+    return [(each, len(within) == 1 and not is_study) for each in within]
 
 
 def _evaluations_in(folder: str, depth: int) -> Iterator[str]:
@@ -196,7 +200,10 @@ def _split(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> list[lis
 
 
 def _lines(entries: list[Entry]) -> list[Line]:
-    """Pools the runs that differ only in their seed, and gives each line a title of its own."""
+    """Pools the runs that differ only in their seed, and gives each line a title of its own.
+
+    Results that the user named keep their names and their order. Others go by their defences.
+    """
 
     def recipe(entry: Entry) -> Hashable:
         same = {
@@ -204,19 +211,22 @@ def _lines(entries: list[Entry]) -> list[Line]:
         }
         return json.dumps(same, sort_keys=True), entry.attack_settings
 
-    lines = []
+    lines, order = [], {id(entry): place for place, entry in enumerate(entries)}
     for alike in _split(entries, recipe):
         seeds = {entry.training.get("seed") for entry in alike}
         for pooled in [alike] if len(seeds) == len(alike) else [[entry] for entry in alike]:
             defense = pooled[0].training.get("defense", "")
             norm = NORMS[pooled[0].training.get("threat", {}).get("norm", "linf")]
             title = DEFENSE_NAMES.get(defense, "").replace(NORMS["linf"], norm)
-            lines.append(Line(title or pooled[0].name, pooled))
+            is_named = len(pooled) == 1 and pooled[0].is_named
+            lines.append(Line(pooled[0].name if is_named or not title else title, pooled))
     distinct = [
         line if len(twins) == 1 else Line(f"{line.title} ({line.entries[0].name})", line.entries)
         for twins in _split(lines, lambda line: line.label)
         for line in twins
     ]
+    if all(entry.is_named for entry in entries):
+        return sorted(distinct, key=lambda line: order[id(line.entries[0])])
     places = {defense: place for place, defense in enumerate(DEFENSES)}
     return sorted(
         distinct, key=lambda line: (places.get(line.defense or "", len(places)), line.beta or 0)

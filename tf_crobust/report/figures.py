@@ -1,6 +1,8 @@
 """Charts and pictures, as the bytes of PNG files."""
 
 import io
+import itertools
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,6 +18,7 @@ from tf_crobust.threat.model import BUDGETS
 
 BLUE, ORANGE = "#2463a8", "#d1620a"
 PALE_BLUE = "#a9c8ec"
+COLOURS = (BLUE, ORANGE, "#1b8a5a", "#8e5bb5", "#c9a100", "#111827", "#0e9aa7")
 _THUMBNAIL_SIDE = 224
 
 
@@ -46,7 +49,7 @@ def overview(found: Results) -> Figure:
     figure, [bars, *others] = canvas(1 + len(_curve_panels(found)))
     figure.set_figwidth(figure.get_figwidth() + 2)
     standing = {"clean": found.accuracy["clean"], **found.certified, **found.searched}
-    names = [name for name in ("clean", *words.THREAT_NAMES) if name in standing]
+    names = [name for name in words.shown_threats(found) if name in standing]
     titles = [words.title(name, found.threat) for name in names]
     drawn = bars.barh(
         titles, [standing[name] for name in names], color=PALE_BLUE, label="Under attack"
@@ -59,37 +62,47 @@ def overview(found: Results) -> Figure:
         figure.legend(
             *bars.get_legend_handles_labels(), loc="outside upper left", ncols=2, frameon=False
         )
-    bars.set(xlim=(0, 1.18), xticks=np.linspace(0, 1, 5), xlabel="Accuracy")
+    bars.set(xlim=(0, 1.18), xticks=np.linspace(0, 1, 5), xlabel=found.measure.capitalize())
     bars.xaxis.set_major_formatter(PercentFormatter(1))
     bars.invert_yaxis()
     for panel, budget in zip(others, _curve_panels(found), strict=True):
-        _draw_curves(panel, found, budget)
+        _draw_curves(panel, {"": found}, _curves_of(found, budget))
     return figure
 
 
 def curves_by_budget(found: Results) -> list[bytes]:
-    """Accuracy against each budget that was varied."""
-    charts = []
-    for budget in _curve_panels(found):
-        figure, [panel] = canvas(1)
-        _draw_curves(panel, found, budget)
-        charts.append(png(figure))
-    return charts
+    """The figure against each budget that was varied."""
+    return [curves({"": found}, _curves_of(found, budget)) for budget in _curve_panels(found)]
+
+
+def curves(models: Mapping[str, Results], names: Sequence[str]) -> bytes:
+    """These curves of these models, on one chart."""
+    figure, [panel] = canvas(1)
+    _draw_curves(panel, models, names)
+    return png(figure)
 
 
 def _curve_panels(found: Results) -> list[str]:
-    return [name for name in (*BUDGETS, *found.threat.own_limits) if name in found.curves]
+    return [name for name in (*BUDGETS, *found.threat.own_limits) if _curves_of(found, name)]
 
 
-def _draw_curves(panel: Any, found: Results, budget: str) -> None:
-    names = [name for name in (budget, f"{budget}_composition") if name in found.curves]
-    for name, colour in zip(names, (BLUE, ORANGE), strict=False):
-        threat, curve = found.witness_sets[f"{name}_0"]["threat"], found.curves[name]
-        panel.plot(
-            curve["budget"], curve["accuracy"], "o-", color=colour, label=words.THREAT_NAMES[threat]
-        )
-    panel.set(xlabel=_budget_label(budget), ylabel="Accuracy")
-    panel.legend(loc="best")
+def _curves_of(found: Results, budget: str) -> list[str]:
+    return [name for name in (budget, f"{budget}_composition") if name in found.curves]
+
+
+def _draw_curves(panel: Any, models: Mapping[str, Results], names: Sequence[str]) -> None:
+    labels, colours = [], itertools.cycle(COLOURS)
+    for (model, found), name in itertools.product(models.items(), names):
+        curve, colour = found.curves[name], next(colours)
+        alongside = words.alongside(name, found.threat).capitalize()
+        labels.append(textwrap.fill(model or alongside, 42).replace("$", r"\$"))
+        marker = "" if "median" in curve else "o"
+        panel.plot(curve["budget"], curve["accuracy"], color=colour, marker=marker)
+    panel.set(xlabel=_budget_label(names[0].removesuffix("_composition")))
+    panel.set_ylabel(found.measure.capitalize())
+    panel.set_title(textwrap.fill(alongside, 52) if model else "", fontsize=9)
+    panel.legend(panel.lines, labels, loc="best", fontsize=8)
+    panel.locator_params(axis="x", nbins=5)
     _percent_scale(panel)
 
 
@@ -102,7 +115,7 @@ def weakness(exhibits: Mapping[str, np.ndarray], threat: ThreatModel) -> list[by
     """The true class's lead along each parameter alone, and at each pure shift."""
     if "weakness_margin" not in exhibits:
         return []
-    charts, label = [], "Mean lead of the true class"
+    charts, label = [], "Mean lead over the next class"
     transforms, rows = np.unique(exhibits["weakness_transforms"], axis=0, return_index=True)
     lead = -exhibits["weakness_margin"][rows]
     is_shift = ~np.delete(transforms, [1, 2], axis=1).any(axis=1)

@@ -51,6 +51,7 @@ def _opening(name: str, found: Results) -> dict[str, Any]:
         "found": found,
         "data": words.data(found),
         "budgets": words.budgets(found.threat),
+        "stability": words.STABILITY * (found.measure == "stability"),
         "warnings": [*summary.named_only(found), *found.cautions],
         "bars": [
             {
@@ -61,7 +62,7 @@ def _opening(name: str, found: Results) -> dict[str, Any]:
                 "is_clean": threat == "clean",
                 "withheld": found.withheld.get(f"robust_{threat}"),
             }
-            for threat in ("clean", *words.THREAT_NAMES)
+            for threat in words.shown_threats(found)
             if threat in {*attacked, *found.certified} or f"robust_{threat}" in found.withheld
         ],
     }
@@ -76,6 +77,8 @@ def _section(name: str, found: Results) -> dict[str, Any]:
         "attacks": summary.by_attack(found, words.stage_name),
         "stages": summary.by_stage(found),
         "classes": summary.by_class(found),
+        "weakest": summary.weakest_classes(found),
+        "takes": [words.curve(name, found) for name in found.curves],
         "curves": figures.curves_by_budget(found),
         "weakness": figures.weakness(exhibits, found.threat),
         "mapped_examples": len(exhibits.get("weakness_examples", ())),

@@ -31,8 +31,8 @@ COLUMN_NAMES = {
     **_WORST,
     **_PROVED,
 }
-LEGEND = (
-    "Accuracy in %, with its 95% interval over the choice of examples. A line of several seeds has "
+_LEGEND = (
+    " in %, with its 95% interval over the choice of examples. A line of several seeds has "
     "their mean ± the standard deviation between them, and an interval that spans those of all. "
     "Worst is the worst case, example by example, over all breaks within a threat."
 )
@@ -46,6 +46,11 @@ UNLIKE_ATTACKS = (
 )
 
 
+def legend(groups: Sequence[Group]) -> str:
+    """How to read their tables."""
+    return _measure(groups) + _LEGEND
+
+
 def by_threat(group: Group) -> Table:
     """A column for each threat, under attack and proved."""
     return _table(group, _scores(group, ["clean", *_WORST, *_PROVED]))
@@ -54,7 +59,7 @@ def by_threat(group: Group) -> Table:
 def by_attack(group: Group) -> Table | None:
     """A column for each named attack; None if none ran."""
     scores = _scores(group, ["clean", *_attacks(group)])
-    return _table(group, scores) if len(scores.columns) > 1 else None
+    return _table(group, scores) if set(scores.columns) - {"clean"} else None
 
 
 def as_text(groups: Sequence[Group]) -> str:
@@ -66,7 +71,7 @@ def as_text(groups: Sequence[Group]) -> str:
     warned = sum(bool(entry.warnings) for group in groups for entry in group.entries)
     pooled = any(len(line.entries) > 1 for group in groups for line in group.lines)
     spread = " ± the standard deviation between seeds" * pooled
-    closing = f"Accuracy in %{spread}; * marks the best of a column."
+    closing = f"{_measure(groups)} in %{spread}; * marks the best of a column."
     closing += f" The page has warnings on {warned} result(s)." * (warned > 0)
     return "\n\n".join([*parts, closing])
 
@@ -76,14 +81,16 @@ def as_markdown(groups: Sequence[Group]) -> str:
     parts = _opening(groups)
     for group in groups:
         parts += [_table(group, _headline(group)).markdown(group.heading), *_notes(group)]
-    return "\n\n".join([*parts, LEGEND]) + "\n"
+    return "\n\n".join([*parts, legend(groups)]) + "\n"
 
 
 def as_latex(groups: Sequence[Group]) -> str:
     """The content of `table.tex`."""
     parts = [LATEX_PREAMBLE]
     for group in groups:
-        caption = " ".join([f"{group.heading}.", LEGEND, *_opening(groups), *_notes(group)])
+        caption = " ".join(
+            [f"{group.heading}.", legend([group]), *_opening(groups), *_notes(group)]
+        )
         parts.append(_table(group, _headline(group)).latex(caption))
     return "\n".join(parts) + "\n"
 
@@ -96,6 +103,7 @@ def as_records(groups: Sequence[Group]) -> tuple[list[str], list[dict[str, Any]]
 
 def _scores(group: Group, columns: list[str]) -> pd.DataFrame:
     """A row of `Score`s for each line. Columns that no line has are left out."""
+    columns = [name for name in columns if name != "clean" or group.sample.measure == "accuracy"]
     scores = pd.DataFrame({name: _column(group, name) for name in columns}, dtype=object)
     return scores.dropna(axis="columns", how="all")
 
@@ -139,7 +147,10 @@ def _table(group: Group, scores: pd.DataFrame) -> Table:
         for line, cells in zip(group.lines, scores.to_numpy(), strict=True)
     ]
     titles = [COLUMN_NAMES.get(name, name) for name in scores.columns]
-    return Table(["Model", "β", *titles, "Training"], rows)
+    table = Table(["Model", "β", *titles, "Training"], rows)
+    unused = [name for name in ("β", "Training") if not table.frame[name].any()]
+    table.frame = table.frame.drop(columns=unused)
+    return table
 
 
 def _records(group: Group) -> Iterator[dict[str, Any]]:
@@ -155,6 +166,7 @@ def _records(group: Group) -> Iterator[dict[str, Any]]:
             **found.threat.record(),
             "num_examples": found.num_examples,
             "examples_fingerprint": found.fingerprints["examples_fingerprint"],
+            "measure": found.measure,
             "attack_version": line.entries[0].results.attack_version,
             "best_in": " ".join(name for name, score in scores.items() if score.best),
         }
@@ -166,6 +178,10 @@ def _records(group: Group) -> Iterator[dict[str, Any]]:
                 if (value := getattr(score, part)) is not None:
                     record[f"{name}_{part}"] = round(value, 6)
         yield record
+
+
+def _measure(groups: Sequence[Group]) -> str:
+    return " or ".join(sorted({group.sample.measure for group in groups})).capitalize()
 
 
 def _opening(groups: Sequence[Group]) -> list[str]:

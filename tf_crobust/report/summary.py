@@ -31,12 +31,13 @@ def by_threat(found: Results) -> Table:
         [THREAT_NAMES.get(name, name), *_with_interval(found, f"robust_{name}", value)]
         for name, value in {"clean": found.accuracy["clean"], **found.robust_accuracy}.items()
     ]
+    shown = slice(found.measure == "stability", None)  # Each image is then right when clean.
     if not found.certified:
-        return Table(["Threat", "Accuracy", "95% interval"], rows)
+        return Table(["Threat", found.measure.capitalize(), "95% interval"], rows[shown])
     proved = [found.certified.get(name) for name in ("clean", *found.robust_accuracy)]
     for row, figure in zip(rows, proved, strict=True):
         row += ["", ""] if figure is None else _with_interval(found, "", figure)
-    return Table(["Threat", "Under attack", "95% interval", "Proved", "95% interval"], rows)
+    return Table(["Threat", "Under attack", "95% interval", "Proved", "95% interval"], rows[shown])
 
 
 def by_outcome(found: Results) -> Table:
@@ -57,7 +58,7 @@ def by_attack(found: Results, title: Callable[[str], str] = str) -> Table:
     """Each named attack's accuracy with its interval."""
     attacks = {name: value for name, value in found.accuracy.items() if name != "clean"}
     rows = [[title(name), *_with_interval(found, name, value)] for name, value in attacks.items()]
-    return Table(["Attack", "Accuracy", "95% interval"], rows)
+    return Table(["Attack", found.measure.capitalize(), "95% interval"], rows)
 
 
 def by_stage(found: Results) -> Table:
@@ -78,7 +79,8 @@ def by_stage(found: Results) -> Table:
 def by_class(found: Results) -> Table:
     """Every class, or the weakest hundred."""
     labels = found.verdicts["label"]
-    keys = ["clean", *(f"robust_{threat}" for threat in found.searched)]
+    titles = {f"robust_{threat}": THREAT_NAMES[threat] for threat in found.searched}
+    keys = ["clean", *titles] if found.measure == "accuracy" or not titles else list(titles)
     classes, places, counts = np.unique(labels, return_inverse=True, return_counts=True)
     shares = np.array([np.bincount(places, found.verdicts[key]) / counts for key in keys]).T
     shown = np.sort(np.argsort(shares.min(axis=1), kind="stable")[:_MOST_CLASSES])
@@ -87,7 +89,22 @@ def by_class(found: Results) -> Table:
         for row in shown
     ]
     title = "Class" if len(shown) == len(classes) else f"The {len(shown)} weakest classes"
-    return Table([title, "Examples", "clean", *map(THREAT_NAMES.__getitem__, found.searched)], rows)
+    return Table([title, "Examples", *(titles.get(key, key) for key in keys)], rows)
+
+
+def weakest_classes(found: Results) -> Table:
+    """The classes that fare worst under the widest threat, and what they are taken for."""
+    entries = found.weakest_classes
+    rows = [
+        [
+            entry["name"],
+            f"{entry['standing']} of {entry['examples']}",
+            ", ".join(f"{other['name']} ({other['examples']})" for other in entry["turns_into"]),
+        ]
+        for entry in entries
+    ]
+    under = f"Stand ({THREAT_NAMES[entries[0]['threat']]})" if entries else ""
+    return Table(["Weakest classes", under, "Turn into"], rows)
 
 
 def side_by_side(models: Mapping[str, Results]) -> Table:
@@ -107,13 +124,17 @@ def side_by_side(models: Mapping[str, Results]) -> Table:
 
 def as_text(found: Results) -> str:
     """What `crobust evaluate` prints."""
-    tables = [by_attack(found), by_outcome(found), by_threat(found)]
+    tables = [weakest_classes(found), by_attack(found), by_outcome(found), by_threat(found)]
     if "standard" in found.witness_sets:
         tables.insert(0, by_stage(found))
     heading = f"{found.num_examples:,} examples; {found.threat}"
     warnings = [textwrap.fill(f"Warning: {sentence}", 100) for sentence in found.cautions]
     shown = [str(table) for table in tables if table]
-    return "\n\n".join([heading, *shown, *named_only(found), *warnings])
+    curves = "\n".join(words.curve(name, found) for name in found.curves)
+    notes = [textwrap.fill(words.STABILITY, 100)] * (found.measure == "stability")
+    return "\n\n".join(
+        filter(None, [heading, *shown, curves, *notes, *named_only(found), *warnings])
+    )
 
 
 def named_only(found: Results) -> list[str]:

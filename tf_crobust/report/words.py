@@ -8,8 +8,13 @@ import numpy as np
 
 from tf_crobust.results import Results
 from tf_crobust.threat import NORMS, ThreatModel
+from tf_crobust.threat.model import BUDGETS
 
 THREAT_NAMES = {**NORMS, "rt": "RT", "union": "union", "composition": "composition"}
+STABILITY = (
+    "The images have no labels, so the figures are stability and not accuracy: the share of images "
+    "on which the model keeps its own answer, right or wrong."
+)
 _TITLES = {
     "clean": "No attack",
     **{norm: f"Noise ({symbol})" for norm, symbol in NORMS.items()},
@@ -36,6 +41,7 @@ _STAGES = {
     "apgd": "Noise by APGD",
     "square": "Noise without gradients (Square)",
     "square_brief": "Noise without gradients, briefly",
+    "smallest": "The least budget that breaks",
     "given": "Images that were handed in",
     "standard": "The standard attack",
 }
@@ -71,6 +77,11 @@ def threat(name: str, budgets: ThreatModel) -> str:
     }[name]
 
 
+def shown_threats(found: Results) -> list[str]:
+    """The rows that results may have. Without labels, a clean figure would say nothing."""
+    return ["clean"] * (found.measure == "accuracy") + list(THREAT_NAMES)
+
+
 def title(name: str, budgets: ThreatModel) -> str:
     """The heading of a threat's figure."""
     return "Transforms (RT)" if name == "rt" and len(budgets.families) > 2 else _TITLES[name]
@@ -101,12 +112,50 @@ def stage_name(name: str) -> str:
 
 def stage(record: dict[str, Any], budgets: ThreatModel) -> str:
     """A row of the work done."""
-    curve, _, percent = record.get("curve", "").rpartition("_")
-    budget = "ε" if curve in ("epsilon", "epsilon_composition") else f"the {curve}"
-    name = stage_name(record["name"])
+    name, curve = stage_name(record["name"]), record.get("curve")
     if len(budgets.families) > 2:
         name = name.replace("rotations and shifts", "transforms")
-    return name + (f", at {percent}% of {budget}" if curve else "")
+    return name + (f" ({curve.replace('_', ' ')})" if curve else "")
+
+
+def curve(name: str, found: Results) -> str:
+    """How much breaks a typical image, and what else the attacker had."""
+    budgets, record = found.threat, found.curves[name]
+    budget = "epsilon" if name == "epsilon_composition" else name
+    what = {"epsilon": "noise", "translation": "shift"}.get(budget, budget)
+    limit = amount(budget, budgets.budget(budget), budgets)
+    if "median" not in record:
+        finding = f"The {what} falls from {limit}"
+    elif record["median"] is None:
+        finding = f"Most correct images withstand the whole {what} of {limit}"
+    elif not record["median"]:
+        finding = f"Half of the correct images break with no {what} at all"
+    else:
+        typical = amount(budget, record["median"], budgets)
+        finding = f"A {what} of {typical} breaks half of the correct images"
+    finding = finding.replace("A noise", "Noise")
+    if found.measure == "stability":
+        finding = finding.replace("correct ", "")
+    return f"{finding}, {alongside(name, budgets)}."
+
+
+def alongside(name: str, budgets: ThreatModel) -> str:
+    """What stays whole while a curve lowers its budget."""
+    others = [
+        f"{'shifts' if other == 'translation' else other} up to {amount(other, limit, budgets)}"
+        for other in (*BUDGETS, *budgets.own_limits)
+        if other not in (name, "epsilon") and (limit := budgets.budget(other))
+    ]
+    if name == "epsilon" or not others:
+        return "with nothing else on"
+    return f"with {' and '.join(others)} on" + (", and no noise" * (name != "epsilon_composition"))
+
+
+def amount(budget: str, value: float, budgets: ThreatModel) -> str:
+    """A value of a budget, with its unit."""
+    if budget == "epsilon":
+        return f"ε = {value:.3g}" + f" ({255 * value:.3g}/255)" * (budgets.norm == "linf")
+    return f"{value:.3g}" + {"rotation": "°", "translation": " px"}.get(budget, "")
 
 
 def data(found: Results) -> str:
@@ -117,7 +166,8 @@ def data(found: Results) -> str:
     which = {"random": f"{count} random", "indices": f"{count} chosen"}.get(
         origin.get("sample", ""), f"The first {count}"
     )
-    return f"{which} {origin['split']} images of {os.path.basename(dataset)}"
+    split = "" if found.measure == "stability" else f"{origin['split']} "
+    return f"{which} {split}images of {os.path.basename(dataset)}"
 
 
 def budgets(threat: ThreatModel) -> str:

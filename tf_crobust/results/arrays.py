@@ -32,6 +32,7 @@ def check_columns(file: str, columns: Mapping[str, np.ndarray], count: int) -> N
     kinds = {"margin": "f", "predicted": "iu", "stage": "U"} if file == "details" else {}
     for name, column in columns.items():
         kind = "iu" if name == "label" else kinds.get(name.rpartition("_")[2], "b")
+        kind = "f" if name.startswith("smallest_") and kinds else kind
         check_array(f"{file}: {name}", column, kind, (count,))
 
 

@@ -14,6 +14,7 @@ from tf_crobust.config import ATTACK_VERSION
 from tf_crobust.errors import UserError
 from tf_crobust.evidence.witnesses import Witnesses
 from tf_crobust.results import arrays as checks
+from tf_crobust.results import classes
 from tf_crobust.store import files, records
 from tf_crobust.store.ownership import OwnedFolder
 from tf_crobust.threat import THREATS, ThreatModel
@@ -25,6 +26,12 @@ UNFINISHED, COMPARISON = "progress/job.json", "report.json"
 ARRAYS = (VERDICTS, EXHIBITS, DETAILS)
 _GENERIC_NAMES = ("", "saved_model", "model.keras")
 _ARRAY_FIELDS = ("verdicts", "exhibits", "witnesses", "details")
+# A program that reads the file must not take a figure without labels for an accuracy.
+_STABILITY_KEYS = {
+    "accuracy": "stability_by_attack",
+    "robust_accuracy": "stability",
+    "certified_accuracy": "certified_stability",
+}
 
 
 def interval(accuracy: float, count: int) -> tuple[float, float]:
@@ -44,6 +51,8 @@ class Results:
             it is withheld.
         robust_accuracy: for each threat the worst case over all breaks; None if it was not
             searched, or is withheld.
+        curves: for each, lists of `budget` and `accuracy`, and the `median` of the least budgets
+            that break the correct examples; None if over half stand at the limit.
         witness_sets: for each set of witnesses, the threat and the budgets that it stays within.
         training: the settings and seconds of the run that made the model, if it is ours.
         verdicts: per example: `label`, `clean`, each attack, and `robust_` and `certified_` with
@@ -55,6 +64,7 @@ class Results:
         proofs: each example's proofs, if any were asked for.
         details: per example, for `clean` and each searched threat: `_margin`, the best wrong score
             less the true one; `_predicted`, the class; and for a threat `_stage`, what broke it.
+            For each curve, `smallest_CURVE` is the least budget that broke it; NaN if none did.
         date: the day on which it finished, and `command` the command line, if it had one.
         search_precision: `bfloat16` if `standard` searched in that. Breaks are checked in float32.
         withheld: for each attack or `robust_THREAT` whose search was too weak for a figure, how
@@ -95,7 +105,37 @@ class Results:
         figures |= {f"proved {threat}": figure for threat, figure in self.certified.items()}
         shown = [f"{name} {figure:.1%}" for name, figure in figures.items()]
         shown += [f"no figure for {name.removeprefix('robust_')}" for name in self.withheld]
-        return f"<Results of {self.num_examples:,} examples: {', '.join(shown)}>"
+        kind = "Results of" if self.measure == "accuracy" else "Stability on"
+        return f"<{kind} {self.num_examples:,} examples: {', '.join(shown)}>"
+
+    @property
+    def measure(self) -> str:
+        """What the figures are: `accuracy`, or `stability` if the images had no labels."""
+        return "stability" if self.settings["own_answers"] else "accuracy"
+
+    @property
+    def figures(self) -> dict[str, float]:
+        """Every figure that it gives, under the name of its verdicts."""
+        worst = {f"robust_{threat}": value for threat, value in self.searched.items()}
+        proved = {f"certified_{threat}": value for threat, value in self.certified.items()}
+        named = {name: value for name, value in self.accuracy.items() if value is not None}
+        return named | worst | proved
+
+    @property
+    def weakest_classes(self) -> list[dict[str, Any]]:
+        """Up to five classes that fare worst under the widest threat, and what they turn into."""
+        threat = next(reversed(self.searched), None)
+        if f"{threat}_predicted" not in self.details:
+            return []
+        columns = self.verdicts[f"robust_{threat}"], self.details[f"{threat}_predicted"]
+        weakest = classes.weakest(self.verdicts["label"], *columns, self.class_name)
+        return [{"threat": threat, **entry} for entry in weakest]
+
+    def derived(self) -> dict[str, Any]:
+        """The entries of `results.json` that only repeat what the verdicts say."""
+        count = self.num_examples
+        intervals = {name: interval(value, count) for name, value in self.figures.items()}
+        return {"intervals": intervals, "weakest_classes": self.weakest_classes}
 
     def to_dataframe(self) -> pd.DataFrame:
         """A pandas table with a row for each example: its `verdicts`, then its `details`."""
@@ -135,7 +175,7 @@ class Results:
     def class_name(self, label: int) -> str:
         """The class's name, or else its number."""
         names = self.class_names or ()
-        return names[label] if label < len(names) else str(label)
+        return names[label] if 0 <= label < len(names) else str(label)
 
     def save(self, folder: files.PathLike) -> None:
         """Writes the arrays, and last the record. A folder that holds other results is refused."""
@@ -148,7 +188,9 @@ class Results:
         self._refuse_other_work(folder)
         for name, content in arrays.items():
             owned.write_arrays(name, content)
-        owned.write_json(RECORD, self._record())
+        keys = _STABILITY_KEYS if self.measure == "stability" else {}
+        record = {keys.get(name, name): value for name, value in self._record().items()}
+        owned.write_json(RECORD, record | self.derived())
 
     @classmethod
     def load(cls, folder: files.PathLike, arrays: bool = True) -> Self:
@@ -158,7 +200,9 @@ class Results:
             raise UserError(f"{folder} holds no finished evaluation: it has no {RECORD}.")
         with records.naming_damage(path):
             unread: dict[str, Any] = {name: {} for name in _ARRAY_FIELDS}
-            found = records.pick(cls, records.read(path) | unread | {"proofs": None})
+            record = records.read(path)
+            record |= {name: record[key] for name, key in _STABILITY_KEYS.items() if key in record}
+            found = records.pick(cls, record | unread | {"proofs": None})
             found._check_record()
         if not arrays:
             return found
@@ -183,6 +227,12 @@ class Results:
             )
         found.check_arrays()
         return found
+
+    def with_verdicts(self, folder: files.PathLike) -> Self:
+        """A record that was loaded without arrays, with the verdicts from its folder."""
+        verdicts = files.read_arrays(files.join(folder, VERDICTS))
+        checks.check_columns("verdicts", verdicts, self.num_examples)
+        return dataclasses.replace(self, verdicts=verdicts)
 
     def check_arrays(self) -> None:
         """Refuses an array of the wrong shape or type."""

@@ -33,15 +33,9 @@ def in_batches(
 def spread(
     kernel: Callable[..., Any], strategy: tf.distribute.Strategy | None
 ) -> Callable[..., Any]:
-    """The kernel with its rows shared among the replicas. Every worker gets all the outputs."""
+    """The kernel with its rows shared among the replicas."""
     if strategy is None:
         return kernel
-
-    def gathered(output: Any) -> tf.Tensor:
-        if strategy.experimental_local_results(output)[0].dtype != tf.bool:
-            return strategy.gather(output, axis=0)
-        # Workers cannot exchange booleans.
-        return strategy.gather(strategy.run(tf.cast, (output, tf.float32)), axis=0) > 0
 
     def run(*batch: Any) -> Any:
         def share(context: Any) -> Any:
@@ -49,7 +43,9 @@ def spread(
             return tf.nest.map_structure(lambda tensor: tf.split(tensor, count)[own], batch)
 
         local = strategy.experimental_distribute_values_from_function(share)
-        return tf.nest.map_structure(gathered, strategy.run(kernel, local))
+        return tf.nest.map_structure(
+            lambda rows: strategy.gather(rows, 0), strategy.run(kernel, local)
+        )
 
     return run
 

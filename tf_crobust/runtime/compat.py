@@ -1,6 +1,8 @@
 """Everything that differs between Keras 3 and Keras 2.15."""
 
 import contextlib
+import functools
+import inspect
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -59,9 +61,11 @@ def with_precision(network: keras.Model, precision: str) -> keras.Model:
     }
     if KERAS_3 or precision == "float32":
         _set_policy(network, "float32")
-        for layer in layers:
+        for place, layer in enumerate(layers):
             for inner in all_layers(layer):
                 _set_policy(inner, policies[layer.name])
+            if place == head and isinstance(layer, keras.Model):
+                with_precision(layer, precision)
         return network
 
     # Keras 2 decides whether a variable can be cast when it makes it.
@@ -103,6 +107,61 @@ def seeded_layers(network: keras.Model, seed: tf.Tensor) -> Iterator[None]:
         for generator, attributes in patched:
             vars(generator).clear()
             vars(generator).update(attributes)
+
+
+@contextlib.contextmanager
+def without_augmentation(network: keras.Model) -> Iterator[None]:
+    """Keeps Keras's random image layers idle. They would move an image away from its attack."""
+    layers = list(filter(is_augmentation, all_layers(network)))
+    for layer in layers:
+        vars(layer)["call"] = functools.partial(_in_inference, layer.call)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            vars(layer).pop("call", None)
+
+
+def is_augmentation(layer: Any) -> bool:
+    """Whether it is one of Keras's preprocessing layers that act only in training."""
+    homes = [kind.__module__ for kind in type(layer).__mro__]
+    is_preprocessing = any(home.startswith("keras.") and ".preprocessing" in home for home in homes)
+    return is_preprocessing and "training" in inspect.signature(type(layer).call).parameters
+
+
+def _in_inference(call: Any, inputs: Any, *_: Any, **__: Any) -> Any:
+    return call(inputs, training=False)
+
+
+def to_be_maximised(metrics: list[Any]) -> list[Any]:
+    """The metrics as a model should list them, for callbacks to know that higher is better."""
+    if not KERAS_3:  # It goes by their names.
+        return metrics
+    from keras.src.trainers.compile_utils import MetricsList
+
+    for metric in metrics:
+        metric._direction = "up"
+    group = MetricsList(metrics)
+    group.result = group.get_result
+    return [group]
+
+
+def compiled_metrics(model: keras.Model) -> list[Any]:
+    """Those that `compile` was given, as the model should list them."""
+    if KERAS_3:
+        return list(filter(None, [getattr(model, "_compile_metrics", None)]))
+    return model.compiled_metrics.metrics if model.compiled_metrics else []
+
+
+def updated_metrics(model: keras.Model, labels: Any, scores: Any) -> dict[str, Any]:
+    """Adds a batch to those metrics, and returns their results."""
+    if not KERAS_3:
+        model.compiled_metrics.update_state(labels, scores)
+        return {metric.name: metric.result() for metric in compiled_metrics(model)}
+    for group in compiled_metrics(model):
+        group.update_state(labels, scores)
+        return group.result()
+    return {}
 
 
 def without_autotuning(dataset: tf.data.Dataset) -> tf.data.Dataset:

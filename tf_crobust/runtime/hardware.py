@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.metadata
 import importlib.util
 import json
 import os
@@ -11,11 +12,12 @@ from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.framework import config as tf_config
 
 from tf_crobust.config import STRATEGIES
 from tf_crobust.errors import UserError, check_choice, first_line
 
-# Set to 0, it keeps XLA off on a GPU, as --noxla does.
+# Set to 0, it keeps XLA off, as --noxla does.
 XLA_VARIABLE = "CROBUST_XLA"
 # Keras 2 does not mark these as Keras 3 does.
 _LAYERS_WITHOUT_XLA = ("RandomRotation", "RandomTranslation", "RandomZoom")
@@ -25,7 +27,7 @@ def configure(xla: bool = True, deterministic: bool = False) -> None:
     """Sets this process up. Call it before TensorFlow runs any op.
 
     Args:
-        xla: whether steps are compiled with XLA on a GPU.
+        xla: whether anything is compiled with XLA.
         deterministic: use only ops that give the same bits on every run.
     """
     share_gpu_memory()
@@ -68,6 +70,21 @@ def unused_gpu_warning() -> str | None:
         "This host has an NVIDIA GPU that TensorFlow cannot use. Install the gpu extra "
         '(pip install ".[gpu]" in the checkout); TF_CPP_MIN_LOG_LEVEL=0 shows what is missing.'
     )
+
+
+def refuse_mixed_cuda() -> None:
+    """Builds of cuDNN and NCCL for two versions of CUDA overwrite each other's files."""
+    names = {
+        str(found.name).lower().replace("_", "-") for found in importlib.metadata.distributions()
+    }
+    for library in ("cudnn", "nccl"):
+        builds = sorted(name for name in names if name.startswith(f"nvidia-{library}-cu"))
+        if len(builds) > 1:
+            raise UserError(
+                f"{' and '.join(builds)} are both installed, and overwrite each other's files. In "
+                'a new environment, pip install ".[gpu,torch]" "torch<2.11" takes builds of '
+                "TensorFlow and PyTorch that share CUDA 12."
+            )
 
 
 def io_options() -> dict[str, str]:
@@ -132,6 +149,18 @@ def is_chief(strategy: tf.distribute.Strategy) -> bool:
     return bool(strategy.extended.should_checkpoint) if is_multi_worker(strategy) else True
 
 
+def place_among_workers(strategy: tf.distribute.Strategy) -> tuple[int, int]:
+    """This process's number from 0, and how many there are."""
+    if not is_multi_worker(strategy):
+        return 0, 1
+    resolver = strategy.cluster_resolver
+    cluster = resolver.cluster_spec().as_dict()
+    chiefs = len(cluster.get("chief", ()))
+    return resolver.task_id + chiefs * (resolver.task_type == "worker"), chiefs + len(
+        cluster.get("worker", ())
+    )
+
+
 def is_multi_worker(strategy: tf.distribute.Strategy) -> bool:
     """Whether the strategy spans several processes."""
     return isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
@@ -163,12 +192,19 @@ def wants_xla() -> bool:
 
     A TPU needs no request: its strategy compiles all that it runs.
     """
-    return os.getenv(XLA_VARIABLE) != "0" and bool(tf.config.list_logical_devices("GPU"))
+    # XLA has no repeatable form of max pooling's gradient on a GPU, as cuDNN has.
+    is_free = allows_xla() and not tf_config.is_op_determinism_enabled()
+    return is_free and bool(tf.config.list_logical_devices("GPU"))
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def allows_xla() -> bool:
+    """False if the user has switched XLA off."""
+    return os.getenv(XLA_VARIABLE) != "0"
+
+
+def compiled(function: Callable[..., Any]) -> Any:
     """The function under XLA, unless that is off. It fuses elementwise ops, on a CPU too."""
-    return _as_graph(function, os.getenv(XLA_VARIABLE) != "0")
+    return _as_graph(function, allows_xla())
 
 
 @functools.cache

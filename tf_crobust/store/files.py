@@ -1,4 +1,4 @@
-"""Atomic reads and writes through `tf.io.gfile`, so that any path may lie in a bucket."""
+"""Atomic reads and writes through `tf.io.gfile`, so that any path may lie in a `gs://` bucket."""
 
 import contextlib
 import csv
@@ -33,7 +33,8 @@ def join(folder: PathLike, *names: str) -> str:
 
 def exists(folder: PathLike, *names: str) -> bool:
     """Whether there is a file or a folder at this path, or at these names below it."""
-    return gfile.exists(join(folder, *names))
+    check_scheme(folder)
+    return gfile.exists(join(folder, *names) or folder)
 
 
 def is_local(path: PathLike) -> bool:
@@ -41,8 +42,19 @@ def is_local(path: PathLike) -> bool:
     return "://" not in os.fspath(path)
 
 
+def check_scheme(path: PathLike) -> None:
+    """Refuses a kind of address that this TensorFlow cannot open, such as `s3://`."""
+    scheme = os.fspath(path).partition("://")[0]
+    if not is_local(path) and scheme not in gfile.get_registered_schemes():
+        raise UserError(
+            f"TensorFlow cannot open {scheme}:// addresses, as in {path}: mount it as a folder, "
+            "or use a disk or gs://."
+        )
+
+
 def absolute(path: PathLike) -> str:
     """The path as a record should hold it, to be found again from another folder."""
+    check_scheme(path)
     return os.path.abspath(path) if is_local(path) and os.path.exists(path) else os.fspath(path)
 
 

@@ -9,7 +9,7 @@ import h5py
 import keras
 
 from tf_crobust.errors import UserError, first_line
-from tf_crobust.networks import CentredWindow
+from tf_crobust.networks import CentredWindow, Logits
 from tf_crobust.runtime import compat
 from tf_crobust.store import files
 
@@ -97,7 +97,9 @@ def _updated_hdf5(path: str) -> Layout:
 def _refuse_code(entry: Layout) -> Layout:
     kind, module = entry.get("class_name"), str(entry.get("module") or "keras")
     is_keras = module.split(".")[0] == "keras" or (module, kind) == ("builtins", "function")
-    is_ours = (module, kind) == (CentredWindow.__module__, CentredWindow.__name__)
+    is_ours = (module, kind) in [
+        (ours.__module__, ours.__name__) for ours in (CentredWindow, Logits)
+    ]
     if kind in _RUNNING_CODE or not (is_keras or is_ours):
         raise ValueError(f"its {kind} would run code from the file")
     return entry

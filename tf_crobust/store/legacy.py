@@ -16,6 +16,11 @@ Record = dict[str, Any]
 # They stay in a record that is read, because its search fingerprint covers them.
 RETIRED_SETTINGS: Record = {"set_size": None, "from_grey": False}
 
+_FINE_TUNING = (
+    *("epochs", "batch_size", "learning_rate", "pgd_steps", "pgd_step_size"),
+    *("random_crop", "random_flip"),
+)
+
 _RESULTS = r"results\.json|(verdicts|exhibits|stability|proofs|witnesses/\w+)\.npz|report\.html"
 # In a folder that has no ledger, each job's record marks the files of these names as ours.
 FILES_OF_RECORD = {
@@ -61,22 +66,36 @@ def current_attack_names(stored: Iterable[str]) -> list[str]:
     return ["standard" if name == "standard_v3" else name for name in stored]
 
 
-def with_stored_network(wanted: config.TrainConfig, folder: files.PathLike) -> config.TrainConfig:
-    """Up to 0.3, `certified` filled in `interval_cnn` for digits too. A begun job keeps it."""
+def curve_percents(attack_version: int) -> tuple[int, ...]:
+    """Up to version 5 of the attacks, a curve had a set of witnesses for each of these points."""
+    return (0, 25, 50, 75) if attack_version <= 5 else ()
+
+
+def with_stored_defaults(wanted: config.TrainConfig, folder: files.PathLike) -> config.TrainConfig:
+    """A job that an earlier release began keeps what the recipe then filled in.
+
+    Up to 0.3, `certified` took `interval_cnn` for digits too, and fine-tuning had other defaults.
+    """
     for path in (files.join(folder, name) for name in ("config.json", "search.json", "study.json")):
-        if (
-            not (wanted.network or wanted.init_from)
-            and files.gfile.exists(path)
-            and is_our_record(path)
-        ):
-            stored = files.read_json(path).get("settings")
-            if (
-                isinstance(stored, dict)
-                and stored.get("network") == "interval_cnn"
-                and wanted.defense == "certified"
-            ):
-                return dataclasses.replace(wanted, network="interval_cnn")
+        if not (files.gfile.exists(path) and is_our_record(path)):
+            continue
+        stored = files.read_json(path).get("settings")
+        if not isinstance(stored, dict) or "output_key" in stored:  # A setting since 0.4.
+            continue
+        if wanted.init_from:
+            unset = [name for name in _FINE_TUNING if getattr(wanted, name) is None]
+            return dataclasses.replace(wanted, **{name: stored.get(name) for name in unset})
+        is_interval = stored.get("network") == "interval_cnn" and wanted.defense == "certified"
+        if is_interval and not wanted.network:
+            return dataclasses.replace(wanted, network="interval_cnn")
     return wanted
+
+
+def update_history(rows: list[Record]) -> None:
+    """Up to 0.3, a run's history gave the weak training attack's figure a misleading name."""
+    for row in rows:
+        if "val_robust_accuracy" in row:
+            row["val_weak_attack_accuracy"] = row.pop("val_robust_accuracy")
 
 
 def update(record: Record, path: files.PathLike) -> None:
@@ -114,8 +133,9 @@ def _defaults_of_file(name: str) -> Record:
             return {"settings": _defaults(config.TheoryConfig)}
         case "results.json" | "job.json":
             settings = _defaults(config.AttackConfig) | _defaults(config.ModelConfig)
+            own = {"own_attacks": {}, "own_answers": False}
             unknown = dict.fromkeys(("model_graph", "surrogate_graph", "search_fingerprint"))
-            return {"settings": settings | threat | {"own_attacks": {}}, "fingerprints": unknown}
+            return {"settings": settings | threat | own, "fingerprints": unknown}
     return {"attack_version": None} if re.fullmatch(r"epoch-\d+\.json", name) else {}
 
 

@@ -17,6 +17,7 @@ from tf_crobust.store.ownership import OwnedFolder, claim_file
 
 SAVED_MODEL = "saved_model"
 KERAS_FILE = "model.keras"
+DROP_IN_FILE = "drop_in.keras"
 RUN_RECORD = "config.json"
 # The SavedModel format keeps this folder for other programs' files.
 _EXTRAS = "assets.extra"

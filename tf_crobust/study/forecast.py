@@ -1,8 +1,5 @@
 """How long a study will take, from a few timed steps."""
 
-import time
-from collections.abc import Callable
-
 import numpy as np
 import tensorflow as tf
 
@@ -11,15 +8,12 @@ from tf_crobust.config import StudyConfig, TrainConfig
 from tf_crobust.evaluation.logit_stability import PGD_STEPS
 from tf_crobust.models.protocol import Model
 from tf_crobust.report.tables import Table
-from tf_crobust.runtime.hardware import span_over_workers
 from tf_crobust.runtime.progress import duration, progress_bar
 from tf_crobust.store import files
 from tf_crobust.study.rows import Row, Study
 from tf_crobust.training import checkpoints
-from tf_crobust.training.plan import Plan
-from tf_crobust.training.trainer import Trainer
+from tf_crobust.training.forecast import seconds_per_step
 
-_TIMED_SECONDS = 2.0
 # Roughly what an example that withstands every attack costs, apart from the grid and PGD.
 _GRADIENTS_PER_SURVIVOR = 1500
 _FORWARDS_PER_GRADIENT = 2.5
@@ -35,7 +29,7 @@ def estimate(
     study = Study(config, grid, output_dir, strategy)
     untrained = {row.plan.config.defense: row.plan for row in study.rows if _steps_left(row)}
     timing = progress_bar(iterable=untrained.items(), desc="Timing", leave=False)
-    step_seconds = {defense: _step_seconds(plan) for defense, plan in timing}
+    step_seconds = {defense: seconds_per_step(plan) for defense, plan in timing}
     attacks, figures = _evaluation_seconds(study)
     seconds = np.array(
         [
@@ -63,24 +57,6 @@ def _steps_left(row: Row) -> int:
         return 0
     latest = checkpoints.load_latest(row.folder)
     return row.plan.total_steps - (latest.progress.step if latest else 0)
-
-
-def _seconds_per_call(job: Callable[[], object], strategy: tf.distribute.Strategy) -> float:
-    def timed(calls: int) -> float:
-        began = time.monotonic()
-        for _ in range(calls):
-            job()
-        return (time.monotonic() - began) / calls
-
-    job()  # The first call traces.
-    once = timed(1)
-    # Workers must make the same number of calls.
-    calls = span_over_workers(strategy, int(_TIMED_SECONDS / once))[0]
-    return timed(calls) if calls else once
-
-
-def _step_seconds(plan: Plan) -> float:
-    return _seconds_per_call(Trainer(plan, plan.build_model(), "", 0).trial_step(), plan.strategy)
 
 
 def _evaluation_seconds(study: Study) -> tuple[float, float]:

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tf_crobust import report, results
 from tf_crobust.config import GRID_SETTINGS, ROW_SETTINGS, WITHOUT_BETA, StudyConfig, TrainConfig
-from tf_crobust.data.sources import open_split
+from tf_crobust.data.sources import open_source
 from tf_crobust.results import stability
 from tf_crobust.store import files, records, saving
 from tf_crobust.store.jobs import JobFolder, JobKind
@@ -66,7 +66,7 @@ class Study:
     ) -> None:
         self.grid, self.folder = grid, folder
         self._given, self.plan = config, make_plan(config, strategy)
-        self.test = open_split(
+        self.test = open_source(
             self.plan.config.data, "test", self.plan.source.class_names, config.threat.fill
         )
         # Test images that are missing should be refused before any training.

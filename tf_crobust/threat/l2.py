@@ -26,7 +26,7 @@ class L2(Norm):
         shrink = tf.minimum(1.0, epsilon / tf.maximum(_length(noise), 1e-12))
         return tf.clip_by_value(centres + shrink * noise, 0.0, 1.0)
 
-    def snap(self, points: np.ndarray, centres: np.ndarray, epsilon: float) -> np.ndarray:
+    def snap(self, points: np.ndarray, centres: np.ndarray, epsilon: Budget) -> np.ndarray:
         noise = points.clip(0, 1) - centres.astype(np.float64)
         length = np.sqrt((noise**2).sum(_PIXELS, keepdims=True))
         exact = centres + noise * np.minimum(1, epsilon / np.maximum(length, 1e-30))

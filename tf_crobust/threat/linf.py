@@ -20,7 +20,7 @@ class Linf(Norm):
         boxed = tf.minimum(tf.maximum(points, centres - epsilon), centres + epsilon)
         return tf.clip_by_value(boxed, 0.0, 1.0)
 
-    def snap(self, points: np.ndarray, centres: np.ndarray, epsilon: float) -> np.ndarray:
+    def snap(self, points: np.ndarray, centres: np.ndarray, epsilon: Budget) -> np.ndarray:
         exact = centres.astype(np.float64)
         boxed = points.clip(exact - epsilon, exact + epsilon).clip(0, 1).astype(np.float32)
         return np.where(abs(boxed - exact) > epsilon, np.nextafter(boxed, centres), boxed)

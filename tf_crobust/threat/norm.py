@@ -40,7 +40,7 @@ class Norm(abc.ABC):
         """Brings the points within ε of the centres, and inside [0, 1]."""
 
     @abc.abstractmethod
-    def snap(self, points: np.ndarray, centres: np.ndarray, epsilon: float) -> np.ndarray:
+    def snap(self, points: np.ndarray, centres: np.ndarray, epsilon: Budget) -> np.ndarray:
         """As `project`, but rounded inwards, so that no point is a hair past ε."""
 
     def size(self, noise: np.ndarray) -> float:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tf_crobust.store import files, records
+from tf_crobust.store import files, legacy, records
 from tf_crobust.store.ownership import OwnedFolder
 
 log = logging.getLogger(__name__)
@@ -21,12 +21,17 @@ _NAME = re.compile(r"step-\d{9}\.npz")
 
 @dataclasses.dataclass
 class Progress:
-    """How far a run has come. The step alone fixes the data order and every random draw."""
+    """How far a run has come. The step alone fixes the data order and every random draw.
+
+    Args:
+        history: a row for each epoch, and `batches` one for every so many steps.
+    """
 
     step: int = 0
     seconds: float = 0.0
     epoch_sums: dict[str, float] = dataclasses.field(default_factory=dict)
     history: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    batches: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +73,7 @@ def load_latest(run_dir: files.PathLike) -> Checkpoint | None:
         with records.naming_damage(path):
             files.check_format(path, int(arrays["format"]), _FORMAT)
             progress = records.build(Progress, json.loads(str(arrays["progress"])))
+            legacy.update_history(progress.history)
             return Checkpoint(progress, _numbered(arrays, "weight"), _numbered(arrays, "optimizer"))
     return None
 

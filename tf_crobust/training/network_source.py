@@ -1,33 +1,76 @@
 """Make the network that a run names: one of ours, a `.keras` file, or a user's function."""
 
 import inspect
+import os
 
 import keras
 import numpy as np
 
 from tf_crobust import networks, user_code
-from tf_crobust.config import WIDE_RESNET
-from tf_crobust.errors import UserError, first_line
+from tf_crobust.config import KERAS_SUFFIXES, WIDE_RESNET, TrainConfig
+from tf_crobust.defenses import named
+from tf_crobust.defenses.adapting import adapted
+from tf_crobust.errors import UserError
 from tf_crobust.runtime import compat
 from tf_crobust.store import files, keras_files, saving
-from tf_crobust.threat import ThreatModel
+from tf_crobust.training import recipes
 
 
 def make_network(
-    name: str, image_shape: tuple[int, ...], num_classes: int, dropout: float, threat: ThreatModel
+    config: TrainConfig, image_shape: tuple[int, ...], num_classes: int, trained: bool = False
 ) -> keras.Model:
-    """A built float32 network, checked against the data."""
+    """A built float32 network from pixels to logits, checked against the data.
+
+    Args:
+        trained: give it the weights of `init_from`.
+    """
+    network = _bare_network(config, image_shape, num_classes)
+    if trained and config.init_from and keras_file_of(config.init_from) != config.network:
+        copy_weights(keras_file_of(config.init_from), network, named(config.defense).revives_units)
+    network = adapted(network, config.model_config, image_shape)
+    if (count := network(np.zeros((1, *image_shape), np.float32)).shape[1]) < num_classes:
+        raise UserError(
+            f"{config.network} returns {count} scores, but the data has {num_classes} classes."
+        )
+    return compat.with_precision(network, "float32")
+
+
+def drop_in(config: TrainConfig, network: keras.Model) -> keras.Model | None:
+    """The user's own model that the run began from, if any, with the weights of this network."""
+    if (path := users_file(config)) is None:
+        return None
+    original = keras_files.load_network(path)
+    # The layers that convert pixels come first.
+    original.set_weights(network.get_weights()[-len(original.weights) :])
+    return original
+
+
+def users_file(config: TrainConfig) -> str | None:
+    """The Keras file of that model."""
+    path = str(config.network)
+    if not path.endswith(KERAS_SUFFIXES):
+        return None
+    if not saving.record_of_model(path):
+        return path
+    earlier = files.join(os.path.dirname(path), saving.DROP_IN_FILE)
+    return earlier if files.gfile.exists(earlier) else None
+
+
+def _bare_network(
+    config: TrainConfig, image_shape: tuple[int, ...], num_classes: int
+) -> keras.Model:
     compat.refuse_other_backend()
+    name, threat = str(config.network), config.threat
     # The interval networks flatten pixels within ε of black or white, which helps only under ℓ∞.
     epsilon = threat.epsilon if threat.norm == "linf" else 0.0
-    if name.endswith(".keras"):
+    if name.endswith(KERAS_SUFFIXES):
         network = keras_files.load_network(name)
     elif user_code.NAME.fullmatch(name):
         network = _call_factory(name, image_shape, num_classes)
     elif size := WIDE_RESNET.fullmatch(name):
         network = networks.wide_resnet(image_shape, num_classes, *map(int, size.groups()))
     elif name == "small_cnn":
-        network = networks.small_cnn(image_shape, num_classes, dropout)
+        network = networks.small_cnn(image_shape, num_classes, recipes.dropout_rate(config))
     elif name in ("interval_cnn", "wide_interval_cnn"):
         network = getattr(networks, name)(image_shape, num_classes, epsilon)
     elif name == "centred_interval_cnn":
@@ -35,27 +78,14 @@ def make_network(
         network = networks.centred_interval_cnn(image_shape, num_classes, epsilon, shift)
     else:
         network = getattr(networks, name)(image_shape, num_classes)
-    try:
-        shape = tuple(network(np.zeros((1, *image_shape), np.float32)).shape)
-    except Exception as error:
-        raise UserError(
-            f"{name} cannot take images of shape {image_shape} ({first_line(error)}): "
-            "see --image_size and --channels."
-        ) from error
-    if len(shape) != 2 or shape[1] < num_classes:
-        raise UserError(
-            f"{name} returns {shape[1:]} values, but the data has {num_classes} classes."
-        )
-    return compat.with_precision(network, "float32")
+    return network
 
 
 def keras_file_of(model: str) -> str:
     """The `.keras` file for an `--init_from`, which names that file or a finished run."""
-    path = model if model.endswith(".keras") else files.join(model, saving.KERAS_FILE)
+    path = model if model.endswith(KERAS_SUFFIXES) else files.join(model, saving.KERAS_FILE)
     if not files.gfile.exists(path):
-        raise UserError(
-            f"--init_from needs a .keras file or a finished run, and {path} is missing."
-        )
+        raise UserError(f"--init_from needs a Keras file or a finished run, and {path} is missing.")
     return path
 
 

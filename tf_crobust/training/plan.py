@@ -8,16 +8,16 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_crobust import __version__, defenses, networks, warp
-from tf_crobust.config import ModelConfig, TrainConfig, is_users_network
+from tf_crobust import __version__, defenses, warp
+from tf_crobust.config import KERAS_SUFFIXES, TrainConfig, is_users_network
 from tf_crobust.data import Examples, Pipeline, Source, open_source
 from tf_crobust.data.arrays import as_unit
-from tf_crobust.defenses import network_check
+from tf_crobust.defenses import adapting, network_check
 from tf_crobust.errors import UserError
 from tf_crobust.runtime import compat, hardware
 from tf_crobust.store import files, records, saving
 from tf_crobust.training import recipes
-from tf_crobust.training.network_source import copy_weights, keras_file_of, make_network
+from tf_crobust.training.network_source import keras_file_of, make_network
 from tf_crobust.training.revival import revive_dead_units
 from tf_crobust.warp_checks import check_own_transforms
 
@@ -117,25 +117,15 @@ class Plan:
             return
         if is_users_network(origin):
             sample = self.source.read("train", 0, min(network_check.EXAMPLES, self.examples.size))
-            network_check.refuse_unfit(self._starting_network(), *sample)
+            network_check.refuse_unfit(network := self._starting_network(), *sample)
+            adapting.warn_if_frozen(network)
 
     def _starting_network(self) -> keras.Model:
-        config, network = self.config, self._bare_network()
-        if config.init_from and keras_file_of(config.init_from) != config.network:
-            copy_weights(keras_file_of(config.init_from), network, self.defense.revives_units)
-        return with_stated_input(network, config, self.source.image_shape)
+        return make_network(self.config, self.source.image_shape, self.source.num_classes, True)
 
     def new_network(self) -> keras.Model:
-        """An untrained float32 network."""
-        return with_stated_input(self._bare_network(), self.config, self.source.image_shape)
-
-    def _bare_network(self) -> keras.Model:
-        config, source = self.config, self.source
-        assert config.network is not None
-        dropout = recipes.dropout_rate(config)
-        return make_network(
-            config.network, source.image_shape, source.num_classes, dropout, config.threat
-        )
+        """A float32 network of the run's kind, whose weights are yet to be set."""
+        return make_network(self.config, self.source.image_shape, self.source.num_classes)
 
     def wrap(self, network: keras.Model) -> defenses.Defense:
         """The config's defence around a network."""
@@ -155,15 +145,6 @@ class Plan:
         return warp.transformed(
             batch["images"], batch["transforms"][:, 0], self.config.threat
         ).numpy()
-
-
-def with_stated_input(
-    network: keras.Model, config: TrainConfig, image_shape: Sequence[int]
-) -> keras.Model:
-    """The network, behind layers for the pixel scale and colour order that the config states."""
-    if config.model_config == ModelConfig():
-        return network
-    return networks.with_input_scale(network, image_shape, **vars(config.model_config))
 
 
 def refuse_unused_settings(config: TrainConfig, names: Sequence[str]) -> None:
@@ -205,7 +186,7 @@ def make_plan(config: TrainConfig, strategy: tf.distribute.Strategy | None = Non
 def _with_absolute_paths(config: TrainConfig) -> TrainConfig:
     init_from = config.init_from and files.absolute(config.init_from)
     network = config.network or (init_from and keras_file_of(init_from))
-    if network and network.endswith(".keras"):
+    if network and network.endswith(KERAS_SUFFIXES):
         network = files.absolute(network)
     data = dataclasses.replace(config.data, dataset=files.absolute(config.data.dataset))
     return dataclasses.replace(config, data=data, init_from=init_from, network=network)

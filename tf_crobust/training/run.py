@@ -12,10 +12,11 @@ from tf_crobust.errors import UserError
 from tf_crobust.runtime import hardware
 from tf_crobust.store import files, keras_files, legacy, records, saving
 from tf_crobust.store.jobs import JobKind, job_folder
+from tf_crobust.store.ownership import claim_file
 from tf_crobust.threat import ThreatModel
-from tf_crobust.training import checkpoints, history, recipes
-from tf_crobust.training.network_source import make_network
-from tf_crobust.training.plan import Plan, make_plan, refuse_unused_settings, with_stated_input
+from tf_crobust.training import checkpoints, history
+from tf_crobust.training.network_source import drop_in, make_network, users_file
+from tf_crobust.training.plan import Plan, make_plan, refuse_unused_settings
 from tf_crobust.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -50,7 +51,7 @@ def train(
     """
     if not files.exists(output_dir, saving.RUN_RECORD):
         refuse_unused_settings(config, [config.defense])
-    plan = make_plan(legacy.with_stored_network(config, output_dir), strategy)
+    plan = make_plan(legacy.with_stored_defaults(config, output_dir), strategy)
     return run_plan(plan, plan.build_model(), output_dir, checkpoint_seconds)
 
 
@@ -64,7 +65,9 @@ def run_plan(
     """As `train`. With `stop_epoch` it pauses there, on the schedule of the whole run."""
     is_chief, record = hardware.is_chief(plan.strategy), plan.record()
     with job_folder(RUN, output_dir, record, writes=is_chief) as folder:
-        folder.refuse_foreign(saving.KERAS_FILE)
+        folder.refuse_foreign(
+            saving.KERAS_FILE, *[saving.DROP_IN_FILE] * bool(users_file(plan.config))
+        )
         if folder.stored:
             _refuse_other_keras(output_dir, folder.stored["started_with"]["keras"])
         else:
@@ -75,12 +78,12 @@ def run_plan(
         is_exported = folder.has(saving.KERAS_FILE)
         if is_exported and trainer.progress.step < plan.total_steps:  # No checkpoints are left.
             return keras_files.load_network(folder.path(saving.KERAS_FILE))
-        log.info(f"{output_dir} has already finished." if is_exported else _describe(plan))
+        log.info(f"{output_dir} has already finished." if is_exported else describe(plan))
         last_step = stop_epoch * plan.pipeline.steps_per_epoch if stop_epoch else plan.total_steps
         trainer.run_to(min(last_step, plan.total_steps))
         network = trainer.float32_model.network
         if is_chief and trainer.progress.step == plan.total_steps and not is_exported:
-            write_models(network, output_dir, _trained(record, trainer.progress))
+            write_models(plan.config, network, output_dir, _trained(record, trainer.progress))
         # A worker that left now would look to the others like a failure.
         hardware.span_over_workers(plan.strategy, 0)
         return network
@@ -98,10 +101,7 @@ def export_run(run_dir: files.PathLike, output_dir: files.PathLike) -> int:
         raise UserError(f"{run_dir} has no whole checkpoint yet.")
     config, data = _config_of(record["settings"]), record["data"]
     shape = tuple(data["image_shape"])
-    network = make_network(
-        str(config.network), shape, data["num_classes"], recipes.dropout_rate(config), config.threat
-    )
-    network = with_stated_input(network, config, shape)
+    network = make_network(config, shape, data["num_classes"])
     network.set_weights(checkpoint.weights)
     saving.export_saved_model(network, output_dir, shape, _trained(record, checkpoint.progress))
     return checkpoint.progress.step
@@ -113,8 +113,13 @@ def _config_of(settings: dict[str, Any]) -> TrainConfig:
     return records.build(TrainConfig, settings | built)
 
 
-def write_models(network: keras.Model, folder: files.PathLike, record: dict[str, Any]) -> None:
-    """Writes the SavedModel, and then the `.keras` file, which marks the run as finished."""
+def write_models(
+    config: TrainConfig, network: keras.Model, folder: files.PathLike, record: dict[str, Any]
+) -> None:
+    """Writes the SavedModel, any drop-in, and last `model.keras`, which marks the run's end."""
+    if original := drop_in(config, network):
+        with files.staged(claim_file(files.join(folder, saving.DROP_IN_FILE))) as local:
+            original.save(local)
     shape = record["data"]["image_shape"]
     saving.export_saved_model(network, files.join(folder, saving.SAVED_MODEL), shape, record)
     saving.save_keras(network, files.join(folder, saving.KERAS_FILE))
@@ -131,7 +136,8 @@ def _trained(record: dict[str, Any], progress: checkpoints.Progress) -> dict[str
     return {**record, "trained": {"steps": progress.step, "seconds": round(progress.seconds, 1)}}
 
 
-def _describe(plan: Plan) -> str:
+def describe(plan: Plan) -> str:
+    """The run in one line."""
     config = plan.config
     beta = "" if config.defense in WITHOUT_BETA else f", β = {config.beta:g}"
     return (

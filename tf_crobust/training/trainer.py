@@ -16,6 +16,7 @@ import tensorflow as tf
 
 from tf_crobust.data.arrays import as_unit
 from tf_crobust.defenses import Defense
+from tf_crobust.defenses.base import WEAK_ATTACK
 from tf_crobust.defenses.search import Batch
 from tf_crobust.errors import DivergedError, UserError, first_line
 from tf_crobust.runtime import compat, hardware
@@ -30,7 +31,8 @@ log = logging.getLogger(__name__)
 
 # A unit that is revived later in a run than this has too little time to learn.
 _REVIVAL_SHARE = 0.7
-_LABELS = {"val_robust_accuracy": "val_robust_accuracy (weak training attack)"}
+# TensorBoard gets at most so many points besides the epochs', and gets them this often.
+_MOST_POINTS, _FEWEST_STEPS_APART, _LOG_SECONDS = 1000, 5, 15.0
 
 
 class Trainer:
@@ -44,7 +46,7 @@ class Trainer:
         self._is_chief = hardware.is_chief(plan.strategy)
         self._checkpoint_seconds = checkpoint_seconds
         self._saved_step = 0
-        self._saved_at = time.monotonic()
+        self._saved_at = self._logged_at = time.monotonic()
         with plan.strategy.scope():
             self._optimizer_state = compat.optimizer_variables(
                 model.optimizer, model.network.trainable_weights
@@ -64,7 +66,7 @@ class Trainer:
             self.progress = checkpoint.progress
             self._saved_step = self.progress.step
             if self._is_chief:
-                history.write(self._run_dir, self.progress.history)
+                self._write_history()
         earliest, latest = hardware.span_over_workers(self._strategy, self.progress.step)
         if earliest != latest:
             raise UserError("To resume, every worker must see the same --output_dir.")
@@ -96,7 +98,7 @@ class Trainer:
     def trial_step(self) -> Callable[[], object]:
         """One step on the first batch, for timing. It changes the weights, and writes nothing."""
         batch, requests = next(self._batches(1)), np.zeros(2, np.float32)
-        return lambda: self._step(batch, tf.constant(0), requests).numpy()
+        return lambda: self._step(batch, tf.constant(self._plan.total_steps - 1), requests).numpy()
 
     def _take_step(self, batch: Any, requests: np.ndarray) -> list[float]:
         try:
@@ -137,6 +139,15 @@ class Trainer:
         progress.seconds += seconds
         for name, value in (("loss", loss), ("accuracy", accuracy)):
             progress.epoch_sums[name] = progress.epoch_sums.get(name, 0.0) + value
+        if progress.step % max(_FEWEST_STEPS_APART, self._plan.total_steps // _MOST_POINTS) == 0:
+            figures = {"batch_loss": loss, "batch_accuracy": accuracy}
+            progress.batches.append({"step": progress.step, "time": time.time(), **figures})
+            if self._is_chief and time.monotonic() - self._logged_at >= _LOG_SECONDS:
+                self._write_history()
+
+    def _write_history(self) -> None:
+        history.write(self._run_dir, self.progress)
+        self._logged_at = time.monotonic()
 
     def _end_epoch(self) -> None:
         progress, per_epoch = self.progress, self._pipeline.steps_per_epoch
@@ -150,10 +161,8 @@ class Trainer:
             revive_idle_units(self._model.network, self._model.optimizer, progress.step)
         self._save()
         if self._is_chief:
-            history.write(self._run_dir, progress.history)
-            shown = ", ".join(
-                f"{_LABELS.get(name, name)} {value:.3f}" for name, value in figures.items()
-            )
+            self._write_history()
+            shown = ", ".join(f"{name} {value:.3f}" for name, value in figures.items())
             log.info("Epoch %d/%s: %s", epoch, self._plan.config.epochs, shown)
 
     def _validate(self) -> dict[str, float]:
@@ -167,7 +176,7 @@ class Trainer:
         parts = [self._monitor(Batch(*batch)) for batch in compat.without_autotuning(batches)]
         return {
             f"val_{name}": float(np.concatenate([part[name] for part in parts]).mean())
-            for name in ("loss", "accuracy", "robust_accuracy")
+            for name in ("loss", "accuracy", WEAK_ATTACK)
         }
 
     def _save(self) -> None:

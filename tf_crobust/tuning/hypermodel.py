@@ -55,7 +55,7 @@ class BetaHyperModel(keras_tuner.HyperModel):
             raise UserError(
                 f"The {config.defense} defence has no β to search for: choose another --defense."
             )
-        config = legacy.with_stored_network(config, directory)
+        config = legacy.with_stored_defaults(config, directory)
         self.plan, self.search = make_plan(config, strategy), search or TuneConfig()
         self.directory, self._checkpoint_seconds = directory, checkpoint_seconds
         source, held_out = self.plan.source, self.plan.config.validation_examples or 0

@@ -114,7 +114,8 @@ def _conclude(hypermodel: BetaHyperModel, folder: OwnedFolder) -> Winner:
     best_dir.refuse_foreign(saving.KERAS_FILE)
     if not best_dir.has(saving.KERAS_FILE):
         best_dir.write_json(saving.RUN_RECORD, plan.record())
-        run.write_models(hypermodel.train(best, plan.build_model()), best_dir.root, plan.record())
+        network = hypermodel.train(best, plan.build_model())
+        run.write_models(plan.config, network, best_dir.root, plan.record())
     found = _score_on_unseen(hypermodel, best_dir.root)
     summary = {"format": 1, "trial": dataclasses.asdict(best), "results": f"{BEST}/results"}
     folder.write_json(WINNER, summary)

@@ -1,0 +1,1 @@
+"""Run the package's compiled programs through JAX, where TensorFlow cannot drive the device."""

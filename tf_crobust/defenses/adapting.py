@@ -1,0 +1,131 @@
+"""Put a user's network behind what training needs: pixels from 0 to 1 in, and logits out."""
+
+import logging
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_crobust.config import ModelConfig
+from tf_crobust.errors import UserError, first_line
+from tf_crobust.models import graphs
+from tf_crobust.models.classifier import kind_of_head
+from tf_crobust.models.outputs import could_be_scores, name_of_scores
+from tf_crobust.networks import Logits, with_input_scale
+from tf_crobust.networks.input_scale import stated_for
+from tf_crobust.networks.logits import input_shape_of
+
+log = logging.getLogger(__name__)
+
+_ADAPTED = "adapted_for_training"
+
+
+def adapted(
+    network: keras.Model, config: ModelConfig, image_shape: tuple[int, ...] | None = None
+) -> keras.Model:
+    """A network that shares the weights of this one, or this one itself if it needs no change."""
+    if not isinstance(network, keras.Model):
+        raise UserError(f"network must be a Keras model; got {type(network).__name__}.")
+    if isinstance(network, Logits) or (network.name == _ADAPTED and config == ModelConfig()):
+        return network
+    declared = input_shape_of(network)
+    image_shape = image_shape or _image_shape(declared, config)
+    scale = {name: getattr(config, name) for name in ("input_range", "input_mean", "input_std")}
+    if image_shape is None:
+        if config.states_scale or config.channel_order:
+            raise UserError("To state a network's pixels, build it with an Input of (H, W, C).")
+        last = network.layers[-1] if network.layers else None
+        activation = getattr(getattr(last, "activation", None), "__name__", "")
+        is_soft = isinstance(last, keras.layers.Softmax) or activation in ("softmax", "sigmoid")
+        is_flat = declared is not None and len(declared) == 1
+        return Logits(network, is_soft) if is_soft or is_flat else network
+    inner = _as_logits(network, config, image_shape)
+    if not (config.states_scale or stated_for(network).states_scale):
+        spec = tf.TensorSpec([None, *image_shape])
+        call = tf.function(lambda images: inner(images, training=False), autograph=False)
+        if graphs.divides_by_255(call.get_concrete_function(spec)):
+            scale["input_range"] = 255
+    if inner is network and not (any(scale.values()) or config.channel_order):
+        return network
+    options = {**scale, "channel_order": config.channel_order}
+    return with_input_scale(inner, image_shape, name=_ADAPTED, **options)
+
+
+def original_of(network: keras.Model) -> keras.Model:
+    """The network that `adapted` was given."""
+    inner = network.layers[-1] if network.name == _ADAPTED else network
+    return inner.network if isinstance(inner, Logits) else inner
+
+
+def as_given(network: keras.Model, logits: tf.Tensor) -> tf.Tensor:
+    """An adapted network's logits, as the kind of scores that the original returns."""
+    head = network.layers[-1] if network.name == _ADAPTED else network
+    if not isinstance(head, Logits):
+        return logits
+    scores = tf.nn.softmax(logits) if head.probabilities else logits
+    return scores[:, 1:] if head.has_one_score else scores
+
+
+def _image_shape(declared: tuple[Any, ...] | None, config: ModelConfig) -> tuple[int, ...] | None:
+    if declared is None or len(declared) not in (2, 3):
+        return None
+    if len(declared) == 2:
+        declared = (*declared, 1)
+    elif config.channels_first or (declared[0] in (1, 3) and (declared[2] or 5) > 4):
+        declared = (*declared[1:], declared[0])
+    return None if declared[2] is None else declared
+
+
+def _as_logits(network: keras.Model, config: ModelConfig, shape: tuple[Any, ...]) -> keras.Model:
+    declared, sides = input_shape_of(network), tuple(side or 64 for side in shape)
+    first = (sides[2], *sides[:2])
+    fits = declared is None or tf.TensorShape(declared).is_compatible_with(sides)
+    channels_first = config.channels_first or (not fits and declared == first)
+    given = first if channels_first and fits else sides if fits else declared
+    pixels = np.random.default_rng(0).random((2, math.prod(sides)), np.float32)
+    try:
+        outputs = network(pixels.reshape(2, *given or ()), training=False)
+    except Exception as error:
+        raise UserError(
+            f"The network cannot take images of shape {sides} ({first_line(error)}): "
+            "see --image_size and --channels."
+        ) from error
+    key: Any = None
+    if isinstance(outputs, Mapping | tuple | list):
+        keys = list(outputs) if isinstance(outputs, Mapping) else range(len(outputs))
+        names = [str(key) for key in keys]
+        key = keys[
+            names.index(name_of_scores({str(k): outputs[k] for k in keys}, config.output_key))
+        ]
+        outputs = outputs[key]
+    if not could_be_scores(outputs):
+        raise UserError(f"The network must return a score for each class; got {outputs.shape}.")
+    scores = np.asarray(outputs, np.float32).reshape(2, -1)
+    # One column that happens to lie from 0 to 1 may well be a logit.
+    is_soft = hasattr(outputs, "_keras_logits") or (
+        scores.shape[1] > 1 and kind_of_head(scores) == "probabilities"
+    )
+    head = is_soft, key, channels_first, config.background_class
+    is_plain = (
+        fits and key is None and not any(head) and outputs.shape[1:] == scores.shape[1:] != (1,)
+    )
+    return network if is_plain else Logits(network, *head)
+
+
+def warn_if_frozen(network: keras.Model) -> None:
+    """Training respects frozen layers, but a head alone can learn little robustness."""
+    sizes = [
+        sum(math.prod(w.shape) for w in part)
+        for part in (network.trainable_weights, network.weights)
+    ]
+    if not sizes[0]:
+        raise UserError("Every layer of the network is frozen: set its `trainable` to True.")
+    if sizes[0] < sizes[1] / 2:
+        log.warning(
+            "%.0f%% of the network's weights are frozen, and stay so. It will gain far more if you "
+            "set its `trainable` to True first.",
+            100 - 100 * sizes[0] / sizes[1],
+        )

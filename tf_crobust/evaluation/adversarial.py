@@ -1,0 +1,67 @@
+"""Make an adversarial image for every image of a batch."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_crobust.attacks.strongest import Strongest
+from tf_crobust.evaluation.measurement import examine
+from tf_crobust.evaluation.run import job_of
+from tf_crobust.report import Results
+from tf_crobust.runtime import hardware
+from tf_crobust.threat import ThreatModel
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Attacked:
+    """What `attack` found, with a row for every image.
+
+    Args:
+        images: float32 from 0 to 1. Each is a break, or else the point that came nearest to one.
+            An image that the model already gets wrong is left as it is.
+        transforms: [N, P], how each image was moved before its noise was added.
+        broken: whether the model is wrong on each.
+        labels: those that were given, or else the model's answers on the clean images.
+        results: the figures and the warnings, as from `evaluate`.
+    """
+
+    images: np.ndarray = dataclasses.field(repr=False)
+    transforms: np.ndarray = dataclasses.field(repr=False)
+    broken: np.ndarray = dataclasses.field(repr=False)
+    labels: np.ndarray = dataclasses.field(repr=False)
+    results: Results
+
+
+def attack(
+    model: Any,
+    images: Any,
+    labels: Any = None,
+    threat: ThreatModel | None = None,
+    attacks: Sequence[Any] = ("standard",),
+    *,
+    threats: Sequence[str] = ("composition",),
+    surrogate: Any = None,
+    **options: Any,
+) -> Attacked:
+    """Finds an adversarial image for each image. It takes the same models and data as `evaluate`.
+
+        found = attack(model, images, labels, threat)
+        found.images[found.broken]
+
+    Args:
+        labels: without them, a break is any change of the model's own answer.
+        threats: what `standard` may do. Give `["linf"]` for noise alone, or `["rt"]` for none.
+        **options: any field of `AttackConfig` or `ModelConfig`.
+    """
+    job = job_of(model, images, labels, threat, attacks, surrogate, {**options, "threats": threats})
+    best = Strongest(job.images, len(job.threat.space.names))
+    with hardware.full_precision():
+        found = examine(job, tf.distribute.get_strategy()).run(strongest=best)
+    broken = ~found.verdicts["clean"]
+    for witnesses in found.witnesses.values():
+        best.offer(witnesses, np.inf)
+        broken[witnesses.example] = True
+    return Attacked(best.images, best.transforms, broken, found.verdicts["label"], found)

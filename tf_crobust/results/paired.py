@@ -1,0 +1,83 @@
+"""Compare two results image by image."""
+
+import json
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import stats
+
+from tf_crobust.results.record import Results
+
+SIGNIFICANCE = 0.05
+_SEARCH_SETTINGS = (
+    *("attacks", "own_attacks", "threats", "effort", "pgd_steps", "pgd_step_size"),
+    *("aaa_schedule", "eot_samples", "pixel_levels"),
+)
+
+
+class Change(NamedTuple):
+    """How one figure differs between two models on the same images.
+
+    Args:
+        gained: the images on which only the second stands, and `lost` only the first.
+        p_value: of the exact two-sided sign test on those images (McNemar's test).
+    """
+
+    before: float
+    after: float
+    gained: int
+    lost: int
+    p_value: float
+
+    @classmethod
+    def of(cls, before: np.ndarray, after: np.ndarray) -> "Change":
+        """From each image's verdict."""
+        gained, lost = int((after & ~before).sum()), int((before & ~after).sum())
+        p_value = stats.binomtest(gained, gained + lost).pvalue if gained + lost else 1.0
+        return cls(float(before.mean()), float(after.mean()), gained, lost, float(p_value))
+
+    @property
+    def outcome(self) -> str:
+        """`better`, `worse`, or `unclear` if chance could explain it."""
+        if self.p_value >= SIGNIFICANCE:
+            return "unclear"
+        return "better" if self.gained > self.lost else "worse"
+
+    @property
+    def points(self) -> str:
+        """The difference in percentage points, with its sign."""
+        return f"{100 * (self.after - self.before):+.1f}".replace("+0.0", "0.0")
+
+    @property
+    def finding(self) -> str:
+        """The test's result, in plain words."""
+        if not self.gained + self.lost:
+            return "No image changed."
+        if self.outcome == "unclear":
+            return f"Too close to call: chance alone could give this (p = {self.p_value:.2f})."
+        chance = "p < 0.001" if self.p_value < 0.001 else f"p = {self.p_value:.3f}"
+        return f"{self.outcome.capitalize()}, by more than chance explains ({chance})."
+
+
+def search_settings(found: Results) -> dict[str, str]:
+    """Entries that are equal for evaluations that searched equally hard."""
+    values: dict[str, Any] = {name: found.settings[name] for name in _SEARCH_SETTINGS}
+    values |= {name: sorted(values[name]) for name in ("attacks", "threats")}
+    values["use of a surrogate"] = found.settings["surrogate"] is not None
+    values["version of the attacks"] = found.attack_version
+    return {name: json.dumps(value, sort_keys=True) for name, value in values.items()}
+
+
+def differences(first: Results, second: Results) -> list[str]:
+    """A phrase for each thing that keeps their figures from being compared."""
+    found = []
+    if len({each.fingerprints["examples_fingerprint"] for each in (first, second)}) > 1:
+        found.append("their images or labels")
+    if first.threat != second.threat:
+        found.append(f"their budgets ({first.threat} against {second.threat})")
+    ours, theirs = search_settings(first), search_settings(second)
+    return found + [
+        f"their {name} ({ours[name]} against {theirs[name]})"
+        for name in ours
+        if ours[name] != theirs[name]
+    ]
