@@ -8,6 +8,7 @@ VERBS = [
     "evaluate",
     "export",
     "report",
+    "selftest",
     "study",
     "theory",
     "train",

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 PYTEST_FLAGS ?= -q -n 2 --dist loadfile
 
-.PHONY: install demo test test-slow test-addons test-extras test-install lint docs
+.PHONY: install demo test test-slow test-addons test-lowest test-extras test-install lint docs
 
 install: .venv/installed
 
@@ -16,6 +16,11 @@ test-slow: .venv/installed
 
 test-addons: .venv-addons/installed
 	.venv-addons/bin/python -m pytest $(PYTEST_FLAGS) -m "not slow" $(ADDONS_TESTS)
+
+test-lowest: .venv-lowest/installed
+	.venv-lowest/bin/python -m pytest -q -m "not slow" tests/data/test_tfds.py \
+	  tests/evaluation/test_adversarial.py::test_a_plain_folder_gives_stability_and_never_an_accuracy \
+	  tests/defenses/test_fit.py::test_data_sets_one_hot_labels_and_callbacks
 
 test-extras: .venv-extras/installed
 	.venv-extras/bin/python -m pytest -q tests/models/test_backends.py tests/models/test_disguises.py tests/models/test_hub.py tests/bounds/test_libraries.py tests/test_portable.py
@@ -36,10 +41,11 @@ docs: .venv/installed
 
 .venv/installed: requirements.txt
 .venv-addons/installed: requirements-addons.txt
-# Most of what PyTorch installs is never imported.
-.venv-extras/installed: PIP_FLAGS = --no-compile
+.venv-lowest/installed: requirements-lowest.txt
+# Most of what these install is never imported.
+.venv-extras/installed .venv-lowest/installed: PIP_FLAGS = --no-compile
 .venv-extras/installed: requirements-extras.txt requirements.txt
-.venv/installed .venv-addons/installed .venv-extras/installed:
+.venv/installed .venv-addons/installed .venv-lowest/installed .venv-extras/installed:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q --disable-pip-version-check $(PIP_FLAGS) -r $<
 	$(@D)/bin/pip install -q --disable-pip-version-check --no-deps -e .

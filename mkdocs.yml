@@ -29,10 +29,12 @@ nav:
   - evaluation.md
   - proofs.md
   - training.md
+  - gates.md
   - data.md
   - tuning.md
   - studies.md
   - devices.md
+  - first_gpu.md
   - extending.md
   - architecture.md
   - api.md

@@ -36,7 +36,7 @@ def by_cells(found: cr.Results) -> dict[str, Any]:
 
 def by_sampling(found: cr.Results, mnist: str) -> dict[str, Any]:
     """What sampling breaks of the unknown examples, and of some that `standard` broke."""
-    images, labels = read_examples(found, mnist)
+    images, labels = read_examples(found, mnist)[0], found.verdicts["label"]
     network, threat, rng = cr.models.load(found.model_name), found.threat, np.random.default_rng(0)
 
     @tf.function

@@ -15,6 +15,7 @@ VERBS = {
     "tune": "search for β with keras-tuner",
     "study": "train and attack a grid of defences, for the paper's table and figures",
     "report": "compare result folders on one page",
+    "selftest": "check a new machine's GPU against its CPU",
     "theory": "test the paper's theorem on linear classifiers",
 }
 

@@ -7,6 +7,7 @@ import runpy
 import shlex
 import sys
 
+import numpy as np
 import pytest
 
 import tf_crobust as cr
@@ -51,14 +52,13 @@ def folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_tutorial_ends_with_a_figure_between_its_bounds(folder):
+def test_the_tutorial_hardens_a_model_and_passes_its_gate(folder):
     names = {}
     exec("\n".join(blocks("docs/tutorial.md", "python")), names)
-    results = names["results"]
-    assert results.warnings == []
-    assert 0 < names["proofs"].proved["linf"].mean() <= results.robust_accuracy["linf"]
-    assert 0 < results.robust_accuracy["composition"] < results.accuracy["clean"]
-    assert (folder / "runs/tutorial/robustness.png").stat().st_size > 5000
+    before, after = names["before"], names["after"]
+    assert after.robust_accuracy["composition"] > before.robust_accuracy["composition"] + 0.2
+    np.testing.assert_allclose(names["hardened"].predict(names["images"]).sum(axis=1), 1, 1e-5)
+    assert "Better, by more than chance" in (folder / "runs/report/report.html").read_text("utf-8")
 
 
 @pytest.mark.slow

@@ -61,6 +61,7 @@ ATTACK_THREATS = {
 }
 _ATTACKS = ("standard", "paper", "none", *ATTACK_THREATS)
 _THREAT_KEYS = (*NORMS, *THREATS[1:])
+_RECIPES = ("fast", "fine_tuning", "paper")
 _PRECISIONS = ("auto", "float32", "bfloat16", "float16")
 _TUNERS = ("random", "grid", "bayesian", "hyperband")
 _NETWORK_NAMES = f"{', '.join(NETWORKS)}, wrn-DEPTH-WIDTH, a .keras file or module:function"
@@ -156,7 +157,9 @@ class TrainConfig(Settings):
     threat: ThreatModel
     defense: str = setting("all", f"{', '.join(DEFENSES)}, or module:Class.")
     beta: float = setting(6.0, "The weight of robustness against clean accuracy, in TRADES.", 0)
-    recipe: str = setting("fast", "Fills every setting left unset.", choices=("fast", "paper"))
+    recipe: str | None = setting(
+        None, "Fills what is unset: fast, or fine_tuning with --init_from.", choices=_RECIPES
+    )
     network: str | None = setting(None, f"{_NETWORK_NAMES}.")
     init_from: str | None = setting(None, "A finished run, or a .keras or .h5 file, to fine-tune.")
     epochs: int | None = setting(None, "Passes over the training images.", 1)

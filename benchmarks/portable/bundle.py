@@ -59,7 +59,7 @@ def unpacked(stored: np.ndarray, place: int) -> np.ndarray:
         return stored
     shape, deviation = json.loads(str(stored))
     # RandomState's stream is the same in every release of NumPy.
-    return np.float32(np.random.RandomState(place).normal(0, deviation, shape))
+    return np.random.RandomState(place).normal(0, deviation, shape).astype(np.float32)
 
 
 def sampled(array: np.ndarray) -> np.ndarray:

@@ -61,9 +61,7 @@ class Program:
         variables = {id(variable.handle): variable for variable in traced.variables}
         self.captured = [variables.get(id(handle), handle) for handle in traced.captured_inputs]
         self.text = self._function.experimental_get_compiler_ir(*specs)(stage="stablehlo")
-        inputs = re.search(r"func\.func (?:public )?@main\((.*?)\) ->", self.text)[1].split("%arg")[
-            1:
-        ]  # type: ignore[index]
+        inputs = re.findall(r"@main\((.*?)\) ->", self.text)[0].split("%arg")[1:]
         assert len(inputs) == len(self.inputs()), "XLA took an input for a constant."
         aliases = (re.search(r"tf\.aliasing_output = (\d+)", each) for each in inputs)
         # For each output that is the new value of a variable, the place of that among the inputs.
@@ -184,7 +182,7 @@ def export_bounds(folder: Path, images: np.ndarray, labels: np.ndarray) -> None:
     """The intervals of a batch of cells, through the shipped certified model."""
     model, threat = load("mnist_certified_small_noise"), cr.ThreatModel(0.1)
     prover = prover_for(Classifier(model, cr.ModelConfig(), images, labels))
-    claim = claim_of(Threat.COMPOSITION, np.float32(images[0] / 255), labels[0], threat)
+    claim = claim_of(Threat.COMPOSITION, images[0] / np.float32(255), labels[0], threat)
     centres = threat.space.spread(BATCH).astype(np.float64)
     inputs, rows, offsets, _ = prover._inputs(claim, Cells.around(centres, 0 * centres + 0.02))
 

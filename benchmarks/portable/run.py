@@ -49,7 +49,7 @@ def difference(program: Loaded, arrays: dict[str, np.ndarray]) -> float:
     """From TensorFlow's outputs, as a share of their size. For variables it is of their change."""
     updated = dict(program.facts["updates"])
     before = {output: bundle.sampled(program.inputs[place]) for output, place in updated.items()}
-    results, changes = [], []
+    results, changes = list[np.ndarray](), list[np.ndarray]()
     for place, output in enumerate(program()):
         pair = np.stack([bundle.sampled(output), arrays[f"output_{place}"]]) - before.get(place, 0)
         (changes if place in updated else results).append(pair)

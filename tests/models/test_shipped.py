@@ -1,6 +1,4 @@
-import json
 import re
-import zipfile
 
 import numpy as np
 import pytest
@@ -10,11 +8,13 @@ from pipelines import program, shared_flags
 from tests.support import ROOT
 from tf_crobust.runtime import compat
 from tf_crobust.store import keras_files
+from tf_crobust.training import recipes
+from tf_crobust.training.network_source import make_network
 
 MODELS = sorted((ROOT / "tf_crobust" / "models" / "shipped").glob("*.keras"))
 LEAST_ACCURACY = {
     "mnist_composition": 0.96,
-    "mnist_certified_small_noise": 0.93,
+    "mnist_certified_small_noise": 0.97,
     "mnist_certified": 0.93,
 }
 needs_keras_3 = pytest.mark.skipif(not compat.KERAS_3, reason="Keras 2 refuses Keras 3's archives")
@@ -22,12 +22,9 @@ each_model = pytest.mark.parametrize("path", MODELS, ids=lambda path: path.stem)
 
 
 @each_model
-def test_it_is_small_and_of_stock_layers(path):
+def test_it_is_small_and_holds_no_code(path):
     assert path.stat().st_size <= 5_000_000
-    with zipfile.ZipFile(path) as archive:
-        layers = json.loads(archive.read("config.json"))["config"]["layers"]
-    assert {layer["module"] for layer in layers} == {"keras.layers"}
-    assert "Lambda" not in {layer["class_name"] for layer in layers}
+    assert keras_files.holds_only_stock_layers(path)
 
 
 @needs_keras_3
@@ -36,7 +33,8 @@ def test_its_flag_file_builds_the_same_network_and_it_reads_digits(path):
     values = shared_flags.Flags()
     shared_flags.define_training(values)
     program.parse(values, [f"--flagfile={path.with_suffix('.flags')}", "--output_dir=unused"])
-    built = getattr(cr.networks, shared_flags.train_config(values).network)((28, 28, 1), 10)
+    config = recipes.fill_in(shared_flags.train_config(values), (28, 28, 1), 55_000)
+    built = make_network(config, (28, 28, 1), 10)
     stored = keras_files.load_network(path)
     built.set_weights(stored.get_weights())
     images, labels = cr.data.open_source(cr.DataConfig("mnist_5k")).read("test", 0, 500)

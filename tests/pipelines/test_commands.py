@@ -26,7 +26,7 @@ def run(verb, *flags):
 def test_help_needs_no_tensorflow(verb):
     done = quickly(verb, "--help")
     assert done.returncode == 0
-    assert "_dir" in done.stdout
+    assert ("xla" if verb == "selftest" else "_dir") in done.stdout
 
 
 @pytest.mark.parametrize(

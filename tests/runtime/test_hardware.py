@@ -1,6 +1,7 @@
 """What a host with an accelerator needs, as far as a CPU can stand in for one."""
 
 import re
+import subprocess
 import sys
 import tomllib
 
@@ -185,3 +186,11 @@ def test_two_builds_of_a_cuda_library_are_refused(tmp_path, monkeypatch):
 def test_an_address_that_tensorflow_cannot_open_gets_a_sentence():
     with pytest.raises(cr.UserError, match="cannot open nothing://"):
         support.evaluate("nothing://bucket/model")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not compat.KERAS_3, reason="Keras 2 cannot open the shipped models")
+def test_the_selftest_finds_that_the_cpu_agrees_with_itself():
+    command = [sys.executable, "-m", "pipelines.selftest"]
+    done = subprocess.run(command, cwd=support.ROOT, capture_output=True, text=True)
+    assert (done.returncode, done.stdout.count("agrees")) == (0, 3), done.stderr

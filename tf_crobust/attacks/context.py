@@ -97,7 +97,10 @@ class Context:
         self.image_shape, self.num_classes = self.images.shape[1:], self.pool.model.num_classes
         self.space, count = self.threat.space, len(self.labels)
         shares = np.ones((count, 1 + len(self.space.names))) if self.shares is None else self.shares
-        self.epsilons, self._scales = self.threat.epsilon * shares[:, 0], np.float32(shares[:, 1:])
+        self.epsilons, self._scales = (
+            self.threat.epsilon * shares[:, 0],
+            shares[:, 1:].astype(np.float32),
+        )
         self.broken, self.notes = np.zeros(count, bool), dict[str, str]()
         self.seen = Seen(
             np.full(count, -np.inf, np.float32),
@@ -223,8 +226,8 @@ class Context:
         self.seen.transform[example[is_best]] = candidates.transform[is_best]
         if rule.claims and self.strongest and is_best.any():
             best = candidates.take(is_best)
-            points, _ = self._allowed(Witnesses(best.example, best.transform, best.image))
-            self.strongest.offer(points._replace(example=self.first + best.example), best.margin)
+            tries, _ = self._allowed(Witnesses(best.example, best.transform, best.image))
+            self.strongest.offer(tries._replace(example=self.first + best.example), best.margin)
         return reported
 
     def claim(self, examples: np.ndarray, transforms: np.ndarray, points: np.ndarray) -> None:

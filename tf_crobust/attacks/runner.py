@@ -154,9 +154,9 @@ class Runner:
         forward, gradient = passes.forward, passes.gradient
         threat = dataclasses.replace(self.threat, epsilon=0) if within is Threat.RT else self.threat
         scope = str(zlib.crc32(key.encode() + examples.tobytes()))
-        data, leads = (self.images, self.labels, threat), dataclasses.replace(self.leads)
-        place = name, self.first, scope, self.journal
-        context = Context(self.pool, *data, self.config, *place, leads, self.shares, self.strongest)
+        data = self.pool, self.images, self.labels, threat, self.config, name, self.first, scope
+        leads = dataclasses.replace(self.leads)
+        context = Context(*data, self.journal, leads, self.shares, self.strongest)
         total, shown = 1 + len(examples) * cost * self.pool.draws, self.shown and len(examples) > 0
         with progress_bar(
             shown, desc=f"{name} on {len(examples)}", total=total, leave=False

@@ -85,8 +85,8 @@ class Builder:
         ]
         result = np.asarray(move(*numbered))
         if self.batch > 1:
-            rows = result.reshape(self.batch, -1) if result.size % self.batch == 0 else None
-            apart = rows is not None and result.ndim and len(result) % self.batch == 0
+            apart = result.ndim and len(result) % self.batch == 0
+            rows = result.reshape(self.batch if apart else 1, -1)
             if not apart or (rows != np.where(rows[0], rows[0] + total * images, 0)).any():
                 raise NoRuleError("mixes the images of a batch")
             result = result[: len(result) // self.batch]

@@ -152,6 +152,7 @@ class Propagation:
         if isinstance(step, Scale):
             self._noiseless[place] = centres, gains * (1 + operation.share)
             return
+        assert self._ball
         noise = self._ball.epsilon * tf.sqrt(gains + rounding.TINY) * (1 + operation.share)
         low, high = self.bounds[place]
         self.bounds[place] = Interval(

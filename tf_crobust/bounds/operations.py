@@ -91,13 +91,15 @@ class Affine:
     """
 
     def __init__(self, step: program.Weighted | program.Pool, roundings: int) -> None:
-        self._step, self._weights, self.offset, self.offset_size = step, None, 0.0, TINY
+        self._step, self._weights = step, None
+        self.offset: Any = 0.0
+        self.offset_size: Any = TINY
         readers = math.prod(getattr(step, "size", ()))
         if isinstance(step, program.Weighted):
             self._weights = [tf.constant(w, tf.float32) for w in (step.weights, abs(step.weights))]
             self.offset, self.offset_size = (
-                np.float32(step.offset),
-                np.float32(step.offset_size + TINY),
+                np.array(step.offset, np.float32),
+                np.array(step.offset_size + TINY, np.float32),
             )
         if isinstance(step, program.Dense | program.Convolution):
             readers = terms_of(step.weights.swapaxes(-1, -2))

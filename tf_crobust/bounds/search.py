@@ -31,8 +31,8 @@ _WORTHWHILE = {Method.INTERVALS: 0.2, Method.LINEAR: 0.6, Method.REFINED: 0.5}
 _AT_ONCE = {Method.INTERVALS: (BATCH, BATCH), Method.LINEAR: (16, BATCH), Method.REFINED: (4, 4)}
 # A cell whose bound is still this share of its parent's may fail even at its centre.
 _STUCK = 0.8
-# The search for a transform that fails runs one round for every 256 unproved cells.
-_CELLS_PER_ROUND, _MOST_ROUNDS = 256, 12
+# The search for a transform that fails runs one round for every 512 unproved cells.
+_CELLS_PER_ROUND, _MOST_ROUNDS = 512, 12
 _PARENTS = 16
 # The cells of one level are held in memory together.
 MOST_OPEN_CELLS = 1 << 22
@@ -185,8 +185,9 @@ class _Search:
 
     def _look_for_failure(self, cells: Cells, scores: np.ndarray) -> None:
         """Climbs from the worst of the cells that failed, at the ends of their whole shifts."""
-        worst = np.argsort(-scores)[: max(BATCH, len(scores) // 8)]
-        starts, _, shifts, _ = cells.take(worst[:: max(1, len(worst) // BATCH)][:BATCH])
+        worst = np.argsort(-scores)[: max(_PARENTS, len(scores) // 8)]
+        count = min(BATCH, max(_PARENTS, len(scores) // 8))
+        starts, _, shifts, _ = cells.take(worst[:: max(1, len(worst) // count)][:count])
         if shifts.any():
             starts[:, 1:3] += np.where(
                 self._rng.random((len(starts), 2)) < 0.5, *shifts.transpose(2, 0, 1)

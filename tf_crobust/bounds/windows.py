@@ -83,4 +83,5 @@ def each_window(first: np.ndarray, last: np.ndarray) -> tuple[np.ndarray, np.nda
     counts = sides.prod(axis=1)
     cells = np.arange(len(first), dtype=np.int32).repeat(counts)
     numbers = np.arange(len(cells)) - (np.cumsum(counts) - counts)[cells]
-    return cells, np.int32(first[cells] + np.stack(np.divmod(numbers, sides[cells, 1]), axis=1))
+    offsets = first[cells] + np.stack(np.divmod(numbers, sides[cells, 1]), axis=1)
+    return cells, offsets.astype(np.int32)

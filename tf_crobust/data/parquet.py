@@ -121,7 +121,7 @@ class _Rows:
     def __init__(self, paths: Sequence[str]) -> None:
         self._lock, self._group = threading.Lock(), functools.lru_cache(2)(_read_group)
         self.pictures: list[Embedded] = []
-        self._bytes, self._name, cells, self.names = 0, paths[0], [], list[str]()
+        self._bytes, self._name, cells, self.names = 0, paths[0], list[Any](), list[str]()
         for path in paths:
             with _opened(path) as file:
                 if len(self.pictures) + file.metadata.num_rows > MAX_FILES:

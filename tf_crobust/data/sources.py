@@ -7,7 +7,7 @@ from tf_crobust.data import parquet
 from tf_crobust.data.examples import Source
 from tf_crobust.data.folder import FolderSource, pictures_below
 from tf_crobust.data.npz import npy_files, open_mnist_5k, open_npy, open_npz
-from tf_crobust.errors import UserError
+from tf_crobust.errors import UserError, first_line
 from tf_crobust.store import files
 
 _FROM_CSV = """If it lists pictures, put it in their folder as labels.csv, and name the folder. If \
@@ -74,7 +74,13 @@ def _open(
     ):
         raise UserError(f"There is no file or folder at {name}: check --dataset.")
 
-    from tf_crobust.data.tfds import TfdsSource  # TFDS takes seconds to import.
+    try:
+        from tf_crobust.data.tfds import TfdsSource  # TFDS takes seconds to import.
+    except Exception as error:
+        raise UserError(
+            f"TFDS fails to import ({first_line(error)}). It needs TensorFlow 2.20 or later, or "
+            'else pip install ".[addons]" in the checkout.'
+        ) from error
 
     return TfdsSource(config, background)
 

@@ -17,7 +17,13 @@ from tf_crobust.defenses.inputs import (
     sample_of,
     with_arrays_as_datasets,
 )
-from tf_crobust.defenses.recipes import FastRecipe, PaperRecipe, Recipe, default_step_size
+from tf_crobust.defenses.recipes import (
+    FastRecipe,
+    FineTuningRecipe,
+    PaperRecipe,
+    Recipe,
+    default_step_size,
+)
 from tf_crobust.defenses.search import Batch, Search
 from tf_crobust.errors import UserError, check_range
 from tf_crobust.runtime import compat, hardware
@@ -62,7 +68,11 @@ class Defense(keras.Model):
     # The optional fields of a `TrainConfig` that it takes. A new run refuses the others.
     settings: tuple[str, ...] = ("beta", "pgd_steps", "pgd_step_size", "rt_draws")
     # What fills a run's open settings and makes its optimiser, for each value of `--recipe`.
-    recipes: dict[str, Recipe] = {"fast": FastRecipe(), "paper": PaperRecipe()}
+    recipes: dict[str, Recipe] = {
+        "fast": FastRecipe(),
+        "fine_tuning": FineTuningRecipe(),
+        "paper": PaperRecipe(),
+    }
     # Whether a run revives the network's dead units, and `--init_from` may widen it.
     revives_units = False
     # Whether it bounds pixels, for which a user's own transform must have `ranges`.

@@ -49,7 +49,7 @@ def boxes(
         warp_many = warp.warp_many if threat.transforms else hardware.compiled(warp.warp_many)
         warped = warp_many(images, cells.centres, threat.fill, threat.families)
         span = hardware.compiled(_centre_span)(window, tf.reshape(warped, [-1, *shape]), noise)
-        centres, offsets = _far_window(centres, *span, may_move, threat, seed)
+        centres, offsets = _far_window(centres, span[0], span[1], may_move, threat, seed)
     turn = math.degrees(half_width / (0.4 * max(shape[:2])))
     radii = np.array([turn, *half_width / space.pixels_per_unit(shape)[1:]], np.float32)
     radii = np.minimum(radii, space.radius)

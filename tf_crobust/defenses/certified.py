@@ -125,7 +125,8 @@ class Certified(Defense):
         """The lowest and the highest image of each example's box or window: [2, N, H, W, C]."""
         seed = self._seed(_CHOICES, step, replica)
         batch = self._with_transforms(batch, seed + 1)
-        window, draws = window_of(calls_of(self.network)), batch.transforms.shape[1]
+        candidates: tf.Tensor = batch.transforms
+        window, draws = window_of(calls_of(self.network)), candidates.shape[1]
 
         def boxes(transforms: tf.Tensor, rows: Any = None) -> tf.Tensor:
             drawn = batch.images, self._cells(batch._replace(transforms=transforms), step, seed)
@@ -136,10 +137,10 @@ class Certified(Defense):
             )
 
         def first_boxes() -> tf.Tensor:
-            return boxes(batch.transforms[:, :1])
+            return boxes(candidates[:, :1])
 
         def worst_boxes() -> tf.Tensor:
-            first, spare = tf.split(batch.transforms, [draws - draws // 2, draws // 2], axis=1)
+            first, spare = tf.split(candidates, [draws - draws // 2, draws // 2], axis=1)
             worst, bounds = self._worst(boxes(first), batch.labels)
             count = (tf.shape(bounds)[0] + _POOLED - 1) // _POOLED
             rows = tf.math.top_k(-abs(bounds - _NARROW_PASS), count).indices
@@ -189,4 +190,4 @@ class Certified(Defense):
 
     def _margins(self, box: tf.Tensor, labels: tf.Tensor, training: bool) -> tf.Tensor:
         calls = calls_of(self.network)
-        return intervals.margin_bounds(calls, *tf.unstack(box, num=2), labels, training)
+        return intervals.margin_bounds(calls, box[0], box[1], labels, training)

@@ -1,4 +1,4 @@
-"""The `fast` and `paper` recipes. Each defence lists those that can train it in `recipes`."""
+"""The recipes. Each defence lists those that can train it in `recipes`."""
 
 import dataclasses
 import math
@@ -86,6 +86,26 @@ class FastRecipe:
         """The optimiser, with a schedule that peaks at `rate`."""
         schedule = WarmUpCosine(rate / MATRIX_RATE_SHARE, total_steps)
         return OrthogonalAdam(schedule, **compat.optimizer_options())
+
+
+@dataclasses.dataclass(frozen=True)
+class FineTuningRecipe(FastRecipe):
+    """For a trained network. It spends less on each search, so that it can see more images."""
+
+    images: int = 400_000
+
+    def defaults(self, config: TrainConfig, shape: tuple[int, ...], size: int) -> dict[str, Any]:
+        """A value for each open setting, for `size` training images of that shape."""
+        threat = config.threat
+        # Within small noise the loss is nearly linear, and further steps find little more.
+        is_small = threat.norm == "linf" and threat.epsilon <= 4 / 255
+        steps = config.pgd_steps or (2 if is_small else self.pgd_steps)
+        return super().defaults(dataclasses.replace(config, pgd_steps=steps), shape, size) | {
+            "learning_rate": 2e-3,
+            "rt_draws": 3,
+            # The warps already vary the images, and a mirror image may be of another class.
+            **dict.fromkeys(("random_crop", "random_flip"), False),
+        }
 
 
 class PaperRecipe:

@@ -138,9 +138,9 @@ class Measurement:
             methods = methods._replace(find_failures=find)
 
         def runner_of(part: slice) -> Runner:
-            examples = spool.read(job.images, part), self.classifier.labels[part]
-            place = part.start, journal, hardware.is_chief(self.strategy)
-            return Runner(pool, *examples, job.threat, job.config, *place, strongest=strongest)
+            images, labels = spool.read(job.images, part), self.classifier.labels[part]
+            data = pool, images, labels, job.threat, job.config, part.start, journal
+            return Runner(*data, hardware.is_chief(self.strategy), strongest=strongest)
 
         def measured(part: slice) -> Part:
             if len(parts) > 1:

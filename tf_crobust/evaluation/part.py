@@ -85,7 +85,7 @@ class Part:
         for key, array in arrays.items():
             group, name = key.split(":")
             groups[group][name] = array
-        part = cls(**json.loads(str(groups["plain"][""])), **{n: groups[n] for n in _ARRAY_GROUPS})
+        part = cls(**json.loads(str(groups["plain"][""])) | {n: groups[n] for n in _ARRAY_GROUPS})
         part.proofs = Proofs.from_arrays(groups["proofs"]) if groups["proofs"] else None
         for key in (key for key in groups if key.startswith("witnesses ")):
             part.witnesses[key.removeprefix("witnesses ")] = Witnesses.from_arrays(groups[key])

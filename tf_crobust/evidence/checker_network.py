@@ -13,7 +13,8 @@ from tf_crobust.evidence.checker_steps import Greatest, Kinked, Linear, picker, 
 Box = tuple[np.ndarray, np.ndarray]
 # The box that holds the inputs before the noise, and the noise's greatest length in ℓ2.
 Ball = tuple[Box, float] | None
-_FUNCTIONS_AT_ONCE = 256
+# More would not stay in the processor's cache.
+_BOXES_AT_ONCE, _FUNCTIONS_AT_ONCE = 64, 256
 _FIXED_SHARE = 2.0**-20
 
 
@@ -56,6 +57,11 @@ class CheckedNetwork:
                     for one in each
                 ]
             )
+        if len(box[0]) > _BOXES_AT_ONCE:
+            parts = [
+                chosen(slice(n, n + _BOXES_AT_ONCE)) for n in range(0, len(box[0]), _BOXES_AT_ONCE)
+            ]
+            return np.vstack([self.margins(one[0], label, False, enough, one[1]) for one in parts])
         boxes = self._boxes(*chosen(slice(None)), False)
         bounds = self._by_intervals(boxes, functions)
         cells, rivals = np.nonzero(~(bounds < enough))
@@ -178,9 +184,10 @@ def _through(
     step: Linear, low: np.ndarray, high: np.ndarray, slack: np.ndarray, share: float
 ) -> Box:
     """Intervals after a linear step, whose inputs the model's rounding may move by `slack`."""
-    centre = step.times((low + high) / 2) + step.offset
-    radius = step.times_sizes((high - low) / 2 + slack + rounding.TINY / 2 * bool(share))
-    radius += share * step.offset_size + rounding.TINY / 2 * bool(share)
+    floor = rounding.TINY / 2 * bool(share)
+    centre = step.times(low + high) / 2 + step.offset
+    radius = step.times_sizes(high - low + 2 * slack) / 2
+    radius += floor * (1 + step.times_sizes(np.ones_like(low[:1]))) + share * step.offset_size
     return centre - radius, centre + radius
 
 

@@ -71,17 +71,17 @@ def step_of(node: program.Node, shape: Shape) -> Step:
             sparse.kron(shares @ picker(spots.ravel(), size // shape[-1]), sparse.eye(shape[-1]))
         )
     assert isinstance(step, program.Weighted)
-    offsets = (
+    offset, offset_size = (
         np.broadcast_to(part, node.shape).ravel() for part in (step.offset, step.offset_size)
     )
     if isinstance(step, program.Scale):
         scale = np.broadcast_to(step.weights, shape).ravel()
-        return Linear(
-            *(each.__mul__ for each in (scale, abs(scale), scale**2, scale)), *offsets, True
-        )
+        times, sizes, squares = (each.__mul__ for each in (scale, abs(scale), scale**2))
+        return Linear(times, sizes, squares, times, offset, offset_size, True)
     is_dense = isinstance(step, program.Dense)
-    spots = None if is_dense else _windows(shape, step.weights.shape[:2], step, "constant")
-    return Linear(*_products(spots, shape, step.weights), *offsets)
+    taps = None if is_dense else _windows(shape, step.weights.shape[:2], step, "constant")
+    times, sizes, squares, transpose = _products(taps, shape, step.weights)
+    return Linear(times, sizes, squares, transpose, offset, offset_size)
 
 
 def picker(places: np.ndarray, size: int) -> sparse.csr_array:
@@ -122,7 +122,11 @@ def _products(spots: np.ndarray | None, shape: Shape, kernel: np.ndarray) -> lis
             if spots is not None:
                 pixels = np.hstack([x, np.zeros((len(x), channels))]) if spots.min() < 0 else x
                 x = pixels.reshape(len(x), -1, channels).take(spots, axis=1)
-            return (x.reshape(-1, len(weights)) @ weights).reshape(len(x), -1)
+            rows = x.reshape(-1, len(weights))
+            # After a ReLU, many inputs are zero for all the cells of one image.
+            if spots is None and (used := rows.any(axis=0)).mean() < 0.6:
+                return (rows[:, used] @ weights[used]).reshape(len(x), -1)
+            return (rows @ weights).reshape(len(x), -1)
 
         return product
 

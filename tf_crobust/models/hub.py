@@ -118,8 +118,8 @@ def _of_transformers(folder: Path) -> _Published:
     names = [module.config.id2label[label] for label in range(module.config.num_labels)]
     sizing = _sizing(processor) | {"interpolation": _RESAMPLINGS[int(processor.resample)]}
     sizing["channels"] = getattr(module.config, "num_channels", 3)
-    moments = ([value / scale for value in values] for values in (mean, std))
-    return _Published(module.float(), *moments, sizing, names)
+    mean, std = ([value / scale for value in values] for values in (mean, std))
+    return _Published(module.float(), mean, std, sizing, names)
 
 
 def _sizing(processor: Any) -> dict[str, Any]:

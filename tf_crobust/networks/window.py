@@ -107,4 +107,4 @@ class CentredWindow(keras.layers.Layer):
 
 def levers(length: int, steps: np.ndarray) -> np.ndarray:
     """[length, steps]: how far each place of a profile lies past each step from the middle."""
-    return np.float32(np.arange(length)[:, None] - (length - 1) / 2 - steps)
+    return (np.arange(length)[:, None] - (length - 1) / 2 - steps).astype(np.float32)

@@ -77,7 +77,7 @@ class Results:
     passes: dict[str, int]
     warnings: list[str]
     stages: list[dict[str, Any]]
-    curves: dict[str, dict[str, list[float]]]
+    curves: dict[str, dict[str, Any]]
     witness_sets: dict[str, dict[str, Any]]
     class_names: list[str] | None
     training: dict[str, Any] | None

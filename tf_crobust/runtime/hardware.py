@@ -82,8 +82,8 @@ def refuse_mixed_cuda() -> None:
         if len(builds) > 1:
             raise UserError(
                 f"{' and '.join(builds)} are both installed, and overwrite each other's files. In "
-                'a new environment, pip install ".[gpu,torch]" "torch<2.11" takes builds of '
-                "TensorFlow and PyTorch that share CUDA 12."
+                'a new environment, pip install ".[gpu,torch]" "tensorflow==2.20.*" "torch<2.11" '
+                "takes builds of TensorFlow and PyTorch that share CUDA 12."
             )
 
 
@@ -197,6 +197,7 @@ def wants_xla() -> bool:
     return is_free and bool(tf.config.list_logical_devices("GPU"))
 
 
+@tf.autograph.experimental.do_not_convert
 def allows_xla() -> bool:
     """False if the user has switched XLA off."""
     return os.getenv(XLA_VARIABLE) != "0"

@@ -16,11 +16,6 @@ Record = dict[str, Any]
 # They stay in a record that is read, because its search fingerprint covers them.
 RETIRED_SETTINGS: Record = {"set_size": None, "from_grey": False}
 
-_FINE_TUNING = (
-    *("epochs", "batch_size", "learning_rate", "pgd_steps", "pgd_step_size"),
-    *("random_crop", "random_flip"),
-)
-
 _RESULTS = r"results\.json|(verdicts|exhibits|stability|proofs|witnesses/\w+)\.npz|report\.html"
 # In a folder that has no ledger, each job's record marks the files of these names as ours.
 FILES_OF_RECORD = {
@@ -74,17 +69,17 @@ def curve_percents(attack_version: int) -> tuple[int, ...]:
 def with_stored_defaults(wanted: config.TrainConfig, folder: files.PathLike) -> config.TrainConfig:
     """A job that an earlier release began keeps what the recipe then filled in.
 
-    Up to 0.3, `certified` took `interval_cnn` for digits too, and fine-tuning had other defaults.
+    Up to 0.3, `certified` took `interval_cnn` for digits too, and `fast` also fine-tuned.
     """
     for path in (files.join(folder, name) for name in ("config.json", "search.json", "study.json")):
         if not (files.gfile.exists(path) and is_our_record(path)):
             continue
         stored = files.read_json(path).get("settings")
-        if not isinstance(stored, dict) or "output_key" in stored:  # A setting since 0.4.
+        if not isinstance(stored, dict):
             continue
         if wanted.init_from:
-            unset = [name for name in _FINE_TUNING if getattr(wanted, name) is None]
-            return dataclasses.replace(wanted, **{name: stored.get(name) for name in unset})
+            is_fast = stored.get("recipe") == "fast" and not wanted.recipe
+            return dataclasses.replace(wanted, recipe="fast") if is_fast else wanted
         is_interval = stored.get("network") == "interval_cnn" and wanted.defense == "certified"
         if is_interval and not wanted.network:
             return dataclasses.replace(wanted, network="interval_cnn")

@@ -88,6 +88,6 @@ def as_text(found: dict[str, Results]) -> str:
         "and given noise:\n\n"
         f"{Table(header, [row(*pair) for pair in found.items()])}\n\n"
         "The paper's attack picks a transform and then the noise. Ours searches both together.\n"
-        "No attack can go below a proved figure. The shipped models have seen these digits in\n"
-        "training; docs/benchmarks.md has their figures on new ones."
+        "No attack can go below a proved figure. The shipped joint model has seen these digits in\n"
+        "training; docs/benchmarks.md has its figures on new ones."
     )

@@ -10,7 +10,7 @@ from tf_crobust import report, results
 from tf_crobust.config import GRID_SETTINGS, ROW_SETTINGS, WITHOUT_BETA, StudyConfig, TrainConfig
 from tf_crobust.data.sources import open_source
 from tf_crobust.results import stability
-from tf_crobust.store import files, records, saving
+from tf_crobust.store import files, legacy, records, saving
 from tf_crobust.store.jobs import JobFolder, JobKind
 from tf_crobust.training import recipes
 from tf_crobust.training.plan import Plan, make_plan, refuse_unused_settings
@@ -65,6 +65,7 @@ class Study:
         strategy: tf.distribute.Strategy | None,
     ) -> None:
         self.grid, self.folder = grid, folder
+        config = legacy.with_stored_defaults(config, folder) if config.init_from else config
         self._given, self.plan = config, make_plan(config, strategy)
         self.test = open_source(
             self.plan.config.data, "test", self.plan.source.class_names, config.threat.fill

@@ -11,7 +11,7 @@ from tf_crobust.errors import UserError
 
 def recipe_of(config: TrainConfig) -> Recipe:
     """The recipe that the config names. Refuses one that its defence lacks."""
-    if recipe := defenses.named(config.defense).recipes.get(config.recipe):
+    if recipe := defenses.named(config.defense).recipes.get(_name_of(config)):
         return recipe
     raise UserError(
         f"There is no recipe {config.recipe} for the {config.defense} defence: leave out --recipe."
@@ -22,8 +22,14 @@ def fill_in(config: TrainConfig, image_shape: tuple[int, ...], train_size: int) 
     """The config with the recipe's value in each field that was None."""
     values: dict[str, Any] = dict.fromkeys(("random_crop", "random_flip"), image_shape[2] > 1)
     values |= recipe_of(config).defaults(config, image_shape, train_size)
+    values["recipe"] = _name_of(config)
     unset = {name: value for name, value in values.items() if getattr(config, name) is None}
     return dataclasses.replace(config, **unset)
+
+
+def _name_of(config: TrainConfig) -> str:
+    fine_tunes = config.init_from and "fine_tuning" in defenses.named(config.defense).recipes
+    return config.recipe or ("fine_tuning" if fine_tunes else "fast")
 
 
 def dropout_rate(config: TrainConfig) -> float:

@@ -66,7 +66,9 @@ class _Reader:
         if not any(isinstance(value, Value) for value in inputs):
             return self._constants(node, inputs)
         if kind in _ARITHMETIC and len(inputs) == 2 and "axis" not in given:
-            return [shared.arithmetic(builder, _ARITHMETIC[kind], *inputs, self._sizes)]
+            return [
+                shared.arithmetic(builder, _ARITHMETIC[kind], inputs[0], inputs[1], self._sizes)
+            ]
         if kind in ("Concat", "Sum"):
             if not all(isinstance(value, Value) for value in inputs):
                 raise NoRuleError("joins a constant to the pixels")

@@ -85,7 +85,7 @@ def normalised(
     """Batch norm along an axis, by its gain, offset, mean and variance."""
     along = [-1, *[1] * (value.places.ndim - 1 - axis % value.places.ndim)]
     gain, offset, mean, variance = (
-        np.float64(constant(part)).reshape(along) for part in statistics
+        np.asarray(constant(part), np.float64).reshape(along) for part in statistics
     )
     scale = gain / np.sqrt(variance + epsilon)
     return builder.scaled(value, scale, offset - mean * scale, abs(offset) + abs(mean * scale))

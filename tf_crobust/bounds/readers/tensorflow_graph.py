@@ -107,14 +107,13 @@ def _results(
         return [builder.moved(lambda *new: _run(op, [*new, *inputs[len(parts) :]])[0], *parts)]
     if kind in _MOVING:
         place = int(kind == "Split")
-        before, after = map(constant, inputs[:place]), [*map(constant, inputs[place + 1 :])]
-        before = list(before)
+        before, after = [*map(constant, inputs[:place])], [*map(constant, inputs[place + 1 :])]
         return [
             builder.moved(lambda new, n=n: _run(op, [*before, new, *after])[n], inputs[place])
             for n in range(len(op.outputs))
         ]
     if kind in _ARITHMETIC:
-        return [shared.arithmetic(builder, _ARITHMETIC[kind], *inputs, sizes)]
+        return [shared.arithmetic(builder, _ARITHMETIC[kind], inputs[0], inputs[1], sizes)]
     if not isinstance(first, Value):
         raise NoRuleError
     if kind == "AddN" and all(isinstance(value, Value) for value in inputs):
@@ -210,7 +209,8 @@ def _dilated(builder: Builder, op: tf.Operation, pending: Any, *others: Any) -> 
             "dilations": [1] * 4,
         }
         if all(op.get_attr(name) == setting for name, setting in plain.items()):
-            padding, weights = tuple(map(tuple, pending.padding)), _plain_weights(op, others[0])
+            padding: Any = tuple(map(tuple, pending.padding))
+            weights = _plain_weights(op, others[0])
             result = builder.convolved(pending.value, weights, (1, 1), padding, pending.gaps)
             return _Dilated(result, pending.gaps, None)
     is_convolved = is_pending and op.type == "BatchToSpaceND" and not pending.padding
@@ -256,7 +256,7 @@ def _window_in(flat: Any) -> tuple[tf.Tensor, window.CentredWindow | None]:
     for op in flat.graph.get_operations():
         if (named := _WINDOW.search(op.name)) and op.type == "GatherV2":
             layer = window.CentredWindow(op.outputs[0].shape[1:3], float(named[1]), int(named[2]))
-            own = graphs.frozen(
+            own: Any = graphs.frozen(
                 tf.function(layer.call).get_concrete_function(tf.TensorSpec(pixels.shape))
             )
             if not _compute_alike(op.outputs[0], own.outputs[0], set()):

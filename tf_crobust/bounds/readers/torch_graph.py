@@ -65,7 +65,8 @@ def read(module: torch.fx.GraphModule, builder: Builder, inputs: Value) -> Value
 def _result(
     builder: Builder, node: torch.fx.Node, arguments: Any, keywords: Any, sizes: shared.Sizes
 ) -> Any:
-    op, first = node.target, arguments[0] if arguments else None
+    op = node.target
+    first: Any = arguments[0] if arguments else None
     if op is operator.getitem:
         if arguments[1] >= len(first):
             raise NoRuleError("reads a further output of an op")
@@ -98,7 +99,7 @@ def _result(
     if kind == "cat" and all(isinstance(part, Value) for part in first):
         return builder.moved(lambda *new: run(list(new)), *first)
     if kind in _ARITHMETIC and given.get("alpha", 1) == 1 and not given.get("rounding_mode"):
-        return shared.arithmetic(builder, _ARITHMETIC[kind], *arguments[:2], sizes)
+        return shared.arithmetic(builder, _ARITHMETIC[kind], first, arguments[1], sizes)
     if (
         kind == "addmm"
         and given["alpha"] == given["beta"] == 1
@@ -121,7 +122,7 @@ def _computed(builder: Builder, kind: str, value: Value, given: dict[str, Any]) 
     if kind in _HEADS:
         return builder.headed(value, _HEADS[kind], given.get("dim", -1))
     if kind in ("relu", "leaky_relu"):
-        return builder.rectified(value, np.float32(given.get("negative_slope", 0.0)))
+        return builder.rectified(value, float(np.float32(given.get("negative_slope", 0.0))))
     if kind in ("hardtanh", "clamp", "clamp_min", "clamp_max"):
         low, high = (given.get(name, given.get(f"{name}_val")) for name in ("min", "max"))
         ends = (-np.inf if low is None else low), (np.inf if high is None else high)
@@ -159,9 +160,9 @@ def _computed(builder: Builder, kind: str, value: Value, given: dict[str, Any]) 
         raise NoRuleError
     if _pair(given.get("dilation", 1)) != (1, 1) or given.get("divisor_override"):
         raise NoRuleError("is dilated, or has a divisor of its own")
-    size, strides = _pair(given["kernel_size"]), _pair(given["stride"] or given["kernel_size"])
+    sides, strides = _pair(given["kernel_size"]), _pair(given["stride"] or given["kernel_size"])
     pool, counts = (
-        Pool("max" in kind, size, strides, _padding(given)),
+        Pool("max" in kind, sides, strides, _padding(given)),
         given.get("count_include_pad"),
     )
     result = shared.pooled_channels_first(builder, value, pool, given["ceil_mode"], bool(counts))
