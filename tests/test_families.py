@@ -161,7 +161,8 @@ def test_an_own_transform_is_attacked_proved_and_verified(hazy_folder):
     assert 0 < found.certified["rt"] <= found.searched["rt"] < found.accuracy["clean"]
     assert found.curves["haze"]["budget"] == pytest.approx(np.linspace(0, 0.4, 51))
     assert found.curves["haze"]["accuracy"][0] > found.curves["haze"]["accuracy"][-1]
-    assert (found.witnesses["haze_25"].transform[:, 4] <= np.float32(0.1)).all()
+    least = found.witnesses["smallest_haze"]
+    assert (least.transform[:, 4] <= found.details["smallest_haze"][least.example] + 1e-6).all()
     assert max(attempt.tree.max(initial=0) for attempt in found.proofs.attempts["rt"]) == 6
     checked = verified(hazy_folder, BoundedHaze())
     assert checked

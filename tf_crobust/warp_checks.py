@@ -54,10 +54,13 @@ def _check_apply(family: Transform, images: np.ndarray, parameters: np.ndarray) 
 def _traced(family: Transform, method: Callable[..., tf.Tensor]) -> Callable[..., np.ndarray]:
     """The method as attacks and training run it: in a graph, on any number of images."""
 
+    # Under a global seed, each new trace would repeat the same random draws.
+    function = tf.function(method, autograph=False)
+
     def call(*arrays: np.ndarray) -> np.ndarray:
         specs = [tf.TensorSpec([None, *array.shape[1:]]) for array in arrays]
         try:
-            graph = tf.function(method, autograph=False).get_concrete_function(*specs)
+            graph = function.get_concrete_function(*specs)
             return np.clip(graph(*(tf.constant(array, tf.float32) for array in arrays)), 0, 1)
         except UserError:
             raise

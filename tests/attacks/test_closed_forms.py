@@ -141,7 +141,7 @@ def test_pgd_takes_the_papers_steps():
 @pytest.mark.parametrize("part_pixels", [1 << 25, 20 * 36])
 def test_standard_matches_the_closed_form_under_the_composition(part_pixels, monkeypatch):
     """Between whole shifts a linear margin is bilinear, so it peaks at those or at the limits."""
-    monkeypatch.setattr(plan, "_SMALL_PART_PIXELS", part_pixels)
+    monkeypatch.setattr(plan, "_PART_PIXELS", part_pixels)
     rng, threat = np.random.default_rng(0), cr.ThreatModel(0.01, 0, 1.4, fill=0.5)
     weights = ndimage.gaussian_filter(rng.normal(size=(6, 6, 4)), (2, 2, 0)).reshape(36, 4)
     weights, tones = np.float32(weights), rng.normal(size=(60, 6, 6, 1))

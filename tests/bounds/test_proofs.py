@@ -311,7 +311,7 @@ def always_training():
         (lambda: digit_network([layers.Activation(relu)]), r"\(Abs\) has no rule"),
         (lambda: digit_network([layers.ReLU(threshold=0.1)]), "Greater"),
         (lambda: digit_network(after=[layers.Activation("sigmoid")] * 2), "follows a sigmoid"),
-        (lambda: lambda images: digit_network()(images * images), "second operand"),
+        (lambda: lambda images: support.digit_logits(images * images), "second operand"),
         (always_training, "keeps state|Random"),
     ],
 )

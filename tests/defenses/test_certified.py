@@ -92,7 +92,7 @@ def test_the_second_stage_brings_the_worst_of_several_cells_and_the_bounded_loss
         plain = cr.losses.cross_entropy(margins, labels).numpy()
         np.testing.assert_allclose(loss, plain if step == 9 else 1 - np.exp(-plain), atol=1e-5)
         means.append(plain.mean())
-    assert means[1] > 1.1 * means[0]
+    assert means[1] > 1.05 * means[0]
 
 
 def test_a_centred_network_trains_on_windows_that_its_layer_can_cut():

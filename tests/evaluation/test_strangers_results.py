@@ -42,7 +42,7 @@ def test_every_array_that_is_cut_short_or_of_another_type_fails(folder):
     for path in [*folder.glob("[dpv]*.npz"), folder / "witnesses" / "pgd.npz"]:
         whole = dict(np.load(path))
         for name, array in whole.items():
-            for changed in (array[:1], array[None], array.astype("S8")):
+            for changed in (np.atleast_1d(array)[:1], array[None], array.astype("S8")):
                 np.savez(path, **whole | {name: changed})
                 assert not cr.verify(folder, None, *EXAMPLES), (path.name, name)
         np.savez(path, **whole)

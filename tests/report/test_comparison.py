@@ -54,7 +54,7 @@ def test_seeds_are_pooled_and_the_best_is_marked_in_every_format(save, tmp_path)
     assert "| **50.0±35.4** <sub>14.2–85.8</sub> |" in written["table.md"]
     assert r"\scored{\textbf{50.0$\pm$35.4}}{14.2--85.8}" in written["table.tex"]
     assert written["table.tex"].isascii()
-    assert '<td class="best">50.0±35.4<small>14.2–85.8' in written["report.html"]
+    assert 'class="best">50.0±35.4<small>14.2–85.8' in written["report.html"]
 
 
 def test_other_threats_and_examples_are_ranked_apart(save, found, tmp_path):

@@ -28,7 +28,7 @@ def test_results_verify_against_the_model_that_then_had_the_name(name):
     assert (checked.problems, checked.proofs > 0) == ([], True)
     assert "worst rounding of float32" in checked.unchecked[0]
     with pytest.raises(cr.UserError, match="not the model that was evaluated"):
-        cr.verify(name, name)
+        cr.verify(name, cr.models.load(name))
 
 
 def test_a_run_that_has_begun_keeps_its_network():

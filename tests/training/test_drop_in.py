@@ -56,7 +56,7 @@ def test_a_defence_sees_the_logits_in_training_too(make, options):
     network, images = make(), np.float32(support.digits()[0] / 255)
     model = cr.TradesAll(network, THREAT, **options)
     np.testing.assert_allclose(model(images, training=True), digit_logits(images), atol=1e-3)
-    assert model.drop_in is network
+    assert model.drop_in() is network
 
 
 @pytest.mark.parametrize("kind", [cr.TradesLinf, cr.Certified])
@@ -86,7 +86,9 @@ def test_a_keras_application_is_trained_in_place_and_reloads(tmp_path):
     model.save(tmp_path / "whole.keras")
     restored = keras.models.load_model(tmp_path / "whole.keras")
     expected = special.softmax(model(images), axis=1)[:, 1:]
-    np.testing.assert_allclose(restored.drop_in(images[..., ::-1] / 127.5 - 1), expected, atol=1e-5)
+    np.testing.assert_allclose(
+        restored.drop_in()(images[..., ::-1] / 127.5 - 1), expected, atol=1e-5
+    )
 
 
 _STRANGER = """

@@ -150,3 +150,11 @@ def test_the_paper_recipe_is_the_papers(shape, epsilon, expected, rates):
     for epoch, rate in rates.items():
         first_and_last = [float(schedule(10 * epoch - back)) for back in (10, 1)]
         assert first_and_last == pytest.approx([rate] * 2)
+
+
+def test_tensorboard_gets_points_within_an_epoch(finished_run):
+    [log] = (finished_run / "tensorboard").iterdir()
+    events = list(tf.compat.v1.train.summary_iterator(str(log)))
+    steps = [e.step for e in events for value in e.summary.value if value.tag == "batch_loss"]
+    assert steps == list(range(5, 41, 5))
+    assert "robust" not in (finished_run / "history.csv").read_text()

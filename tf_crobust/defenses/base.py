@@ -164,6 +164,12 @@ class Defense(keras.Model):
             kwargs["jit_compile"] = alone and self.uses_xla
         super().compile(optimizer=optimizer, **kwargs)
 
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        """Keras calls this as it loads a saved defence, which can then go on training."""
+        self.compile(**keras.saving.deserialize_keras_object(config))
+        if self.network.built:
+            compat.optimizer_variables(self.optimizer, self.network.trainable_weights)
+
     def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
         """As Keras's. The first call checks the network on some of the examples."""
         given = inspect.signature(super().fit).bind(*args, **kwargs).arguments
@@ -180,7 +186,6 @@ class Defense(keras.Model):
         with naming_bad_input():
             return super().evaluate(*args, **kwargs)
 
-    @property
     def drop_in(self) -> keras.Model:
         """The network as it was given, with its own inputs and outputs and the trained weights."""
         return adapting.original_of(self.network)

@@ -30,7 +30,7 @@ from tf_crobust.evaluation.merge import merge
 from tf_crobust.evaluation.part import Methods, Part, measure
 from tf_crobust.evaluation.plan import Plan, slices
 from tf_crobust.evaluation.sharing import shared_parts
-from tf_crobust.models import identity, surrogates
+from tf_crobust.models import hub, identity, surrogates
 from tf_crobust.models.attacked import model_for_attacks
 from tf_crobust.models.classifier import Classifier
 from tf_crobust.models.protocol import Loaded, Passes
@@ -238,6 +238,8 @@ def examine(job: Job, strategy: tf.distribute.Strategy) -> Measurement:
 def _refuse_misfits(job: Job, attacks: dict[str, Any]) -> None:
     if "l2" in job.config.threats and job.threat.norm != "l2":
         raise UserError("The threat l2 needs a budget in that norm: give --norm=l2 and --epsilon.")
+    if hub.is_name(job.model.path) and job.model_config.states_scale:
+        raise UserError(f"{job.model.path} scales its own pixels: leave out the --input flags.")
     for name in job.config.curves:
         check_choice("curves", name, [*BUDGETS, *job.threat.own_limits])
         if name in BUDGETS and name not in ("epsilon", "rotation") and not job.threat.budget(name):
