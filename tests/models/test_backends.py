@@ -130,3 +130,21 @@ def test_resize_and_crop_give_torchvisions_pixels(size, tmp_path):
     picture.save(tmp_path / "cat" / "1.png")
     [ours], _ = cr.data.open_source(cr.DataConfig(tmp_path, resize=256, crop=224)).first("test", 1)
     np.testing.assert_array_equal(ours, transforms.CenterCrop(224)(transforms.Resize(256)(picture)))
+
+
+def test_a_graph_for_one_image_is_attacked_in_whole_batches(tmp_path, monkeypatch):
+    from tf_crobust.models import onnx_backend
+
+    model = onnx.load(onnx_file(tmp_path / "model.onnx", batch=1))
+    model.graph.node[1].CopyFrom(onnx.helper.make_node("Reshape", ["seen", "row"], ["flat"]))
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.array([1, 196]), "row"))
+    onnx.save(model, tmp_path / "model.onnx")
+    sizes, run = [], onnx_backend._Session._run
+
+    def noted(session, images):
+        sizes.append(len(images))
+        return run(session, images)
+
+    monkeypatch.setattr(onnx_backend._Session, "_run", noted)
+    np.testing.assert_equal(evaluate(tmp_path / "model.onnx").verdicts, evaluate().verdicts)
+    assert sizes.count(1) < 0.2 * sum(sizes)

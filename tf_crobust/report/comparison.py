@@ -1,5 +1,6 @@
 """Compare result folders: one page, the table in three formats, and the paper's figures."""
 
+import os
 from typing import Any
 
 from tf_crobust import results
@@ -84,7 +85,7 @@ def _sources(group: Group) -> Table:
     rows = [
         [
             entry.name,
-            *(entry.training.get(name, "") for name in trained),
+            *(os.path.basename(str(entry.training.get(name, ""))) for name in trained),
             "standard" if "standard" in entry.results.witness_sets else "named",
             entry.results.attack_version,
             f"{entry.results.settings['effort']:g}",
