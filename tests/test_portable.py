@@ -26,7 +26,7 @@ def test_a_bundle_is_checked_timed_and_trained_and_comes_back_as_a_run(tmp_path,
 
     paper = ["--mnist=mnist_5k", "--defense=natural", "--precision=float32", "--epochs=2"]
     paper += ["--train_examples=16", "--batch_size=8"]
-    run("export", "--networks=small_cnn", "--defenses=all", "--batch_size=3")
+    run("export", "--networks=small_cnn", "--defenses=all", "--batch_size=3", "--pgd_steps=1")
     run("paper_run", *paper)
     command = [sys.executable, "-c", _WITHOUT_TENSORFLOW, bundle, output, "--seconds=1e-9"]
     subprocess.run(command, cwd=support.ROOT, check=True)

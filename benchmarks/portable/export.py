@@ -5,6 +5,7 @@ python -m benchmarks.portable.export --bundle=runs/bundle
 
 import argparse
 import contextlib
+import dataclasses
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -63,9 +64,9 @@ class Program:
         self.text = self._function.experimental_get_compiler_ir(*specs)(stage="stablehlo")
         inputs = re.findall(r"@main\((.*?)\) ->", self.text)[0].split("%arg")[1:]
         assert len(inputs) == len(self.inputs()), "XLA took an input for a constant."
-        aliases = (re.search(r"tf\.aliasing_output = (\d+)", each) for each in inputs)
+        aliases = re.findall(r"number = (\d+) : i64}, output_index = array<i64: (\d+)>", self.text)
         # For each output that is the new value of a variable, the place of that among the inputs.
-        self.updates = {int(alias[1]): place for place, alias in enumerate(aliases) if alias}
+        self.updates = {int(output): int(place) for place, output in aliases}
 
     def inputs(self) -> list[np.ndarray]:
         return [*self.arguments, *(np.asarray(value.numpy()) for value in self.captured)]
@@ -111,6 +112,13 @@ def stalls(text: str) -> dict[str, int]:
     }
 
 
+def with_random_head(network: keras.Model) -> keras.Model:
+    """Our networks start with a last layer of zeros, through which no gradient would pass."""
+    kernel = network.weights[-2]
+    kernel.assign(np.random.default_rng(0).normal(0, 0.1, kernel.shape).astype(np.float32))
+    return network
+
+
 def training_step(plan: Plan, batch_size: int) -> tuple[Program, defenses.Defense]:
     """The trainer's step on one device, which also draws its transforms."""
     model = plan.build_model()
@@ -123,7 +131,9 @@ def training_step(plan: Plan, batch_size: int) -> tuple[Program, defenses.Defens
     return Program(step, *plan.source.read("train", 0, batch_size), np.int32(0)), model
 
 
-def export_steps(folder: Path, network: str, names: list[str], batch_size: int) -> None:
+def export_steps(
+    folder: Path, network: str, names: list[str], batch_size: int, steps: int | None
+) -> None:
     """Each step at full size in bfloat16, to time, and on a few images in float32, to check."""
     colour = network.startswith("wrn")
     rng, threat = np.random.default_rng(0), cr.ThreatModel(0.031 if colour else 0.3)
@@ -137,7 +147,7 @@ def export_steps(folder: Path, network: str, names: list[str], batch_size: int) 
             continue
         recipe, chosen = ("fast", None) if is_certified else ("paper", network)
         config = cr.TrainConfig(data, threat, defense, 6.0, recipe, chosen, validation_examples=0)
-        plan = make_plan(config)
+        plan = make_plan(dataclasses.replace(config, pgd_steps=steps))
         facts = {
             "defense": defense,
             "network": plan.config.network,
@@ -151,14 +161,20 @@ def export_steps(folder: Path, network: str, names: list[str], batch_size: int) 
                 and not (folder / f"{name}.json").exists()
             ):
                 with memory.releasing_graphs():
-                    program, _ = training_step(plan.with_settings(precision=precision), size)
+                    program, model = training_step(plan.with_settings(precision=precision), size)
+                    with_random_head(model.network)
                     program.write(folder, name, checked, batch_size=size, **facts)
 
 
-def export_attack(folder: Path, images: np.ndarray, labels: np.ndarray, slots: int) -> None:
-    """Sixteen steps of `standard`'s ascent in the transform and the noise."""
+def export_attack(
+    folder: Path, images: np.ndarray, labels: np.ndarray, slots: int, steps: int
+) -> None:
+    """One call of `standard`'s ascent in the transform and the noise."""
     keras.utils.set_random_seed(0)
-    threat, network = cr.ThreatModel(0.3), cr.networks.small_cnn(images.shape[1:], 10)
+    threat, network = (
+        cr.ThreatModel(0.3),
+        with_random_head(cr.networks.small_cnn(images.shape[1:], 10)),
+    )
     model = model_for_attacks(Classifier(load(network), cr.ModelConfig(), images, labels), threat)
     context = Context(pool.Pool(model, slots), images, labels, threat, cr.AttackConfig())
     examples, compiled = np.arange(len(images)), pool.Pool._call
@@ -175,7 +191,7 @@ def export_attack(folder: Path, images: np.ndarray, labels: np.ndarray, slots: i
 
     with mock.patch.object(pool.Pool, "_call", exporting), contextlib.suppress(_ExportedError):
         field = context.candidates(examples, context.starts(examples), Start.RANDOM)
-        ascent.ascend(context, field, 15, move=0.06)
+        ascent.ascend(context, field, steps, move=0.06)
 
 
 def export_bounds(folder: Path, images: np.ndarray, labels: np.ndarray) -> None:
@@ -202,13 +218,14 @@ def main() -> None:
     parser.add_argument("--networks", nargs="*", default=NETWORKS)
     parser.add_argument("--defenses", nargs="*", default=list(defenses.BY_NAME))
     parser.add_argument("--batch_size", type=int, default=128)
+    parser.add_argument("--pgd_steps", type=int, help="fewer than the paper's, for a quick trial")
     args = parser.parse_args()
     digits = cr.data.open_source(cr.DataConfig("mnist_5k")).first("test", args.batch_size)
     with as_for_a_gpu():
-        export_attack(args.bundle, *digits, args.batch_size)
+        export_attack(args.bundle, *digits, args.batch_size, args.pgd_steps or 15)
         export_bounds(args.bundle, *digits)
         for network in args.networks:
-            export_steps(args.bundle, network, args.defenses, args.batch_size)
+            export_steps(args.bundle, network, args.defenses, args.batch_size, args.pgd_steps)
 
 
 if __name__ == "__main__":
