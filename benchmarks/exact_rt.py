@@ -1,4 +1,4 @@
-"""The default RT figure, against the exact one that proofs give, and against dense grids."""
+"""The default RT figure, against dense grids."""
 
 import argparse
 import functools
@@ -8,22 +8,12 @@ from typing import Any
 import tf_crobust as cr
 from benchmarks.record import RESULTS, Record
 
-CERTIFIED = {"mnist_certified": "certified", "mnist_certified_small_noise": "certified_small_noise"}
 # The limits, and the angles and the shifts of a dense grid within them.
 WIDE = {"turned": (180, 1, 361, 9), "shifted": (30, 8, 31, 33)}
 
 
 def figures(found: cr.Results) -> dict[str, Any]:
     return {**found.searched, "examples": found.num_examples, "seconds": found.seconds}
-
-
-def certified(name: str, mnist: str, is_opaque: bool) -> dict[str, Any]:
-    exact, network = cr.Results.load(RESULTS / CERTIFIED[name]), cr.models.load(name)
-    examples = cr.data.open_source(cr.DataConfig(mnist), "test").first("test", exact.num_examples)
-    model = (lambda images: network(images)) if is_opaque else name
-    threats = ["rt"] if is_opaque else ["rt", "composition"]
-    found = cr.evaluate(model, *examples, exact.threat, threats=threats, input_range=1)
-    return figures(found) | {"with_proofs": {name: exact.searched[name] for name in threats}}
 
 
 def wide(name: str, mnist: str) -> dict[str, Any]:
@@ -46,11 +36,8 @@ def main() -> None:
     parser.add_argument("--output", default=RESULTS / "exact_rt.json")
     args = parser.parse_args()
     record = Record(args.output)
-    for name in CERTIFIED:
-        record.measure(f"{name}_opaque", functools.partial(certified, name, args.mnist, True))
     for name in WIDE:
         record.measure(name, functools.partial(wide, name, args.mnist))
-    record.measure("guided", functools.partial(certified, "mnist_certified", args.mnist, False))
 
 
 if __name__ == "__main__":

@@ -38,8 +38,8 @@ def main() -> None:
     args = parser.parse_args()
     for row in sorted(path.parent for path in args.study.glob("*/results.json")):
         kept = args.copy / row.name
-        for name in ("config.json", "results.json"):
-            copy_record(row / name, kept / name)
+        for record in (row / "results.json", *row.glob("config.json")):
+            copy_record(record, kept / record.name)
         patterns = ARRAYS + FOR_VERIFY if (row / "proofs.npz").exists() else ARRAYS
         for path in [path for pattern in patterns for path in row.glob(pattern)]:
             arrays: dict[str, Any] = files.read_arrays(path)

@@ -13,7 +13,7 @@ from pipelines import study as study_program
 from tests import support
 from tf_crobust import study
 from tf_crobust.config import STUDY_ATTACKS
-from tf_crobust.training import recipes
+from tf_crobust.training import forecast, recipes
 
 THREAT = cr.ThreatModel(0.04, 12, 0)
 GRID = cr.StudyConfig(
@@ -71,7 +71,7 @@ def test_other_settings_are_refused_by_name(config, merged):
 @pytest.mark.slow
 def test_a_dry_run_times_what_is_left_and_writes_nothing(config, merged, monkeypatch):
     before = sorted(merged.rglob("*"))
-    monkeypatch.setattr(study.forecast, "_seconds_per_call", lambda job, _: (job(), 3.0)[1])
+    monkeypatch.setattr(forecast, "_seconds_per_call", lambda job, _: (job(), 3.0)[1])
     lines = study.estimate(config, dataclasses.replace(GRID, seeds=(0, 1)), merged).splitlines()
     assert lines[2].split() == ["linf-beta2-seed0", "(done)", *["0", "s"] * 4]
     assert lines[4].split()[:3] == ["linf-beta2-seed1", "60", "s"]

@@ -1,6 +1,7 @@
 """Every pass through the model: at one static shape, counted, and spread over the devices."""
 
 import copy
+import dataclasses
 import math
 import timeit
 from collections.abc import Callable, Iterator
@@ -95,6 +96,12 @@ class Pool:
         other = copy.copy(self)
         other.guide = guide
         other.quick = self.quick if quick is None else quick and bool(self.model.quick_logits)
+        return other
+
+    def in_float32(self) -> "Pool":
+        """The pool, with no variant that searches in bfloat16."""
+        other = self.variant(quick=False)
+        other.model = dataclasses.replace(self.model, quick_logits=None)
         return other
 
     @property

@@ -36,7 +36,11 @@ def smallest_budgets(
     Bisection from the last witness comes near at little cost. A wider search then tries the step
     below, and last comes `standard`, whose work on all the examples is about that of the verdict.
     """
-    search = _Search(runner.with_pool(quick=True), curve, known, correct)
+    # bfloat16 was tried at the whole ε, and cannot resolve a small share of it.
+    pool = (
+        runner.pool.variant(quick=True) if curve.threat is Threat.RT else runner.pool.in_float32()
+    )
+    search = _Search(dataclasses.replace(runner, pool=pool), curve, known, correct)
     examples = unsettled = search.open(np.flatnonzero(correct))
     search.narrow(examples, thorough=False)
     search.narrow(examples, thorough=True)
@@ -155,6 +159,11 @@ class _NearbyNoise(GradientAttack):
 
     def cost(self, effort: float) -> float:
         return 2 * (75 if self.thorough else 6)
+
+    def stages(self, runner: Runner, examples: np.ndarray, name: str | None = None) -> list[Stage]:
+        if runner.masked or runner.pool.guides:
+            return super().stages(runner, examples, name)
+        return [runner.run(self, examples)]  # `standard` follows up on any that do not move.
 
     def block_size(self, context: Context) -> int:
         return context.block_size(_TARGETS)

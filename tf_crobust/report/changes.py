@@ -8,7 +8,8 @@ import numpy as np
 from tf_crobust.report import figures, words
 from tf_crobust.report.entries import Group
 from tf_crobust.report.tables import Table
-from tf_crobust.results import Results, paired
+from tf_crobust.results import VERDICTS, Results, paired
+from tf_crobust.store import files
 
 _MOST_MODELS, _MOST_CLASSES = 8, 30
 
@@ -102,6 +103,8 @@ def pairs(group: Group) -> list[Pair]:
     is_named = all(entry.is_named for entry in group.entries) or len(group.lines) == 2
     if is_pooled or not is_named or not 1 < len(group.lines) <= _MOST_MODELS:
         return []
+    if any(e.folder and not files.exists(e.folder, VERDICTS) for e in group.entries):
+        return []  # A record alone is enough for the tables.
     (name, first), *others = ((line.title, line.entries[0].with_verdicts()) for line in group.lines)
     return [Pair((name, other), first, found) for other, found in others]
 

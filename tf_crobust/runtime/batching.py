@@ -37,15 +37,19 @@ def spread(
     if strategy is None:
         return kernel
 
+    def gathered(output: Any) -> tf.Tensor:
+        if strategy.experimental_local_results(output)[0].dtype != tf.bool:
+            return strategy.gather(output, axis=0)
+        # Collective ops take no booleans.
+        return strategy.gather(strategy.run(tf.cast, (output, tf.float32)), axis=0) > 0
+
     def run(*batch: Any) -> Any:
         def share(context: Any) -> Any:
             count, own = strategy.num_replicas_in_sync, context.replica_id_in_sync_group
             return tf.nest.map_structure(lambda tensor: tf.split(tensor, count)[own], batch)
 
         local = strategy.experimental_distribute_values_from_function(share)
-        return tf.nest.map_structure(
-            lambda rows: strategy.gather(rows, 0), strategy.run(kernel, local)
-        )
+        return tf.nest.map_structure(gathered, strategy.run(kernel, local))
 
     return run
 

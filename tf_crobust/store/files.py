@@ -162,7 +162,7 @@ def write_arrays(path: PathLike, arrays: Mapping[str, Any]) -> None:
         for name, array in arrays.items():
             array = np.asarray(array)
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                if array.nbytes <= spool.IN_MEMORY_BYTES:
+                if array.nbytes <= spool.IN_MEMORY_BYTES or not array.ndim:
                     npy.write_array(member, array, allow_pickle=False)
                     continue
                 header = npy.header_data_from_array_1_0(array) | {"fortran_order": False}
