@@ -93,7 +93,8 @@ def test_a_keras_application_is_trained_in_place_and_reloads(tmp_path):
 
 _STRANGER = """
 import sys, keras, numpy as np
-scores = keras.models.load_model(sys.argv[1]).predict(np.load(sys.argv[2])["x_test"].astype("float32"))
+model = keras.models.load_model(sys.argv[1])
+scores = model.predict(np.load(sys.argv[2])["x_test"].astype("float32"))
 np.save(sys.argv[3], scores)
 assert "tf_crobust" not in sys.modules
 """
