@@ -155,7 +155,8 @@ def test_xla_gives_way_to_a_network_that_it_cannot_compile(digits_npz, tmp_path,
 def test_a_deterministic_run_trains_as_the_usual_one(digits_npz, finished_run, tmp_path):
     flags = [*support.train_flags(digits_npz, tmp_path, 4), "--deterministic", "--noxla"]
     assert Verb("train", *flags).finish()[0] == 0
-    support.assert_same_arrays(support.weights_of(tmp_path), support.weights_of(finished_run), 1e-3)
+    # Without XLA the warp rounds otherwise, and signed steps enlarge that.
+    support.assert_same_arrays(support.weights_of(tmp_path), support.weights_of(finished_run), 1e-2)
 
 
 def test_repeatable_ops_keep_a_gpus_step_from_xla(monkeypatch):

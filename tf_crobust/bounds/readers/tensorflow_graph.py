@@ -18,6 +18,7 @@ from tf_crobust.networks import window
 _PASSING = ("Identity", "IdentityN", "EnsureShape", "StopGradient", "Snapshot", "CheckNumerics")
 _RESHAPING = ("Reshape", "Squeeze", "ExpandDims")
 _MOVING = (
+    "ResizeNearestNeighbor",
     *(*_RESHAPING, "Transpose", "Pad", "MirrorPad", "StridedSlice", "Slice", "ReverseV2"),
     *("GatherV2", "Tile", "BroadcastTo", "DepthToSpace", "SpaceToDepth", "Split", "Unpack"),
 )
