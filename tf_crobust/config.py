@@ -60,7 +60,7 @@ ATTACK_THREATS = {
     ),
 }
 _ATTACKS = ("standard", "paper", "none", *ATTACK_THREATS)
-_THREAT_KEYS = (*NORMS, *THREATS[1:])
+THREAT_KEYS = (*NORMS, *THREATS[1:])
 _RECIPES = ("fast", "fine_tuning", "paper")
 _PRECISIONS = ("auto", "float32", "bfloat16", "float16")
 _TUNERS = ("random", "grid", "bayesian", "hyperband")
@@ -135,6 +135,12 @@ class ModelConfig(Settings):
     channel_order: str | None = setting(None, "The model's colour order.", choices=("rgb", "bgr"))
     background_class: bool = setting(False, "The model's first output is a class the data lacks.")
 
+    @classmethod
+    def taken_from(cls, options: dict[str, Any]) -> "ModelConfig":
+        """From those of the options that are its fields, which it removes from them."""
+        names = {field.name for field in dataclasses.fields(cls)} & options.keys()
+        return cls(**{name: options.pop(name) for name in names})
+
     @property
     def states_scale(self) -> bool:
         """Whether the user has said what scale of pixels the model takes."""
@@ -202,8 +208,7 @@ class TrainConfig(Settings):
     @property
     def model_config(self) -> ModelConfig:
         """What the user has said of their network's inputs and outputs."""
-        names = [field.name for field in dataclasses.fields(ModelConfig)]
-        return ModelConfig(**{name: getattr(self, name) for name in names if hasattr(self, name)})
+        return ModelConfig.taken_from(dict(vars(self)))
 
     def __post_init__(self) -> None:
         for name in ("input_mean", "input_std"):
@@ -228,7 +233,7 @@ class AttackConfig(Settings):
 
     attacks: tuple[Any, ...] = setting(("standard",), f"{', '.join(_ATTACKS)}, or module:Class.")
     threats: tuple[str, ...] = setting(
-        THREATS, "The threats for standard and for proofs.", choices=_THREAT_KEYS
+        THREATS, "The threats for standard and for proofs.", choices=THREAT_KEYS
     )
     effort: float = setting(1.0, "Scales the work of every attack but pgd and rt.", 0.01, 100)
     pgd_steps: int = setting(40, "The steps of the pgd attacks.", 1)
@@ -259,7 +264,7 @@ class AttackConfig(Settings):
                 for each in PAPER_ATTACKS if (field, item) == ("attacks", "paper") else [item]:
                     unique += [] if each in unique else [each]
             object.__setattr__(self, field, tuple(unique))
-        for field, choices in (("attacks", _ATTACKS), ("threats", _THREAT_KEYS)):
+        for field, choices in (("attacks", _ATTACKS), ("threats", THREAT_KEYS)):
             if not getattr(self, field):
                 raise UserError(f"{field} is empty: name at least one of {', '.join(choices)}.")
         for attack in self.attacks:
@@ -274,7 +279,7 @@ class TuneConfig(Settings):
 
     tuner: str = setting("bayesian", "Which of keras-tuner's searches to run.", choices=_TUNERS)
     max_trials: int = setting(8, "The most trials; a grid has this many points.", 1, 1000)
-    objective: str = setting("composition", "The threat that scores a trial.", choices=_THREAT_KEYS)
+    objective: str = setting("composition", "The threat that scores a trial.", choices=THREAT_KEYS)
     min_beta: float = setting(0.5, "The low end of the search, on a log scale.", 1e-3)
     max_beta: float = setting(16.0, "The high end of the search.")
     tune_learning_rate: bool = setting(False, "Also search from a quarter to 4 times the rate.")

@@ -15,10 +15,9 @@ from tf_crobust.attacks.pgd import PGD
 from tf_crobust.attacks.pooled import PooledAttack
 from tf_crobust.attacks.rt_refined import RefinedRT
 from tf_crobust.attacks.square import Square
-from tf_crobust.config import AttackConfig
+from tf_crobust.config import THREAT_KEYS, AttackConfig
 from tf_crobust.errors import UserError, check_choice
 from tf_crobust.store import files
-from tf_crobust.threat import NORMS, THREATS
 
 _RESERVED = re.compile(r"clean|label|none|paper|(standard|robust_|certified_|smallest_).*")
 
@@ -70,5 +69,5 @@ def _checked(attack: Any) -> Any:
             f"An attack cannot be named {attack.name!r}: give it a `name` of its own, in small "
             "letters, digits and underscores."
         )
-    check_choice(f"The threat of {attack.name}", attack.threat, (*NORMS, *THREATS[1:]))
+    check_choice(f"The threat of {attack.name}", attack.threat, THREAT_KEYS)
     return attack

@@ -56,17 +56,21 @@ def adapted(
 
 def original_of(network: keras.Model) -> keras.Model:
     """The network that `adapted` was given."""
-    inner = network.layers[-1] if network.name == _ADAPTED else network
+    inner = _behind_scaling(network)
     return inner.network if isinstance(inner, Logits) else inner
 
 
 def as_given(network: keras.Model, logits: tf.Tensor) -> tf.Tensor:
     """An adapted network's logits, as the kind of scores that the original returns."""
-    head = network.layers[-1] if network.name == _ADAPTED else network
+    head = _behind_scaling(network)
     if not isinstance(head, Logits):
         return logits
     scores = tf.nn.softmax(logits) if head.probabilities else logits
     return scores[:, 1:] if head.has_one_score else scores
+
+
+def _behind_scaling(network: keras.Model) -> keras.Model:
+    return network.layers[-1] if network.name == _ADAPTED else network
 
 
 def _image_shape(declared: tuple[Any, ...] | None, config: ModelConfig) -> tuple[int, ...] | None:

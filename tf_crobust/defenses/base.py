@@ -1,6 +1,5 @@
 """The training step that all defences share."""
 
-import dataclasses
 import inspect
 from typing import Any
 
@@ -92,8 +91,7 @@ class Defense(keras.Model):
         **kwargs: Any,
     ) -> None:
         compat.refuse_other_backend()
-        stated = {field.name for field in dataclasses.fields(ModelConfig)} & kwargs.keys()
-        config = ModelConfig(**{name: kwargs.pop(name) for name in stated})
+        config = ModelConfig.taken_from(kwargs)
         # Noise must reach the network in float32, whatever the global policy.
         super().__init__(**{**kwargs, "dtype": "float32"})
         if not isinstance(threat, ThreatModel) and (self.perturbs or threat is not None):

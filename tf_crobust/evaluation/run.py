@@ -1,6 +1,5 @@
 """Evaluate a model on examples that are in hand."""
 
-import dataclasses
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -67,8 +66,7 @@ def job_of(
     options: dict[str, Any],
 ) -> Job:
     """The job that the arguments of `evaluate` describe."""
-    for_model = {field.name for field in dataclasses.fields(ModelConfig)} & set(options)
-    model_config = ModelConfig(**{name: options.pop(name) for name in for_model})
+    model_config = ModelConfig.taken_from(options)
     config = AttackConfig(attacks, **options)  # type: ignore[arg-type]
     loaded = load(model, model_config.signature, config.certify, model_config.output_key)
     if isinstance(labels, ThreatModel) and threat is None:

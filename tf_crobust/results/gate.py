@@ -5,18 +5,16 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from tf_crobust.config import ATTACK_THREATS
+from tf_crobust.config import ATTACK_THREATS, THREAT_KEYS
 from tf_crobust.errors import UserError, check_choice, check_range
 from tf_crobust.results import paired
 from tf_crobust.results.record import RECORD, Results
 from tf_crobust.store import files
-from tf_crobust.threat import NORMS, THREATS
 
-_THREAT_KEYS = (*NORMS, *THREATS[1:])
 _COLUMNS = {
     "clean": "clean",
-    **{threat: f"robust_{threat}" for threat in _THREAT_KEYS},
-    **{f"proved_{threat}": f"certified_{threat}" for threat in _THREAT_KEYS},
+    **{threat: f"robust_{threat}" for threat in THREAT_KEYS},
+    **{f"proved_{threat}": f"certified_{threat}" for threat in THREAT_KEYS},
 }
 
 

@@ -9,11 +9,11 @@ from tf_crobust.config import TrainConfig
 from tf_crobust.runtime import memory
 from tf_crobust.runtime.hardware import span_over_workers
 from tf_crobust.runtime.progress import duration
-from tf_crobust.store import files, legacy, saving
+from tf_crobust.store import files
 from tf_crobust.store.jobs import JobFolder
 from tf_crobust.training import checkpoints
-from tf_crobust.training.plan import Plan, make_plan, refuse_unused_settings
-from tf_crobust.training.run import RUN, describe
+from tf_crobust.training.plan import Plan
+from tf_crobust.training.run import RUN, describe, plan_for
 from tf_crobust.training.trainer import Trainer
 
 _TIMED_SECONDS = 2.0
@@ -23,9 +23,7 @@ def estimate(
     config: TrainConfig, output_dir: files.PathLike, strategy: tf.distribute.Strategy | None = None
 ) -> str:
     """What the run is, and what it still needs. It makes the run's checks, and writes nothing."""
-    if not files.exists(output_dir, saving.RUN_RECORD):
-        refuse_unused_settings(config, [config.defense])
-    plan = make_plan(legacy.with_stored_defaults(config, output_dir), strategy)
+    plan = plan_for(config, output_dir, strategy)
     if not JobFolder(RUN, output_dir, plan.record()).stored:
         plan.refuse_unfit()
     latest, step = checkpoints.load_latest(output_dir), seconds_per_step(plan)

@@ -49,10 +49,17 @@ def train(
 
     train(TrainConfig(DataConfig("mnist_5k"), ThreatModel(0.3), defense="all"), "runs/all")
     """
+    plan = plan_for(config, output_dir, strategy)
+    return run_plan(plan, plan.build_model(), output_dir, checkpoint_seconds)
+
+
+def plan_for(
+    config: TrainConfig, output_dir: files.PathLike, strategy: tf.distribute.Strategy | None
+) -> Plan:
+    """The plan of a new run in that folder, or of the one that it holds."""
     if not files.exists(output_dir, saving.RUN_RECORD):
         refuse_unused_settings(config, [config.defense])
-    plan = make_plan(legacy.with_stored_defaults(config, output_dir), strategy)
-    return run_plan(plan, plan.build_model(), output_dir, checkpoint_seconds)
+    return make_plan(legacy.with_stored_defaults(config, output_dir), strategy)
 
 
 def run_plan(
