@@ -1,4 +1,4 @@
-"""Time and peak memory of a pretrained ResNet-18 under all four threats, at two numbers of images.
+"""Time and peak memory of a pretrained ResNet-18 under all four threats.
 
 The pictures are cuts of the two photographs that ship with scikit-learn, each filed under the
 class that the network itself gives it. So they measure cost, and say nothing of accuracy.
@@ -6,10 +6,6 @@ class that the network itself gives it. So they measure cost, and say nothing of
 
 import argparse
 import functools
-import json
-import os
-import subprocess
-import sys
 import tempfile
 import timeit
 from pathlib import Path
@@ -20,6 +16,7 @@ import torch
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
+from benchmarks import commands
 from benchmarks.record import RESULTS, Record
 from tf_crobust.data.label_table import wordnet_ids
 from tf_crobust.data.pictures import decode
@@ -62,27 +59,10 @@ def seconds_per_pass(bfloat16: bool) -> dict[str, float]:
     }
 
 
-def evaluate(flags: list[str], count: int) -> dict[str, Any]:
-    """One `crobust evaluate`, in a process of its own so that the peak memory is its alone."""
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "pipelines.evaluate", *flags]
-        process = subprocess.Popen([*command, f"--num_examples={count}", f"--output_dir={folder}"])
-        usage = os.wait4(process.pid, 0)[2]
-        found = json.loads(Path(folder, "results.json").read_text(encoding="utf-8"))
-        witnesses = sum(path.stat().st_size for path in Path(folder, "witnesses").iterdir())
-    return {
-        "seconds": found["seconds"],
-        "peak_mb": usage.ru_maxrss >> 10,
-        "witnesses_mb": witnesses >> 20,
-        "passes": found["passes"],
-        "robust_accuracy": found["robust_accuracy"],
-        "search_precision": found["search_precision"],
-    }
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--counts", type=int, nargs=2, default=(8, 80))
+    parser.add_argument("--counts", type=int, nargs="+", default=(4, 40))
+    commands.add_baseline(parser)
     parser.add_argument("--output", default=RESULTS / "imagenet_size.json")
     args = parser.parse_args()
     record = Record(args.output)
@@ -97,7 +77,9 @@ def main() -> None:
             for name, value in (("mean", MEAN), ("std", STD))
         ]
         for count in args.counts:
-            record.measure(str(count), functools.partial(evaluate, flags, count))
+            for label, checkout in commands.checkouts(args).items():
+                command = checkout, [*flags, f"--num_examples={count}"]
+                record.measure(f"{label}: {count}", functools.partial(commands.evaluate, *command))
 
 
 if __name__ == "__main__":

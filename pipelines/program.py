@@ -1,6 +1,7 @@
 """What every verb does around its work: parse flags, keep the output clean, explain failures."""
 
 import contextlib
+import gc
 import importlib
 import io
 import logging
@@ -49,7 +50,11 @@ def reading_flags(
 def running(values: flags.FlagValues) -> Iterator[Any]:
     """Loads TensorFlow, and gives the strategy if the verb has that flag. An error exits 1."""
     try:
+        # Each collection would walk all that the imports made, for seconds in all, and at exit too.
+        gc.disable()
         _start_quietly()
+        gc.freeze()
+        gc.enable()
         yield _set_up_devices(values.flag_values_dict())
     except (UserError, OSError) as error:
         _fail(str(error), 1)

@@ -20,6 +20,8 @@ __version__ = "0.4.0"
 # TensorFlow leaves oneDNN off on older x86 CPUs, where it is still half as fast again for us.
 if platform.machine() in ("x86_64", "AMD64"):
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+# Without this, the sessions of `runtime.cores` would share TensorFlow's one pool of threads.
+os.environ.setdefault("TF_OVERRIDE_GLOBAL_THREADPOOL", "1")
 
 # Loaded on first use, so that `--help` and flag errors need not wait for TensorFlow.
 _HOMES = {

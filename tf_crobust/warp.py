@@ -39,7 +39,8 @@ def warp_in_range(
     images: tf.Tensor, transforms: tf.Tensor, fill: float, families: Families
 ) -> tf.Tensor:
     """One transform of each image, clipped: rounding can leave a blend a hair outside [0, 1]."""
-    return tf.clip_by_value(warp_many(images, transforms[:, None], fill, families)[:, 0], 0.0, 1.0)
+    warped = warp_many(images, tf.expand_dims(transforms, 1), fill, families)
+    return tf.clip_by_value(tf.squeeze(warped, 1), 0.0, 1.0)
 
 
 def warp_many(
@@ -61,8 +62,8 @@ def warp_many(
     pixels = tf.reshape(framed, [-1, channels])
     left, top = tf.floor(column), tf.floor(row)
     first_pixel = tf.range(tf.shape(images)[0])[:, None, None, None] * ((height + 3) * stride)
-    corner = first_pixel + (tf.cast(top, tf.int32) + 1) * stride + tf.cast(left, tf.int32) + 1
-    rightward, downward = (column - left)[..., None], (row - top)[..., None]
+    corner = tf.cast(top, tf.int32) * stride + tf.cast(left, tf.int32) + (first_pixel + stride + 1)
+    rightward, downward = tf.expand_dims(column - left, -1), tf.expand_dims(row - top, -1)
 
     def along_row(start: tf.Tensor) -> tf.Tensor:
         near = tf.gather(pixels, start)

@@ -203,9 +203,8 @@ class Context:
         # Each example's first row goes first, so that a break spares the others.
         order = np.argsort(candidates.ranks(np.zeros(len(example))), kind="stable")
         reported: Arrays = {}
-        for rows, finished, read in self.pool.run(
-            kernels(rule, threat.noise, space.families), points, order, inputs_of, is_open
-        ):
+        parts = kernels(rule, threat.noise, space.families, math.prod(self.image_shape))
+        for rows, finished, read in self.pool.run(parts, points, order, inputs_of, is_open):
             if rule.claims and (suspect := read("suspect_margin") >= -self.pool.tolerance).any():
                 places = (read(f"suspect_{name}")[suspect] for name in ("transform", "point"))
                 self.claim(example[rows[suspect]], *places)

@@ -14,13 +14,14 @@ from tf_crobust import losses
 from tf_crobust.attacks import slots
 from tf_crobust.attacks.slots import Kernels, StepRule, Tensors
 from tf_crobust.models.protocol import VERDICT_DRAWS, WRONG_SHARE, Guide, Model, Passes, Scores
-from tf_crobust.runtime import hardware, steps
+from tf_crobust.runtime import cores, hardware, steps
 from tf_crobust.runtime.batching import in_batches, spread, traced
 
 Arrays = dict[str, np.ndarray]
-# The most steps in one compiled call. A longer search is cut into calls of equal length.
-_MOST_STEPS_PER_CALL = 16
-_FEWEST_SLOTS = 8
+# The most steps in one compiled call. A longer search is cut into calls of equal length. A large
+# image takes fewer, as the steps that follow its break cost more than a call does.
+_MOST_STEPS_PER_CALL, _MOST_LARGE_STEPS_PER_CALL = 16, 4
+_FEWEST_SLOTS, _FEWEST_SLOTS_PER_CORE = 8, 4
 _GUIDE_SHARE = 1e-5
 # On a CPU more slots than hold this many pixels cost memory, and gain no speed.
 _CPU_PIXELS = 1 << 21
@@ -32,8 +33,13 @@ def slots_for(batch_size: int, shape: tuple[int, ...]) -> int:
 
 
 def useful_slots(shape: tuple[int, ...]) -> int:
-    """The power of two beyond which more slots gain nothing on a CPU."""
-    useful = min(2 * shape[0] - 1, _CPU_PIXELS // math.prod(shape[1:]))
+    """The power of two beyond which more slots gain nothing on a CPU.
+
+    Spare slots go to further starts. With a slot for every four images, a small job has as many
+    of those for each image as a large one.
+    """
+    wanted = min(2 * shape[0] - 1, max(2 * _FEWEST_SLOTS, shape[0] // 2))
+    useful = min(wanted, _CPU_PIXELS // math.prod(shape[1:]))
     return max(_FEWEST_SLOTS, 1 << max(1, useful).bit_length() - 1)
 
 
@@ -72,17 +78,23 @@ class Pool:
         self.quick = False
         self.guide: Guide | None = None
         self.draws = eot_samples if model.randomised else 1
+        spreads = model.spreads and (surrogate or model).spreads
         # Workers share out the examples, and not the slots.
-        if strategy and (
-            hardware.is_multi_worker(strategy)
-            or not model.spreads
-            or (surrogate and not surrogate.spreads)
-        ):
+        if strategy and (hardware.is_multi_worker(strategy) or not spreads):
             strategy = None
         replicas = strategy.num_replicas_in_sync if strategy else 1
         on_tpu = strategy is not None and hardware.is_tpu(strategy)
         self._strategy = strategy if replicas > 1 or on_tpu else None
         self.size = replicas * (model.fixed_batch or max(1, size // replicas))
+        on_one_cpu = not (self._strategy or hardware.has_accelerator())
+        # Threads would take a randomised model's draws in no fixed order.
+        divides = spreads and not (
+            model.fixed_batch or model.randomised or (surrogate or model).randomised
+        )
+        is_enough = self.size >= _FEWEST_SLOTS_PER_CORE * cores.usable()
+        self._cores = cores.usable() if on_one_cpu and divides and is_enough else 0
+        if self._cores:
+            self.size += -self.size % self._cores
         # A TPU rounds float32 products, so its verdicts come from the host.
         self._judges = None if on_tpu else self._strategy
         self._judged_size = self.size if self._judges else model.fixed_batch or self.size
@@ -156,7 +168,8 @@ class Pool:
         """
         if not len(waiting):
             return
-        calls = math.ceil(points / _MOST_STEPS_PER_CALL)
+        most = _MOST_LARGE_STEPS_PER_CALL if kernels.for_large_images else _MOST_STEPS_PER_CALL
+        calls = math.ceil(points / most)
         steps_per_call = math.ceil(points / calls)
         counts = {"points": points, "steps_per_call": steps_per_call}
         fixed = {name: np.full(self.size, count, np.int32) for name, count in counts.items()}
@@ -206,7 +219,11 @@ class Pool:
         if key not in self._calls:
             if hardware.wants_xla() and self.model.compiles and (self.guide or self.model).compiles:
                 advance = traced(advance, xla=True)
-            self._calls[key] = traced(spread(advance, self._strategy))
+            self._calls[key] = (
+                cores.shared(advance, self._cores)
+                if self._cores
+                else traced(spread(advance, self._strategy))
+            )
         return self._calls[key]
 
     def _look(self, now: Tensors, slope: Callable[..., tf.Tensor] | None) -> list[tf.Tensor]:
@@ -254,7 +271,7 @@ def _repeated(step: Callable[[Any], list[Any]], state: Any, times: tf.Tensor | i
 
 
 def _reader(state: Tensors, busy: np.ndarray) -> Callable[[str], np.ndarray]:
-    return lambda name: state[name].numpy()[busy]
+    return lambda name: np.asarray(state[name])[busy]
 
 
 def _at_its_batch_size(model: Model) -> Scores:

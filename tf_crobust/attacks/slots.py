@@ -32,6 +32,8 @@ _STARTING_INPUTS = (
     "scale",
 )
 _PATCH_SHARE, _SPECKS_SHARE = 0.4, 0.4
+# An image of so many values is large.
+_LARGE = 1 << 14
 
 
 class Start(enum.IntEnum):
@@ -108,37 +110,49 @@ class Kernels(NamedTuple):
     """The parts of a step that do not depend on the model. Each takes a dictionary of tensors."""
 
     rule: StepRule
+    for_large_images: bool
     begin: Callable[..., Tensors]
     slope: Callable[..., tf.Tensor]
     step: Callable[..., Tensors]
 
 
+def kernels(rule: StepRule, norm: Norm, families: warp.Families, pixels: int) -> Kernels:
+    """A rule's kernels for images of so many values, traced once for each shape."""
+    is_large = pixels >= _LARGE
+    # On a CPU, XLA takes seconds to compile, and plain ops are as quick on what fits in a cache.
+    repays = is_large or hardware.has_accelerator()
+    xla = repays and all_built_in(families) and hardware.allows_xla()
+    return _kernels(rule, norm, families, is_large, xla)
+
+
 @functools.cache
-def kernels(rule: StepRule, norm: Norm, families: warp.Families) -> Kernels:
-    """A rule's kernels, traced once for each shape."""
+def _kernels(
+    rule: StepRule, norm: Norm, families: warp.Families, is_large: bool, xla: bool
+) -> Kernels:
     own = _compiled(rule.begin, norm, families, xla=False)
 
     def begin(inputs: Tensors) -> Tensors:
-        state = _shared_begin(norm, families)({name: inputs[name] for name in _STARTING_INPUTS})
+        shared = _shared_begin(norm, families, xla)
+        state = shared({name: inputs[name] for name in _STARTING_INPUTS})
         return state | own(inputs | state)
 
     parts = (functools.partial(part, rule) for part in (_slope, _step))
-    return Kernels(rule, begin, *(_compiled(part, norm, families) for part in parts))
+    return Kernels(rule, is_large, begin, *(_compiled(part, norm, families, xla) for part in parts))
 
 
 @functools.cache
-def _shared_begin(norm: Norm, families: warp.Families) -> Callable[..., Tensors]:
+def _shared_begin(norm: Norm, families: warp.Families, xla: bool) -> Callable[..., Tensors]:
     """The kernel that fills a slot. All rules share it, as it takes seconds to compile."""
-    return _compiled(_begin, norm, families)
+    return _compiled(_begin, norm, families, xla)
 
 
 def _compiled(
-    part: Callable[..., Any], norm: Norm, families: warp.Families, xla: bool = True
+    part: Callable[..., Any], norm: Norm, families: warp.Families, xla: bool
 ) -> Callable[..., Any]:
     def kernel(tensors: Tensors, *more: Any) -> Any:
         return part(Slots(norm=norm, families=families, **tensors), *more)
 
-    return traced(kernel, xla and all_built_in(families) and hardware.allows_xla())
+    return traced(kernel, xla)
 
 
 @traced

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import os
 import time
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -24,7 +23,7 @@ from tf_crobust.bounds.search import Attempt, Outcome, prove
 from tf_crobust.data.arrays import as_unit
 from tf_crobust.evidence.checker import Checker
 from tf_crobust.models.classifier import Classifier
-from tf_crobust.runtime import compat
+from tf_crobust.runtime import compat, cores
 from tf_crobust.runtime.hardware import has_accelerator
 from tf_crobust.runtime.progress import progress_bar
 from tf_crobust.store import spool
@@ -121,7 +120,7 @@ def faults_of_proofs(
         covered = name == "rt" and proofs.proved.get("composition", False)
         examples = np.flatnonzero(proofs.proved[name] > covered)
         # A proof to a core keeps all of them busy, which NumPy's own threads would not.
-        with threadpool_limits(1), ThreadPoolExecutor(os.cpu_count()) as pool:
+        with threadpool_limits(1), ThreadPoolExecutor(cores.usable()) as pool:
             checks, title = (
                 pool.map(fault, [name] * len(examples), examples),
                 f"Checking {name} proofs",

@@ -103,8 +103,8 @@ def measure(plan: Plan, runner: Runner, methods: Methods) -> Part:
 class _Measuring:
     def __init__(self, plan: Plan, runner: Runner, methods: Methods) -> None:
         self.plan, self.runner, self.methods, self.part = plan, runner, methods, Part(runner.first)
-        # For each stage that counts, in order: which of its witnesses lie within each threat.
-        self.inside: dict[Stage, dict[Threat, np.ndarray]] = {}
+        # The witnesses of each stage that counts, in order, and of each stored set.
+        self.of_stage: dict[Stage, Measured] = {}
         self.sets: dict[str, Measured] = {}
 
     def run(self) -> Part:
@@ -118,7 +118,8 @@ class _Measuring:
             proved = {Threat.named(key): rows for key, rows in part.proofs.proved.items()}
             runner.proved = {} if runner.config.attack_proved else proved
         if set(plan.searched) - {Threat.RT}:
-            part.masking = surveys.masking(runner, runner.unproved(examples, Threat.COMPOSITION))
+            probed = runner.unproved(examples, Threat.COMPOSITION)
+            part.masking = surveys.masking(runner.with_pool(quick=True), probed)
             runner.masked = bool(part.masking)
         named = {}
         # A scan that goes to the end serves every other attack as well.
@@ -151,14 +152,19 @@ class _Measuring:
     def _keep(self, name: str, stages: Sequence[Stage], threat: Threat | None = None) -> Witnesses:
         """Stores the stages' witnesses as one set, or only those that lie within a threat."""
         runner, space = self.runner, self.plan.budgets.space
-        parts = [witnesses.none_of(runner.images.shape[1:], len(space.names))]
+        none = witnesses.none_of(runner.images.shape[1:], len(space.names))
+        parts = [Measured.of(none, runner.images, runner.threat)]
         for stage in stages:
-            if stage not in self.inside:
-                self.inside[stage] = membership.within(stage.found, runner.images, runner.threat)
-            parts.append(stage.found.take(self.inside[stage][threat]) if threat else stage.found)
-        self.part.witnesses[name] = found = witnesses.merge(parts)
-        self.sets[name] = Measured.of(found, runner.images, runner.threat)
-        return found
+            if stage not in self.of_stage:
+                self.of_stage[stage] = Measured.of(stage.found, runner.images, runner.threat)
+            whole = self.of_stage[stage]
+            parts.append(whole.take(self._within(whole)[threat]) if threat else whole)
+        self.sets[name] = Measured.merged(parts)
+        self.part.witnesses[name] = self.sets[name].found
+        return self.sets[name].found
+
+    def _within(self, measured: Measured) -> dict[Threat, np.ndarray]:
+        return membership.by_sizes(measured.sizes, self.plan.budgets.epsilon)
 
     def _standard(
         self, runner: Runner, examples: np.ndarray, threats: Collection[Threat]
@@ -190,8 +196,8 @@ class _Measuring:
         """A witness counts against its set's threat, and any other that its pixels lie within."""
         part, sets = self.part, self.plan.witness_sets
         broken: dict[Threat, list[np.ndarray]] = {threat: [] for threat in Threat}
-        for name, (found, sizes) in self.sets.items():
-            inside = membership.by_sizes(sizes, self.plan.budgets.epsilon)
+        for name, measured in self.sets.items():
+            found, inside = measured.found, self._within(measured)
             for threat in Threat:
                 broken[threat].append(
                     found.example[inside[threat] | threat.holds(sets[name].threat)]
@@ -206,8 +212,8 @@ class _Measuring:
             margin, predicted = details["clean_margin"].copy(), details["clean_predicted"].copy()
             names = np.where(verdicts["clean"], "", "clean").astype(object)
             standing = verdicts[self.plan.column(threat)]
-            for stage, within in self.inside.items():
-                seen = stage.seen
+            for stage, measured in self.of_stage.items():
+                seen, within = stage.seen, self._within(measured)
                 if threat.holds(stage.threat):
                     margin[standing] = np.fmax(margin, np.minimum(seen.margin, -1e-9))[standing]
                 first = [row for row in stage.found.example[within[threat]] if not names[row]]

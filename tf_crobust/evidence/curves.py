@@ -1,11 +1,11 @@
 """A curve lowers one budget in steps. A witness's pixels show the lowest step that allows it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from tf_crobust.evidence import membership
+from tf_crobust.evidence import membership, witnesses
 from tf_crobust.evidence.witnesses import Witnesses
 from tf_crobust.threat import Threat, ThreatModel
 
@@ -26,6 +26,18 @@ class Measured(NamedTuple):
     def of(cls, found: Witnesses, images: np.ndarray, budgets: ThreatModel) -> "Measured":
         """Measures the witnesses against their clean images."""
         return cls(found, membership.noise_sizes(found, images, budgets))
+
+    @classmethod
+    def merged(cls, parts: Sequence["Measured"]) -> "Measured":
+        """As `witnesses.merge`."""
+        examples = np.concatenate([part.found.example for part in parts])
+        sizes = np.hstack([part.sizes for part in parts])
+        found = witnesses.merge([part.found for part in parts])
+        return cls(found, sizes[:, np.unique(examples, return_index=True)[1]])
+
+    def take(self, rows: np.ndarray) -> "Measured":
+        """Some of the rows."""
+        return Measured(self.found.take(rows), self.sizes[:, rows])
 
 
 class Curve(NamedTuple):

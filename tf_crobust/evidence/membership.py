@@ -1,12 +1,14 @@
 """Which threats a witness lies within, judged from its pixels with SciPy's warp and not ours."""
 
 import collections
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from scipy import ndimage
 
 from tf_crobust.data.arrays import as_unit
 from tf_crobust.evidence.witnesses import Witnesses
+from tf_crobust.runtime import cores
 from tf_crobust.store import spool
 from tf_crobust.threat import Threat, ThreatModel
 
@@ -54,26 +56,22 @@ def noise_sizes(
     # A float32 coordinate is off by a share of the side, and so is a pixel read there.
     warp_slack = max(slack, 1e-6) + 4e-7 * max(images.shape[1:3]) * threat.space.stretch
     warp_slack *= (1 + threat.max_contrast) * (_OWN_GAIN if threat.transforms else 1)
-    sizes, is_allowed = (
-        np.full((2, len(found.example)), np.inf),
-        threat.space.holds(found.transform),
-    )
 
     def size(noise: np.ndarray, slack: float) -> float:
         return threat.noise.size(np.maximum(abs(noise) - slack, 0))
 
-    for block in spool.slices(found.image):
-        part = Witnesses(*(spool.read(array, block) for array in found))
-        cleans = as_unit(spool.read(images, part.example)).astype(np.float64)
-        rows = zip(part.transform, part.image, cleans, strict=True)
-        for row, (transform, image, clean) in enumerate(rows, block.start):
-            if not ((image >= 0) & (image <= 1)).all():
-                continue
-            sizes[0, row] = size(image - clean, slack)
-            if is_allowed[row]:
-                warped = reference_warp(clean, transform, threat) if transform.any() else clean
-                sizes[1, row] = size(image - warped, warp_slack)
-    return sizes
+    def sizes_of(row: int) -> tuple[float, float]:
+        example, transform, image = (spool.read(array, row) for array in found)
+        if not ((image >= 0) & (image <= 1)).all():
+            return np.inf, np.inf
+        clean = as_unit(spool.read(images, example)).astype(np.float64)
+        if not threat.space.holds(transform[None])[0]:
+            return size(image - clean, slack), np.inf
+        warped = reference_warp(clean, transform, threat) if transform.any() else clean
+        return size(image - clean, slack), size(image - warped, warp_slack)
+
+    with ThreadPoolExecutor(cores.usable()) as threads:
+        return np.reshape([*threads.map(sizes_of, range(len(found.example)))], (-1, 2)).T
 
 
 def within(

@@ -85,6 +85,8 @@ def _copies_of(classifier: Classifier) -> Copies:
         )
     plain, head = graphs.up_to_logits(flat)
     bypassing, bypassed = graphs.with_bypasses(plain) or (None, [])
+    if bypassing and not bypassed:  # It differs only in how SiLU's gradient is worked out.
+        plain, bypassing = bypassing, None
     return Copies(
         plain, bypassing, bypassed, lambda chosen: in_bfloat16(bypassing if chosen else plain), head
     )

@@ -34,6 +34,8 @@ def copies_of(
         return _watched(forward, ForwardWatcher(bypass=False), inputs, place)
 
     def bypassing(inputs: torch.Tensor) -> torch.Tensor:
+        if not inputs.requires_grad:  # The watcher would take our own no_grad for the model's.
+            return plain(inputs)
         watcher = ForwardWatcher(bypass=True)
         # With copies of the saved tensors, autograd has no reason to refuse a step in place.
         with torch.autograd.graph.saved_tensors_hooks(_unwatched_copy, lambda copy: copy):

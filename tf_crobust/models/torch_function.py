@@ -2,17 +2,38 @@
 
 import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 import torch
+from torch.nn import functional
 
 from tf_crobust.models.protocol import Scores, on_host
 from tf_crobust.models.torch_settings import full_precision
 
 Forward = Callable[[torch.Tensor], torch.Tensor]
+
+
+class _HalvedWeights(torch.overrides.TorchFunctionMode):
+    """Keeps the copies of the weights in bfloat16, which autocast would make anew in every pass."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._copies: dict[torch.Tensor, torch.Tensor] = {}
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        weight = args[1] if func in (functional.conv2d, functional.linear) and args[1:] else None
+        if isinstance(weight, torch.nn.Parameter) and torch.is_autocast_enabled(weight.device.type):
+            if weight not in self._copies:
+                layout = torch.channels_last if weight.ndim == 4 else torch.preserve_format
+                with torch.inference_mode(False):
+                    self._copies[weight] = weight.detach().bfloat16(memory_format=layout)
+            args = args[0], self._copies[weight], *args[2:]
+        return func(*args, **kwargs or {})
 
 
 class TorchFunction:
@@ -28,6 +49,7 @@ class TorchFunction:
         self._lock, self._channels_last = threading.Lock(), True
         self._last: tuple[np.ndarray, Any, Any] | None = None
         self._expects_gradient = False
+        self._weights = _HalvedWeights() if quick else contextlib.nullcontext()
 
     def scores(self, images: np.ndarray) -> np.ndarray:
         """The class scores. While gradients are being asked for, it keeps what they need."""
@@ -66,6 +88,7 @@ class TorchFunction:
             torch.inference_mode(False),
             torch.set_grad_enabled(with_gradient),
             torch.autocast(self._like.device.type, torch.bfloat16, self._quick),
+            self._weights,
         ):
             inputs = torch.tensor(images).to(self._like).requires_grad_(with_gradient)
             if self._channels_last and inputs.ndim == 4:

@@ -19,7 +19,8 @@ def per_row(values: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
 
 def choose(condition: tf.Tensor, chosen: tf.Tensor, otherwise: tf.Tensor) -> tf.Tensor:
     """For each example, its row of one tensor or of the other."""
-    return tf.where(per_row(condition, chosen), chosen, otherwise)
+    # This older op copies whole rows, where `tf.where` would first broadcast the condition.
+    return tf.raw_ops.Select(condition=condition, x=chosen, y=otherwise)
 
 
 def slope_of(loss_of: Callable[[tf.Tensor], tf.Tensor], logits: tf.Tensor) -> tf.Tensor:
