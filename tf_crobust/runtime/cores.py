@@ -39,7 +39,9 @@ def shared(kernel: Callable[..., Rows], cores: int) -> Callable[..., Rows]:
         nonlocal run
         parts = [np.split(np.asarray(rows), cores) for rows in tf.nest.flatten(arguments)]
         shares = list(zip(*parts, strict=True))
-        run = run or _in_calling_thread(kernel, tf.nest.pack_sequence_as(arguments, shares[0]))
+        if not run:
+            run = _in_calling_thread(kernel, tf.nest.pack_sequence_as(arguments, shares[0]))
+            run(*shares[0])  # Or else each thread would optimise the graph, one after the other.
         results = list(threads.map(lambda share: run(*share), shares))
         return {name: np.concatenate([result[name] for result in results]) for name in results[0]}
 
