@@ -7,7 +7,7 @@ from scipy import stats
 
 import tf_crobust as cr
 from tests import support
-from tf_crobust.attacks import PGD, apgd, registry, slots, square
+from tf_crobust.attacks import PGD, apgd, ascent, registry, slots, square
 from tf_crobust.attacks import pool as pools
 from tf_crobust.attacks.context import Context
 from tf_crobust.attacks.pool import Pool
@@ -50,18 +50,47 @@ def test_published_schedules():
     assert square.side(tf.constant([1.0, 11, 51, 4999]), 28, 28).numpy().tolist() == [25, 18, 13, 2]
 
 
-def test_broken_examples_leave_and_the_model_meets_one_shape_once():
+@pytest.mark.parametrize(("accelerator", "rows"), [(True, 4), (False, None)])
+def test_broken_examples_leave_and_the_model_is_traced_once(accelerator, rows, monkeypatch):
+    monkeypatch.setattr(hardware, "has_accelerator", lambda: accelerator)
+    monkeypatch.setattr(hardware, "wants_xla", lambda: False)
     traces = []
 
     def logits(images):
-        traces.append(images.shape)
+        traces.append(tuple(images.shape))
         return support.digit_logits(images)
 
     context = context_for(support.digit_logits, logits, size=4)
     for examples in (np.arange(37), np.arange(37, 40)):
         PGD(100).search(context, examples)
-    assert traces == [(4, *support.SHAPE)]
+    assert traces == [(rows, *support.SHAPE)]
     assert context.pool.passes.gradient < 105 * (44 - context.broken.sum() / 2)
+
+
+@pytest.mark.parametrize("count", [1, 5, 37])
+def test_busy_slots_alone_reach_the_points_that_a_static_batch_does(count, monkeypatch):
+    def ascended():
+        context = context_for(support.digit_logits, support.digit_logits)
+        examples = np.arange(count)
+        field = context.candidates(examples, context.starts(examples), slots.Start.RANDOM)
+        ascent.ascend(context, field, 20)
+        return field.margin[~context.broken[examples]], context.broken, context.pool.passes.gradient
+
+    *dynamic, fewer = ascended()
+    monkeypatch.setattr(hardware, "wants_xla", lambda: True)
+    *static, more = ascended()
+    np.testing.assert_allclose(dynamic[0], static[0], atol=1e-3)
+    np.testing.assert_array_equal(dynamic[1], static[1])
+    assert 0 < fewer < more
+
+
+@pytest.mark.parametrize("count", [1, 20, 50, 127, 255, 499])
+def test_a_small_job_has_as_many_candidates_for_each_image_as_a_whole_part(count):
+    def for_each(count):
+        examples = np.zeros((count, *support.SHAPE), np.uint8), np.zeros(count, np.int32)
+        return context_for(None, None, examples).side_by_side / count
+
+    assert for_each(count) >= 0.98 * for_each(500)
 
 
 def test_only_the_model_as_given_confirms_a_break():
@@ -72,10 +101,12 @@ def test_only_the_model_as_given_confirms_a_break():
 
 
 def test_standard_returns_to_the_host_at_most_once_in_eight_steps(monkeypatch):
-    calls, report = [], pools.Report
-    monkeypatch.setattr(pools, "Report", lambda *parts: calls.append(1) or report(*parts))
+    busy, report = [], pools.Report
+    monkeypatch.setattr(
+        pools, "Report", lambda *parts: busy.append(len(parts[0])) or report(*parts)
+    )
     found = support.evaluate(attacks=["standard"], threats=["linf"], effort=1)
-    assert sum(found.passes.values()) / 64 >= 8 * len(calls) > 0
+    assert sum(found.passes.values()) >= 8 * sum(busy) > 0
 
 
 @pytest.mark.slow

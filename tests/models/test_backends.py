@@ -10,6 +10,7 @@ from PIL import Image
 import tf_crobust as cr
 from tests import support
 from tests.support import evaluate
+from tf_crobust.models.loading import load
 
 torch, onnx = pytest.importorskip("torch"), pytest.importorskip("onnx")
 
@@ -69,6 +70,12 @@ def test_a_module_gets_the_same_verdicts_and_is_left_as_it_was(tmp_path):
     assert all(weight.grad is None and weight.requires_grad for weight in module.parameters())
     assert cr.verify(tmp_path, module, *support.digits())
     assert evaluate(Digits(), attacks, output_dir=tmp_path).seconds == found.seconds
+
+
+def test_a_module_with_trainable_weights_has_nothing_to_bypass():
+    sample = np.float32(support.digits()[0][:4] / 255).transpose(0, 3, 1, 2)
+    copies = load(Digits().eval()).copies(sample)
+    assert (copies.bypassing, list(copies.steps)) == (None, [])
 
 
 def test_a_function_that_builds_the_model_is_never_imported_from_a_record(tmp_path):

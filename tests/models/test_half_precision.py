@@ -2,6 +2,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from scipy import special
 
 import tf_crobust as cr
 from tests import support
@@ -26,6 +27,19 @@ def test_the_copy_rounds_its_convolutions_and_not_its_logits():
     types = {op.type: op.outputs[0].dtype for op in quick.graph.get_operations() if op.outputs}
     assert (types["Conv2D"], types["MatMul"]) == (tf.bfloat16, tf.float32)
     assert 0 < abs(quick(tf.constant(images)) - network(images)).numpy().max() < 0.2
+
+
+def test_silu_in_the_copy_has_the_slope_of_its_formula():
+    def scores(images):
+        hidden = tf.nn.conv2d(images, tf.ones([1, 1, 1, 1]), 1, "VALID")
+        return tf.reshape(hidden * tf.sigmoid(hidden), [-1, 1]) @ tf.ones([1, 1])
+
+    graph = tf.function(scores).get_concrete_function(tf.TensorSpec([None, 1, 1, 1]))
+    quick, x = in_bfloat16(graphs.frozen(graph)), np.linspace(-12, 12, 200, dtype=np.float32)
+    assert any("_gradient_op_type" in op.node_def.attr for op in quick.graph.get_operations())
+    [slope] = tf.function(lambda x: tf.gradients(quick(x), x))(x.reshape(-1, 1, 1, 1))
+    expected = special.expit(x) * (1 + x * special.expit(-x))
+    np.testing.assert_allclose(np.ravel(slope), expected, atol=0.07)
 
 
 @pytest.mark.slow

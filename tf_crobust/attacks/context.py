@@ -24,6 +24,7 @@ from tf_crobust.threat import ThreatModel
 
 _BLOCK_EXAMPLES, _BLOCK_ROWS, _BLOCK_PIXELS = 1024, 8192, 1 << 24
 _SEEDS = 999
+_STEPS_PER_CALL, _LARGE_IMAGE = 16, 1 << 14
 
 
 @functools.cache
@@ -109,7 +110,10 @@ class Context:
             np.zeros(count, bool),
             np.full(count, "", "U200"),
         )
-        self.side_by_side = min(AttackConfig.batch_size, useful_slots(self.images.shape))
+        # With one for every four images, a small job has as many for each image as a large one.
+        wanted = max(8, min(2 * count - 1, max(16, count // 2)))
+        most = min(AttackConfig.batch_size, useful_slots(self.images.shape))
+        self.side_by_side = min(most, 1 << wanted.bit_length() - 1)
         self._found = [witnesses.none_of(self.image_shape, len(self.space.names))]
         self._pieces = 0
 
@@ -203,8 +207,10 @@ class Context:
         # Each example's first row goes first, so that a break spares the others.
         order = np.argsort(candidates.ranks(np.zeros(len(example))), kind="stable")
         reported: Arrays = {}
-        parts = kernels(rule, threat.noise, space.families, math.prod(self.image_shape))
-        for rows, finished, read in self.pool.run(parts, points, order, inputs_of, is_open):
+        # A large image is looked at sooner, as the steps after its break cost more than a call.
+        most = _STEPS_PER_CALL // (4 if math.prod(self.image_shape) >= _LARGE_IMAGE else 1)
+        parts = kernels(rule, threat.noise, space.families)
+        for rows, finished, read in self.pool.run(parts, points, most, order, inputs_of, is_open):
             if rule.claims and (suspect := read("suspect_margin") >= -self.pool.tolerance).any():
                 places = (read(f"suspect_{name}")[suspect] for name in ("transform", "point"))
                 self.claim(example[rows[suspect]], *places)

@@ -112,8 +112,8 @@ class _Visit(StepRule):
     reports = ("margins", "divergences", "gap", "gap_stop")
 
     def begin(self, slots: Slots) -> Tensors:
-        along = dict.fromkeys(("margins", "divergences"), tf.zeros(slots.route.shape[:2]))
-        shape = slots.reference.shape
+        along = dict.fromkeys(("margins", "divergences"), tf.zeros(tf.shape(slots.route)[:2]))
+        shape = tf.shape(slots.reference)
         return along | {"gap": tf.fill(shape, -np.inf), "gap_stop": tf.zeros(shape, tf.int32)}
 
     def step(self, slots: Slots, logits: tf.Tensor, gradient: tf.Tensor) -> Tensors:

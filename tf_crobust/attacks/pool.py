@@ -1,4 +1,4 @@
-"""Every pass through the model: at one static shape, counted, and spread over the devices."""
+"""Every pass through the model: in batches, counted, and spread over the devices."""
 
 import copy
 import dataclasses
@@ -11,16 +11,12 @@ import numpy as np
 import tensorflow as tf
 
 from tf_crobust import losses
-from tf_crobust.attacks import slots
+from tf_crobust.attacks.batches import Arrays, DynamicBatch, Reader, StaticBatch
 from tf_crobust.attacks.slots import Kernels, StepRule, Tensors
 from tf_crobust.models.protocol import VERDICT_DRAWS, WRONG_SHARE, Guide, Model, Passes, Scores
 from tf_crobust.runtime import cores, hardware, steps
 from tf_crobust.runtime.batching import in_batches, spread, traced
 
-Arrays = dict[str, np.ndarray]
-# The most steps in one compiled call. A longer search is cut into calls of equal length. A large
-# image takes fewer, as the steps that follow its break cost more than a call does.
-_MOST_STEPS_PER_CALL, _MOST_LARGE_STEPS_PER_CALL = 16, 4
 _FEWEST_SLOTS, _FEWEST_SLOTS_PER_CORE = 8, 4
 _GUIDE_SHARE = 1e-5
 # On a CPU more slots than hold this many pixels cost memory, and gain no speed.
@@ -33,14 +29,9 @@ def slots_for(batch_size: int, shape: tuple[int, ...]) -> int:
 
 
 def useful_slots(shape: tuple[int, ...]) -> int:
-    """The power of two beyond which more slots gain nothing on a CPU.
-
-    Spare slots go to further starts. With a slot for every four images, a small job has as many
-    of those for each image as a large one.
-    """
-    wanted = min(2 * shape[0] - 1, max(2 * _FEWEST_SLOTS, shape[0] // 2))
-    useful = min(wanted, _CPU_PIXELS // math.prod(shape[1:]))
-    return max(_FEWEST_SLOTS, 1 << max(1, useful).bit_length() - 1)
+    """The power of two beyond which more slots gain nothing on a CPU."""
+    useful = max(_FEWEST_SLOTS, _CPU_PIXELS // math.prod(shape[1:]))
+    return 1 << useful.bit_length() - 1
 
 
 class Report(NamedTuple):
@@ -48,7 +39,7 @@ class Report(NamedTuple):
 
     candidates: np.ndarray
     finished: np.ndarray
-    read: Callable[[str], np.ndarray]
+    read: Reader
 
 
 class Pool:
@@ -86,15 +77,19 @@ class Pool:
         on_tpu = strategy is not None and hardware.is_tpu(strategy)
         self._strategy = strategy if replicas > 1 or on_tpu else None
         self.size = replicas * (model.fixed_batch or max(1, size // replicas))
-        on_one_cpu = not (self._strategy or hardware.has_accelerator())
-        # Threads would take a randomised model's draws in no fixed order.
-        divides = spreads and not (
-            model.fixed_batch or model.randomised or (surrogate or model).randomised
+        self._is_dynamic = not (
+            self._strategy
+            or hardware.has_accelerator()
+            or hardware.wants_xla()
+            or model.fixed_batch
+            or (surrogate and surrogate.fixed_batch)
         )
-        is_enough = self.size >= _FEWEST_SLOTS_PER_CORE * cores.usable()
-        self._cores = cores.usable() if on_one_cpu and divides and is_enough else 0
-        if self._cores:
-            self.size += -self.size % self._cores
+        # Threads would take a randomised model's draws in no fixed order.
+        self._by_rows = (
+            spreads
+            and not (model.randomised or (surrogate or model).randomised)
+            and self.size >= _FEWEST_SLOTS_PER_CORE * cores.usable()
+        )
         # A TPU rounds float32 products, so its verdicts come from the host.
         self._judges = None if on_tpu else self._strategy
         self._judged_size = self.size if self._judges else model.fixed_batch or self.size
@@ -131,7 +126,7 @@ class Pool:
     def logits(self, points: np.ndarray) -> np.ndarray:
         """The logits of one draw of the copy that attacks work on."""
         fixed = self.model.fixed_batch
-        size = fixed or max(self.size, useful_slots(points.shape) // 4)
+        size = fixed or max(self.size, min(len(points), useful_slots(points.shape)) // 4)
         return in_batches(self._logits, size, points, pad=bool(fixed), on_batch=self.passes.add)[0]
 
     def judge(self, points: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -156,6 +151,7 @@ class Pool:
         self,
         kernels: Kernels,
         points: int,
+        most_per_call: int,
         waiting: np.ndarray,
         inputs_of: Callable[[np.ndarray], Arrays],
         is_open: Callable[[np.ndarray], np.ndarray],
@@ -163,18 +159,23 @@ class Pool:
         """Tries so many points for each waiting candidate, and reports after every call.
 
         Args:
+            most_per_call: more points than this are cut into calls of equal length.
             inputs_of: the inputs of the slots that these candidates fill.
             is_open: which candidates are still wanted. The others give up their slots.
         """
         if not len(waiting):
             return
-        most = _MOST_LARGE_STEPS_PER_CALL if kernels.for_large_images else _MOST_STEPS_PER_CALL
-        calls = math.ceil(points / most)
+        calls = math.ceil(points / most_per_call)
         steps_per_call = math.ceil(points / calls)
         counts = {"points": points, "steps_per_call": steps_per_call}
-        fixed = {name: np.full(self.size, count, np.int32) for name, count in counts.items()}
+
+        def all_inputs_of(rows: np.ndarray) -> Arrays:
+            return inputs_of(rows) | {n: np.full(len(rows), c, np.int32) for n, c in counts.items()}
+
+        batch = (DynamicBatch if self._is_dynamic else StaticBatch)(
+            all_inputs_of, kernels.begin, self._call(kernels)
+        )
         held, calls_left = np.resize(waiting, self.size), np.zeros(self.size, int)
-        state: Tensors = {}
         while True:
             calls_left[~is_open(held)] = 0
             waiting = waiting[is_open(waiting)]
@@ -182,16 +183,13 @@ class Pool:
             if len(filled):
                 held[filled], waiting = waiting[: len(filled)], waiting[len(filled) :]
                 calls_left[filled] = calls
-                inputs = tf.nest.map_structure(tf.constant, inputs_of(held) | fixed)
-                begun = kernels.begin(inputs)
-                is_new = tf.constant(np.isin(np.arange(self.size), filled))
-                state = slots.refilled(is_new, begun, state) if state else begun
+                batch.fill(held, filled)
             if not len(busy := np.flatnonzero(calls_left)):
                 return
-            state = self._call(kernels)(inputs, state)
+            rows, read = batch.step(busy)
             calls_left[busy] -= 1
-            self._count(kernels.rule, self.size * steps_per_call)
-            yield Report(held[busy], calls_left[busy] == 0, _reader(state, busy))
+            self._count(kernels.rule, rows * steps_per_call)
+            yield Report(held[busy], calls_left[busy] == 0, read)
 
     def _count(self, rule: StepRule, rows: int) -> None:
         rows *= self.draws
@@ -212,7 +210,7 @@ class Pool:
                 seen = self._look(now, kernels.slope if kernels.rule.uses_gradient else None)
                 return [state | kernels.step(now, *seen)]
 
-            state = state | {"suspect_margin": tf.fill(inputs["label"].shape, -np.inf)}
+            state = state | {"suspect_margin": tf.fill(tf.shape(inputs["label"]), -np.inf)}
             return _repeated(step, state, inputs["steps_per_call"][0])
 
         key = kernels, self.quick, self.guide
@@ -220,8 +218,8 @@ class Pool:
             if hardware.wants_xla() and self.model.compiles and (self.guide or self.model).compiles:
                 advance = traced(advance, xla=True)
             self._calls[key] = (
-                cores.shared(advance, self._cores)
-                if self._cores
+                cores.on_all(advance, self._by_rows)
+                if self._is_dynamic
                 else traced(spread(advance, self._strategy))
             )
         return self._calls[key]
@@ -268,10 +266,6 @@ def _repeated(step: Callable[[Any], list[Any]], state: Any, times: tf.Tensor | i
     return tf.while_loop(
         lambda _: True, step, [state], maximum_iterations=times, parallel_iterations=1
     )[0]
-
-
-def _reader(state: Tensors, busy: np.ndarray) -> Callable[[str], np.ndarray]:
-    return lambda name: np.asarray(state[name])[busy]
 
 
 def _at_its_batch_size(model: Model) -> Scores:

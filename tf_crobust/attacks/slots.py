@@ -32,8 +32,6 @@ _STARTING_INPUTS = (
     "scale",
 )
 _PATCH_SHARE, _SPECKS_SHARE = 0.4, 0.4
-# An image of so many values is large.
-_LARGE = 1 << 14
 
 
 class Start(enum.IntEnum):
@@ -110,26 +108,21 @@ class Kernels(NamedTuple):
     """The parts of a step that do not depend on the model. Each takes a dictionary of tensors."""
 
     rule: StepRule
-    for_large_images: bool
     begin: Callable[..., Tensors]
     slope: Callable[..., tf.Tensor]
     step: Callable[..., Tensors]
 
 
-def kernels(rule: StepRule, norm: Norm, families: warp.Families, pixels: int) -> Kernels:
-    """A rule's kernels for images of so many values, traced once for each shape."""
-    is_large = pixels >= _LARGE
-    # On a CPU, XLA takes seconds to compile, and plain ops are as quick on what fits in a cache.
-    repays = is_large or hardware.has_accelerator()
-    xla = repays and all_built_in(families) and hardware.allows_xla()
-    return _kernels(rule, norm, families, is_large, xla)
+def kernels(rule: StepRule, norm: Norm, families: warp.Families) -> Kernels:
+    """A rule's kernels, traced once for each shape."""
+    # On a CPU, XLA takes seconds to compile them, and saves little.
+    xla = hardware.has_accelerator() and all_built_in(families) and hardware.allows_xla()
+    return _kernels(rule, norm, families, xla)
 
 
 @functools.cache
-def _kernels(
-    rule: StepRule, norm: Norm, families: warp.Families, is_large: bool, xla: bool
-) -> Kernels:
-    own = _compiled(rule.begin, norm, families, xla=False)
+def _kernels(rule: StepRule, norm: Norm, families: warp.Families, xla: bool) -> Kernels:
+    own = _compiled(rule.begin, norm, families, xla=False, static=False)
 
     def begin(inputs: Tensors) -> Tensors:
         shared = _shared_begin(norm, families, xla)
@@ -137,28 +130,22 @@ def _kernels(
         return state | own(inputs | state)
 
     parts = (functools.partial(part, rule) for part in (_slope, _step))
-    return Kernels(rule, is_large, begin, *(_compiled(part, norm, families, xla) for part in parts))
+    return Kernels(rule, begin, *(_compiled(part, norm, families, xla) for part in parts))
 
 
 @functools.cache
 def _shared_begin(norm: Norm, families: warp.Families, xla: bool) -> Callable[..., Tensors]:
-    """The kernel that fills a slot. All rules share it, as it takes seconds to compile."""
-    return _compiled(_begin, norm, families, xla)
+    """The kernel that fills a slot. All rules share it, as it is slow to compile."""
+    return _compiled(_begin, norm, families, xla, static=xla)
 
 
 def _compiled(
-    part: Callable[..., Any], norm: Norm, families: warp.Families, xla: bool
+    part: Callable[..., Any], norm: Norm, families: warp.Families, xla: bool, static: bool = True
 ) -> Callable[..., Any]:
     def kernel(tensors: Tensors, *more: Any) -> Any:
         return part(Slots(norm=norm, families=families, **tensors), *more)
 
-    return traced(kernel, xla)
-
-
-@traced
-def refilled(is_new: tf.Tensor, begun: Tensors, state: Tensors) -> Tensors:
-    """The state, begun afresh in the slots that have a new candidate."""
-    return {name: steps.choose(is_new, begun[name], state[name]) for name in state}
+    return traced(kernel, xla, static)
 
 
 def per_pixel(values: tf.Tensor) -> tf.Tensor:
@@ -187,7 +174,7 @@ def _begin(slots: Slots) -> Tensors:
     point = tf.where(per_pixel(slots.start != int(Start.GIVEN)) & forgotten, grey, slots.image)
     for start, noise in noises.items():
         point = steps.choose(slots.start == int(start), slots.centre + noise, point)
-    point, unseen = slots.project(point), tf.fill(slots.label.shape, -np.inf)
+    point, unseen = slots.project(point), tf.fill(tf.shape(slots.label), -np.inf)
     state = {"done": slots.done + 1, "centre": slots.centre, "rival": tf.zeros_like(slots.label)}
     state["moved"] = tf.zeros_like(slots.label, tf.bool)
     for kind in ("", "best_", "suspect_"):

@@ -105,7 +105,7 @@ class _Step(StepRule):
     reports = ("centre", "last_point", "first_logits", "last_logits")
 
     def begin(self, slots: Slots) -> Tensors:
-        logits = tf.zeros([slots.label.shape[0], self.num_classes])
+        logits = tf.zeros([tf.shape(slots.label)[0], self.num_classes])
         return {"last_point": slots.point, "first_logits": logits, "last_logits": logits}
 
     def loss(self, slots: Slots, logits: tf.Tensor) -> tf.Tensor:

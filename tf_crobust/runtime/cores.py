@@ -13,15 +13,11 @@ import numpy as np
 import tensorflow as tf
 
 Rows = dict[str, Any]
-# Every op runs in the calling thread. The two optimisers that are off take time, and save none.
-_CONFIG = tf.compat.v1.ConfigProto(
-    intra_op_parallelism_threads=1,
-    inter_op_parallelism_threads=-1,
-    graph_options={
-        "optimizer_options": {"opt_level": "L0"},
-        "rewrite_options": {"disable_tfg_optimizer": True},
-    },
-)
+# These two optimisers take time, and save none.
+_GRAPH_OPTIONS = {
+    "optimizer_options": {"opt_level": "L0"},
+    "rewrite_options": {"disable_tfg_optimizer": True},
+}
 
 
 def usable() -> int:
@@ -31,31 +27,42 @@ def usable() -> int:
     return limit or int(os.getenv("TF_NUM_INTRAOP_THREADS") or 0) or allowed or 1
 
 
-def shared(kernel: Callable[..., Rows], cores: int) -> Callable[..., Rows]:
-    """The kernel with an equal share of its rows on each core. Its shapes must not change."""
-    threads, run = ThreadPoolExecutor(cores), None
+def on_all(kernel: Callable[..., Rows], by_rows: bool) -> Callable[..., Rows]:
+    """The kernel as a function of arrays, with any number of rows.
+
+    Args:
+        by_rows: give each core a share of the rows, and not of each op.
+    """
+    shares, run = usable() if by_rows else 1, None
+    threads = ThreadPoolExecutor(shares)
 
     def call(*arguments: Rows) -> Rows:
         nonlocal run
-        parts = [np.split(np.asarray(rows), cores) for rows in tf.nest.flatten(arguments)]
-        shares = list(zip(*parts, strict=True))
-        if not run:
-            run = _in_calling_thread(kernel, tf.nest.pack_sequence_as(arguments, shares[0]))
-            run(*shares[0])  # Or else each thread would optimise the graph, one after the other.
-        results = list(threads.map(lambda share: run(*share), shares))
+        flat = tf.nest.flatten(arguments)
+        count = max(1, min(shares, len(flat[0]) // 2))
+        # In the first call, threads would each optimise the graph, one after the other.
+        mapped = threads.map if run and count > 1 else map
+        run = run or _in_calling_thread(kernel, arguments, usable() // shares)
+        results = list(mapped(run, *(np.array_split(rows, count) for rows in flat)))
         return {name: np.concatenate([result[name] for result in results]) for name in results[0]}
 
     return call
 
 
-def _in_calling_thread(kernel: Callable[..., Rows], like: Any) -> Callable[..., Rows]:
+def _in_calling_thread(kernel: Callable[..., Rows], like: Any, cores: int) -> Callable[..., Rows]:
     """The kernel as a function of flat arrays. Only a session can have threads of its own."""
+    specs = [tf.TensorSpec([None, *rows.shape[1:]], rows.dtype) for rows in tf.nest.flatten(like)]
     function = tf.function(
         lambda *flat: kernel(*tf.nest.pack_sequence_as(like, flat)), autograph=False
-    ).get_concrete_function(*(tf.TensorSpec(a.shape, a.dtype) for a in tf.nest.flatten(like)))
+    ).get_concrete_function(*specs)
     if function.captured_inputs:  # Such as variables, which a session cannot see.
         return function
-    session = tf.compat.v1.Session(graph=function.graph, config=_CONFIG)
+    config = tf.compat.v1.ConfigProto(
+        intra_op_parallelism_threads=cores,
+        inter_op_parallelism_threads=-1,
+        graph_options=_GRAPH_OPTIONS,
+    )
+    session = tf.compat.v1.Session(graph=function.graph, config=config)
     names = [tensor.name for tensor in function.inputs]
     return lambda *flat: session.run(
         function.structured_outputs, dict(zip(names, flat, strict=True))
