@@ -52,10 +52,11 @@ def seconds_per_pass(bfloat16: bool) -> dict[str, float]:
         with torch.autocast("cpu", torch.bfloat16, bfloat16):
             return network(images)
 
-    times = {"forward": min(timeit.repeat(forward, number=1)) / BATCH}
+    times = {"forward": min(timeit.repeat(forward, number=1, repeat=20)) / BATCH}
     images.requires_grad_()
     return times | {
-        "gradient": min(timeit.repeat(lambda: forward().sum().backward(), number=1)) / BATCH
+        "gradient": min(timeit.repeat(lambda: forward().sum().backward(), number=1, repeat=20))
+        / BATCH
     }
 
 
@@ -76,10 +77,13 @@ def main() -> None:
             f"--input_{name}={','.join(map(str, value))}"
             for name, value in (("mean", MEAN), ("std", STD))
         ]
-        for count in args.counts:
+        jobs = {str(count): [f"--num_examples={count}"] for count in args.counts}
+        # Under so little noise the image stands, and meets the whole attack.
+        jobs["1 that stands"] = ["--num_examples=1", "--threats=linf", "--epsilon=0.00002"]
+        for name, own in jobs.items():
             for label, checkout in commands.checkouts(args).items():
-                command = checkout, [*flags, f"--num_examples={count}"]
-                record.measure(f"{label}: {count}", functools.partial(commands.evaluate, *command))
+                command = functools.partial(commands.evaluate, checkout, [*flags, *own])
+                record.measure(f"{label}: {name}", command)
 
 
 if __name__ == "__main__":

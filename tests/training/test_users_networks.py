@@ -7,6 +7,7 @@ import pytest
 import tf_crobust as cr
 from tests import support
 from tests.support import digit_network
+from tf_crobust.training.plan import make_plan
 
 
 def takes_255():
@@ -27,6 +28,13 @@ def test_fine_tuning_stops_at_another_scale_and_keeps_the_accuracy_once_told(dig
     before = support.evaluate(attacks=["none"]).accuracy["clean"]
     for model in ("run", "exported"):
         assert support.evaluate(tmp_path / model, ["none"]).accuracy["clean"] >= before - 0.03
+
+
+@pytest.mark.parametrize("seed", [29, 40, 136])
+def test_random_weights_that_suit_another_scale_by_chance_are_not_refused(digits_npz, seed):
+    plan = make_plan(support.train_config(digits_npz))
+    keras.utils.set_random_seed(seed)
+    assert plan.refuse_unfit() is None
 
 
 def test_fit_makes_the_same_check():

@@ -28,7 +28,7 @@ def refuse_unfit(network: keras.Model, images: np.ndarray, labels: np.ndarray) -
         raise UserError(
             "The network first divides by 255, but its shape is unknown: build it with an Input."
         )
-    if better := classifier.better_convention():
+    if better := classifier.better_convention(may_be_untrained=True):
         flags, finding = better
         if flags.startswith(("--input", "--channel_order", "--background", "--channels")):
             raise UserError(f"{finding} {conventions.remedy(flags)} {_IN_PYTHON}")

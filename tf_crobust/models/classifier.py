@@ -111,13 +111,13 @@ class Classifier:
             raise UserError(f"{better[1]} {conventions.remedy(better[0])}")
 
     def better_convention(
-        self, class_orders: Mapping[str, np.ndarray] | None = None
+        self, class_orders: Mapping[str, np.ndarray] | None = None, may_be_untrained: bool = False
     ) -> tuple[str, str] | None:
         """The flags with which it does clearly better, and a sentence that says so."""
         layout, sample = self.adapter.layout, (self._images, self._labels)
         is_flat = max(layout.shape) == self._images[0].size and not layout.channels_first
         return conventions.better_convention(
-            self._sample_logits, *sample, self.config, class_orders or {}, is_flat
+            self._sample_logits, *sample, self.config, class_orders or {}, is_flat, may_be_untrained
         )
 
     def decide(self, images: tf.Tensor) -> tf.Tensor:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
+from scipy import stats
 
 from tf_crobust import losses
 from tf_crobust.config import ModelConfig
@@ -16,6 +17,8 @@ _CIFAR10: _Statistics = ((0.4914, 0.4822, 0.4465), (0.247, 0.243, 0.261))
 _MNIST: _Statistics = ((0.1307,), (0.3081,))
 _CAFFE_MEAN = (103.939, 116.779, 123.68)
 _WORST_LOSS = 50.0
+# A trained model's loss is below this share of that of the best fixed guess.
+_LEARNT = 0.8
 _BACKGROUND, _FROM_ONE, _CHANNELS_FIRST = (
     "--background_class",
     "--first_label=1",
@@ -81,6 +84,7 @@ def better_convention(
     config: ModelConfig,
     class_orders: Mapping[str, np.ndarray],
     is_flat: bool = False,
+    may_be_untrained: bool = False,
 ) -> tuple[str, str] | None:
     """The flags that were left unsaid and fit the model better, and a sentence that says so.
 
@@ -88,6 +92,8 @@ def better_convention(
         logits_of: the model under `config`, from pixels in [0, 1].
         class_orders: for the flag of each other order, the new number of each class.
         is_flat: the model takes each image as one row, which does not show the order of its axes.
+        may_be_untrained: random weights often suit one scale by chance, so the loss has to show
+            that the model has learnt something.
     """
     logits = logits_of(images)
     as_given, others = Fit.of(logits, labels), {}
@@ -108,10 +114,13 @@ def better_convention(
     # An untrained network may give one answer to everything, which can be the commonest label.
     commonest = np.bincount(labels).max()
     least = commonest if commonest < len(labels) else 0
+    most_loss = _LEARNT * stats.entropy(np.bincount(labels)) if may_be_untrained else np.inf
     better = {
         flags: fit
         for flags, fit in others.items()
-        if fit.clearly_beats(as_given) and fit.right.sum() > least + np.sqrt(least)
+        if fit.clearly_beats(as_given)
+        and fit.right.sum() > least + np.sqrt(least)
+        and fit.loss.mean() < most_loss
     }
     if not better:
         return None
