@@ -1,6 +1,7 @@
 """Whole commands: small jobs, an ONNX file for one image at a time, and two workers."""
 
 import functools
+import itertools
 import tempfile
 from pathlib import Path
 
@@ -11,8 +12,7 @@ from benchmarks.published_model import published_parser
 from benchmarks.record import Record
 from benchmarks.torch_small_cnn import SmallCNN
 
-# For each number of images, how often it is timed.
-_TURNS = {20: 3, 50: 3, 500: 1}
+_COUNTS, _SEEDS = (20, 50, 500), (0, 1, 2)
 _PROVED = ["--model=mnist_certified_small_noise", "--certify", "--cells=1000", "--num_examples=600"]
 
 
@@ -27,10 +27,9 @@ def main() -> None:
             command = functools.partial(commands.evaluate, checkout, [data, *flags], workers)
             record.measure(f"{label}: {name}", command)
 
-    for count, turns in _TURNS.items():
-        for turn in range(1, 1 + turns):
-            flags = ["--model=mnist_composition", f"--num_examples={count}"]
-            measure(f"{count} images, turn {turn}", flags)
+    for count, seed in itertools.product(_COUNTS, _SEEDS):
+        flags = ["--model=mnist_composition", f"--num_examples={count}", f"--seed={seed}"]
+        measure(f"{count} images, seed {seed}", flags)
     module = SmallCNN().load_keras_weights(args.weights).eval()
     with tempfile.TemporaryDirectory() as folder:
         for name, rows, shapes in (("free", 2, [{0: "batch"}]), ("fixed", 1, None)):
