@@ -14,7 +14,7 @@ class Translation(Geometric):
     """The second and third columns of every row of transforms."""
 
     setting, order = "max_translation", 3
-    summary, wording = "±{:g} px", "shift it by up to {:g} pixels each way"
+    summary, wording = "±{:g} px", "shift it by up to {:g} px each way"
     labels = {"shift_right": "Shift right (px)", "shift_down": "Shift down (px)"}
 
     def pixels_per_unit(self, side: int) -> Sequence[float]:
