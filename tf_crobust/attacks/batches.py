@@ -1,5 +1,6 @@
 """Two ways to hold the slots of a pool between calls: on a device, or on the host."""
 
+import abc
 from collections.abc import Callable
 from typing import Any
 
@@ -14,8 +15,8 @@ Arrays = dict[str, np.ndarray]
 Reader = Callable[[str], np.ndarray]
 
 
-class StaticBatch:
-    """The state stays on the device, and a call steps every slot, so that one shape serves.
+class _Batch(abc.ABC):
+    """The inputs and the state of the slots.
 
     Args:
         inputs_of: the inputs of the slots that these candidates fill.
@@ -33,20 +34,30 @@ class StaticBatch:
         self._inputs: dict[str, Any] = {}
         self._state: dict[str, Any] = {}
 
+    @abc.abstractmethod
     def fill(self, held: np.ndarray, filled: np.ndarray) -> None:
         """Begins afresh in the `filled` slots. `held` is the candidate in each slot."""
+
+    @abc.abstractmethod
+    def step(self, busy: np.ndarray) -> tuple[int, Reader]:
+        """Makes a call. Returns how many rows it ran, and the state of the busy slots."""
+
+
+class StaticBatch(_Batch):
+    """The state stays on the device, and a call steps every slot, so that one shape serves."""
+
+    def fill(self, held: np.ndarray, filled: np.ndarray) -> None:
         self._inputs = tf.nest.map_structure(tf.constant, self._inputs_of(held))
         begun = self._begin(self._inputs)
         is_new = tf.constant(np.isin(np.arange(len(held)), filled))
         self._state = _refilled(is_new, begun, self._state) if self._state else begun
 
     def step(self, busy: np.ndarray) -> tuple[int, Reader]:
-        """Makes a call. Returns how many rows it ran, and the state of the busy slots."""
         state = self._state = self._advance(self._inputs, self._state)
         return state["done"].shape[0], lambda name: np.asarray(state[name])[busy]
 
 
-class DynamicBatch(StaticBatch):
+class DynamicBatch(_Batch):
     """For a CPU, where an idle slot would cost as much as a busy one: a call steps only those."""
 
     def fill(self, held: np.ndarray, filled: np.ndarray) -> None:

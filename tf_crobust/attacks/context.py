@@ -111,9 +111,8 @@ class Context:
             np.full(count, "", "U200"),
         )
         # With one for every four images, a small job has as many for each image as a large one.
-        wanted = max(8, min(2 * count - 1, max(16, count // 2)))
-        most = min(AttackConfig.batch_size, useful_slots(self.images.shape))
-        self.side_by_side = min(most, 1 << wanted.bit_length() - 1)
+        wanted = min(AttackConfig.batch_size, 2 * count - 1, max(16, count // 2))
+        self.side_by_side = useful_slots(self.images.shape, wanted)
         self._found = [witnesses.none_of(self.image_shape, len(self.space.names))]
         self._pieces = 0
 

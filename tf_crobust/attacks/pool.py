@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import math
+import sys
 import timeit
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -28,9 +29,9 @@ def slots_for(batch_size: int, shape: tuple[int, ...]) -> int:
     return batch_size if hardware.has_accelerator() else min(batch_size, useful_slots(shape))
 
 
-def useful_slots(shape: tuple[int, ...]) -> int:
-    """The power of two beyond which more slots gain nothing on a CPU."""
-    useful = max(_FEWEST_SLOTS, _CPU_PIXELS // math.prod(shape[1:]))
+def useful_slots(shape: tuple[int, ...], wanted: int = sys.maxsize) -> int:
+    """The power of two beyond which more slots are not `wanted`, or gain nothing on a CPU."""
+    useful = max(_FEWEST_SLOTS, min(wanted, _CPU_PIXELS // math.prod(shape[1:])))
     return 1 << useful.bit_length() - 1
 
 
@@ -126,7 +127,7 @@ class Pool:
     def logits(self, points: np.ndarray) -> np.ndarray:
         """The logits of one draw of the copy that attacks work on."""
         fixed = self.model.fixed_batch
-        size = fixed or max(self.size, min(len(points), useful_slots(points.shape)) // 4)
+        size = fixed or max(self.size, useful_slots(points.shape) // 4)
         return in_batches(self._logits, size, points, pad=bool(fixed), on_batch=self.passes.add)[0]
 
     def judge(self, points: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

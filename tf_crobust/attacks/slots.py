@@ -1,7 +1,4 @@
-"""The device's side of an attack: a fixed number of slots, each stepping one candidate.
-
-A slot's inputs are uploaded when it is filled. Its state then stays on the device.
-"""
+"""The device's side of an attack: a fixed number of slots, each stepping one candidate."""
 
 import enum
 import functools

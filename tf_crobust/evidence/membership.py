@@ -56,6 +56,7 @@ def noise_sizes(
     # A float32 coordinate is off by a share of the side, and so is a pixel read there.
     warp_slack = max(slack, 1e-6) + 4e-7 * max(images.shape[1:3]) * threat.space.stretch
     warp_slack *= (1 + threat.max_contrast) * (_OWN_GAIN if threat.transforms else 1)
+    is_allowed = threat.space.holds(found.transform)
 
     def size(noise: np.ndarray, slack: float) -> float:
         return threat.noise.size(np.maximum(abs(noise) - slack, 0))
@@ -65,7 +66,7 @@ def noise_sizes(
         if not ((image >= 0) & (image <= 1)).all():
             return np.inf, np.inf
         clean = as_unit(spool.read(images, example)).astype(np.float64)
-        if not threat.space.holds(transform[None])[0]:
+        if not is_allowed[row]:
             return size(image - clean, slack), np.inf
         warped = reference_warp(clean, transform, threat) if transform.any() else clean
         return size(image - clean, slack), size(image - warped, warp_slack)
