@@ -15,7 +15,7 @@ from matplotlib.ticker import PercentFormatter
 
 import tf_crobust as cr
 from benchmarks.record import FIGURES, RESULTS, Record
-from tf_crobust.evaluation.recorded import read_examples
+from tf_crobust.evaluation.verification.recorded import read_examples
 from tf_crobust.report import figures
 from tf_crobust.report.words import THREAT_NAMES
 

@@ -17,9 +17,9 @@ import tf_crobust as cr
 from tests import support
 from tests.own_transforms import BoundedHaze, Haze, Occlusion
 from tf_crobust import warp
-from tf_crobust.bounds import pixels
-from tf_crobust.evidence import checker_pixels
 from tf_crobust.evidence.membership import reference_warp
+from tf_crobust.proofs.checker import pixels as checker_pixels
+from tf_crobust.proofs.prover import pixels
 
 SEVEN = {"max_zoom": 0.4, "max_shear": 0.3, "max_contrast": 0.5, "max_brightness": 0.2}
 EIGHT = cr.ThreatModel(0, 90, 2, 0.3, **SEVEN, transforms=[BoundedHaze()])

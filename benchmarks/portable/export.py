@@ -20,16 +20,17 @@ import tensorflow as tf
 import tf_crobust as cr
 from benchmarks.portable import bundle
 from tf_crobust import defenses
-from tf_crobust.attacks import ascent, pool
-from tf_crobust.attacks.context import Context
-from tf_crobust.attacks.slots import Start
-from tf_crobust.bounds.cells import Cells
-from tf_crobust.bounds.proofs import claim_of
-from tf_crobust.bounds.prover import BATCH
+from tf_crobust.attacks import ascent
+from tf_crobust.attacks.engine import pool
+from tf_crobust.attacks.engine.context import Context
+from tf_crobust.attacks.engine.slots import Start
 from tf_crobust.evaluation.certification import prover_for
 from tf_crobust.models.attacked import model_for_attacks
 from tf_crobust.models.classifier import Classifier
 from tf_crobust.models.loading import load
+from tf_crobust.proofs.cells import Cells
+from tf_crobust.proofs.prover.prover import BATCH
+from tf_crobust.proofs.record import claim_of
 from tf_crobust.runtime import compat, hardware, memory
 from tf_crobust.threat import Threat
 from tf_crobust.training.plan import Plan, make_plan

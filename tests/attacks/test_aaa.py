@@ -6,8 +6,8 @@ import tensorflow as tf
 
 import tf_crobust as cr
 from tests import support
-from tf_crobust.attacks.context import Context
-from tf_crobust.attacks.pool import Pool
+from tf_crobust.attacks.engine.context import Context
+from tf_crobust.attacks.engine.pool import Pool
 from tf_crobust.models import Model
 
 

@@ -7,10 +7,11 @@ from scipy import stats
 
 import tf_crobust as cr
 from tests import support
-from tf_crobust.attacks import PGD, apgd, ascent, registry, slots, square
-from tf_crobust.attacks import pool as pools
-from tf_crobust.attacks.context import Context
-from tf_crobust.attacks.pool import Pool
+from tf_crobust.attacks import PGD, apgd, ascent, registry, square
+from tf_crobust.attacks.engine import pool as pools
+from tf_crobust.attacks.engine import slots
+from tf_crobust.attacks.engine.context import Context
+from tf_crobust.attacks.engine.pool import Pool
 from tf_crobust.config import ATTACK_THREATS
 from tf_crobust.models import Model
 from tf_crobust.runtime import batching, hardware

@@ -6,7 +6,7 @@ import pytest
 
 import tf_crobust as cr
 from tests import support
-from tf_crobust.attacks.pool import Pool
+from tf_crobust.attacks.engine.pool import Pool
 
 CONFIG = cr.AttackConfig(["pgd", "rt", "standard"], effort=0.05, curves=["epsilon"])
 

@@ -140,7 +140,7 @@ def test_resize_and_crop_give_torchvisions_pixels(size, tmp_path):
 
 
 def test_a_graph_for_one_image_is_attacked_in_whole_batches(tmp_path, monkeypatch):
-    from tf_crobust.models import onnx_backend
+    from tf_crobust.models.onnx import backend as onnx_backend
 
     model = onnx.load(onnx_file(tmp_path / "model.onnx", batch=1))
     model.graph.node[1].CopyFrom(onnx.helper.make_node("Reshape", ["seen", "row"], ["flat"]))

@@ -6,8 +6,8 @@ from scipy import special
 
 import tf_crobust as cr
 from tests import support
-from tf_crobust.models import graphs
-from tf_crobust.models.half_precision import in_bfloat16
+from tf_crobust.models.keras import graphs
+from tf_crobust.models.keras.half_precision import in_bfloat16
 from tf_crobust.runtime import hardware
 
 

@@ -16,7 +16,7 @@ from unittest import mock
 import tf_crobust as cr
 from tests import support
 from tf_crobust.attacks.aaa import AAA
-from tf_crobust.attacks.pool import Pool
+from tf_crobust.attacks.engine.pool import Pool
 from tf_crobust.store import records
 from tf_crobust.training.plan import make_plan
 from tf_crobust.training.run import run_plan

@@ -174,7 +174,7 @@ def test_a_new_setting_takes_its_default_in_old_records(monkeypatch):
         fields, base = [("novelty", int, 7)], getattr(config, name)
         grown = dataclasses.make_dataclass(name, fields, bases=(base,), frozen=True)
         monkeypatch.setattr(config, name, grown)
-    monkeypatch.setattr("tf_crobust.evaluation.verification.ModelConfig", config.ModelConfig)
+    monkeypatch.setattr("tf_crobust.evaluation.verification.verify.ModelConfig", config.ModelConfig)
     assert cr.Results.load("results").settings["novelty"] == 7
     assert cr.verify("results", "run")
 

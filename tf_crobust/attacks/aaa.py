@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tf_crobust.attacks.ascent import ascend
-from tf_crobust.attacks.candidates import highest, rivals
-from tf_crobust.attacks.context import Context
+from tf_crobust.attacks.engine.candidates import highest, rivals
+from tf_crobust.attacks.engine.context import Context
+from tf_crobust.attacks.engine.pool import Arrays
+from tf_crobust.attacks.engine.slots import Start
 from tf_crobust.attacks.fallbacks import GradientAttack
 from tf_crobust.attacks.grid import logits_at
-from tf_crobust.attacks.pool import Arrays
-from tf_crobust.attacks.slots import Start
 from tf_crobust.config import AAA_SCHEDULES
 from tf_crobust.errors import check_choice
 

@@ -6,10 +6,10 @@ import numpy as np
 import tensorflow as tf
 
 from tf_crobust import losses
-from tf_crobust.attacks.candidates import rivals
-from tf_crobust.attacks.context import Context
+from tf_crobust.attacks.engine.candidates import rivals
+from tf_crobust.attacks.engine.context import Context
+from tf_crobust.attacks.engine.slots import Slots, Start, StepRule, Tensors, per_pixel
 from tf_crobust.attacks.fallbacks import GradientAttack
-from tf_crobust.attacks.slots import Slots, Start, StepRule, Tensors, per_pixel
 from tf_crobust.errors import check_range
 from tf_crobust.runtime.steps import choose
 

@@ -8,11 +8,11 @@ import numpy as np
 import tensorflow as tf
 
 from tf_crobust.attacks import objectives
-from tf_crobust.attacks.candidates import Candidates
-from tf_crobust.attacks.context import Context
+from tf_crobust.attacks.engine.candidates import Candidates
+from tf_crobust.attacks.engine.context import Context
+from tf_crobust.attacks.engine.pool import Arrays
+from tf_crobust.attacks.engine.slots import Slots, StepRule, Tensors, per_pixel
 from tf_crobust.attacks.objectives import Loss
-from tf_crobust.attacks.pool import Arrays
-from tf_crobust.attacks.slots import Slots, StepRule, Tensors, per_pixel
 
 
 def ascend(

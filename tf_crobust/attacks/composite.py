@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from tf_crobust.attacks.engine.leads import Leads
+from tf_crobust.attacks.engine.pooled import PooledAttack
+from tf_crobust.attacks.engine.runner import Runner, Stage, survivors
 from tf_crobust.attacks.grid import Grid
-from tf_crobust.attacks.leads import Leads
-from tf_crobust.attacks.pooled import PooledAttack
-from tf_crobust.attacks.runner import Runner, Stage, survivors
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,8 +8,8 @@ import dataclasses
 
 import numpy as np
 
-from tf_crobust.attacks.context import Context
-from tf_crobust.attacks.pooled import PooledAttack
+from tf_crobust.attacks.engine.context import Context
+from tf_crobust.attacks.engine.pooled import PooledAttack
 from tf_crobust.attacks.restarts import Restarts
 from tf_crobust.threat import Threat
 

@@ -4,10 +4,10 @@ import dataclasses
 
 import numpy as np
 
+from tf_crobust.attacks.engine.pooled import PooledAttack
+from tf_crobust.attacks.engine.runner import Runner, Stage, survivors
 from tf_crobust.attacks.fitted import fit_network
-from tf_crobust.attacks.pooled import PooledAttack
 from tf_crobust.attacks.rays import RayS
-from tf_crobust.attacks.runner import Runner, Stage, survivors
 from tf_crobust.attacks.square import Square
 from tf_crobust.models.protocol import Guide
 

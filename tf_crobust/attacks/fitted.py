@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_crobust import losses
-from tf_crobust.attacks.context import Context
+from tf_crobust.attacks.engine.context import Context
 from tf_crobust.models.protocol import Guide
 
 # Larger images are averaged down to this side.

@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from tf_crobust.attacks.base import Attack
-from tf_crobust.attacks.context import Context
-from tf_crobust.attacks.pooled import PooledAttack
+from tf_crobust.attacks.engine.context import Context
+from tf_crobust.attacks.engine.pooled import PooledAttack
 from tf_crobust.data.arrays import as_unit, clean_images
 from tf_crobust.data.npz import read_npy
 from tf_crobust.errors import UserError

@@ -7,13 +7,13 @@ import numpy as np
 import tensorflow as tf
 
 from tf_crobust import losses
-from tf_crobust.attacks.candidates import Candidates, rivals
-from tf_crobust.attacks.context import Context
-from tf_crobust.attacks.leads import Scan
-from tf_crobust.attacks.pool import Arrays
-from tf_crobust.attacks.pooled import PooledAttack
-from tf_crobust.attacks.runner import Runner, Stage
-from tf_crobust.attacks.slots import Slots, Start, StepRule, Tensors
+from tf_crobust.attacks.engine.candidates import Candidates, rivals
+from tf_crobust.attacks.engine.context import Context
+from tf_crobust.attacks.engine.leads import Scan
+from tf_crobust.attacks.engine.pool import Arrays
+from tf_crobust.attacks.engine.pooled import PooledAttack
+from tf_crobust.attacks.engine.runner import Runner, Stage
+from tf_crobust.attacks.engine.slots import Slots, Start, StepRule, Tensors
 
 PER_SLOT, _TARGETS = 12, 9
 

@@ -10,13 +10,13 @@ import numpy as np
 
 from tf_crobust.attacks import square
 from tf_crobust.attacks.ascent import ascend
-from tf_crobust.attacks.candidates import Candidates, join
-from tf_crobust.attacks.context import Context
+from tf_crobust.attacks.engine.candidates import Candidates, join
+from tf_crobust.attacks.engine.context import Context
+from tf_crobust.attacks.engine.runner import Runner, Stage, survivors
+from tf_crobust.attacks.engine.slots import Start
 from tf_crobust.attacks.fallbacks import GradientAttack
 from tf_crobust.attacks.objectives import Loss
 from tf_crobust.attacks.rt_refined import RefinedRT, from_worst_warps
-from tf_crobust.attacks.runner import Runner, Stage, survivors
-from tf_crobust.attacks.slots import Start
 
 Heats = tuple[tuple[int, int], ...]
 

@@ -5,10 +5,10 @@ import dataclasses
 import numpy as np
 
 from tf_crobust.attacks import square
-from tf_crobust.attacks.candidates import Candidates
-from tf_crobust.attacks.context import Context
-from tf_crobust.attacks.pooled import PooledAttack
-from tf_crobust.attacks.slots import Start
+from tf_crobust.attacks.engine.candidates import Candidates
+from tf_crobust.attacks.engine.context import Context
+from tf_crobust.attacks.engine.pooled import PooledAttack
+from tf_crobust.attacks.engine.slots import Start
 
 _TRIAL_QUERIES = 31
 # The queries of each further leg. Continue while margin + 10 × gain ≥ 0.

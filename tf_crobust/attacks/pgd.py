@@ -5,10 +5,10 @@ import dataclasses
 import numpy as np
 
 from tf_crobust.attacks.ascent import ascend
-from tf_crobust.attacks.context import Context
+from tf_crobust.attacks.engine.context import Context
+from tf_crobust.attacks.engine.slots import Start
 from tf_crobust.attacks.fallbacks import GradientAttack
 from tf_crobust.attacks.objectives import Loss
-from tf_crobust.attacks.slots import Start
 from tf_crobust.errors import check_range
 
 

@@ -6,8 +6,8 @@ import math
 import numpy as np
 
 from tf_crobust import warp
-from tf_crobust.attacks.context import Context
-from tf_crobust.attacks.pooled import PooledAttack
+from tf_crobust.attacks.engine.context import Context
+from tf_crobust.attacks.engine.pooled import PooledAttack
 
 _QUERIES, _FIRST_RAYS, _TRANSFORMS = 20_000, 24, 48
 # A flip is kept if it shortens the ray by this share, which falls from the first to the last.

@@ -8,11 +8,11 @@ from tf_crobust.attacks.aaa import AAA
 from tf_crobust.attacks.apgd import APGD
 from tf_crobust.attacks.base import Attack
 from tf_crobust.attacks.composite import AroundWorstWarp, Union
+from tf_crobust.attacks.engine.pooled import PooledAttack
 from tf_crobust.attacks.given import UserAttackAdapter
 from tf_crobust.attacks.grid import Grid
 from tf_crobust.attacks.joint import Joint
 from tf_crobust.attacks.pgd import PGD
-from tf_crobust.attacks.pooled import PooledAttack
 from tf_crobust.attacks.rt_refined import RefinedRT
 from tf_crobust.attacks.square import Square
 from tf_crobust.config import THREAT_KEYS, AttackConfig

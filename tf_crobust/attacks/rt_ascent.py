@@ -6,9 +6,9 @@ import numpy as np
 
 from tf_crobust.attacks import grid
 from tf_crobust.attacks.ascent import ascend
-from tf_crobust.attacks.context import Context
-from tf_crobust.attacks.leads import Scan
-from tf_crobust.attacks.slots import Start
+from tf_crobust.attacks.engine.context import Context
+from tf_crobust.attacks.engine.leads import Scan
+from tf_crobust.attacks.engine.slots import Start
 
 STARTS = 12
 _AIMED, _STEPS, _ROUNDS, _NEIGHBOURS = 4, 10, 4, 48

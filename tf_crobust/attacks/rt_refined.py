@@ -6,10 +6,10 @@ import math
 import numpy as np
 
 from tf_crobust.attacks import grid, rt_ascent
-from tf_crobust.attacks.context import Context
-from tf_crobust.attacks.leads import Leads, Scan
-from tf_crobust.attacks.pooled import PooledAttack
-from tf_crobust.attacks.runner import Runner, Stage, survivors
+from tf_crobust.attacks.engine.context import Context
+from tf_crobust.attacks.engine.leads import Leads, Scan
+from tf_crobust.attacks.engine.pooled import PooledAttack
+from tf_crobust.attacks.engine.runner import Runner, Stage, survivors
 
 # From one point of the scan to the next, the edge of the image moves by at most so many pixels,
 # or by that many 32nds of a larger image's side.

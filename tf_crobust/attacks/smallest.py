@@ -8,13 +8,13 @@ import numpy as np
 
 from tf_crobust.attacks import grid
 from tf_crobust.attacks.ascent import ascend
-from tf_crobust.attacks.candidates import Candidates, join, rivals
-from tf_crobust.attacks.context import Context
+from tf_crobust.attacks.engine.candidates import Candidates, join, rivals
+from tf_crobust.attacks.engine.context import Context
+from tf_crobust.attacks.engine.pooled import PooledAttack
+from tf_crobust.attacks.engine.runner import Runner, Stage
+from tf_crobust.attacks.engine.slots import Start
 from tf_crobust.attacks.fallbacks import GradientAttack
 from tf_crobust.attacks.objectives import Loss
-from tf_crobust.attacks.pooled import PooledAttack
-from tf_crobust.attacks.runner import Runner, Stage
-from tf_crobust.attacks.slots import Start
 from tf_crobust.attacks.standard import standard
 from tf_crobust.config import MAX_SEED
 from tf_crobust.evidence.curves import STEPS, UNBROKEN, Curve, Measured

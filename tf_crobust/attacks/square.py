@@ -7,13 +7,13 @@ import math
 import numpy as np
 import tensorflow as tf
 
-from tf_crobust.attacks.candidates import Candidates
-from tf_crobust.attacks.context import Context
-from tf_crobust.attacks.pool import Arrays
-from tf_crobust.attacks.pooled import PooledAttack
+from tf_crobust.attacks.engine.candidates import Candidates
+from tf_crobust.attacks.engine.context import Context
+from tf_crobust.attacks.engine.pool import Arrays
+from tf_crobust.attacks.engine.pooled import PooledAttack
+from tf_crobust.attacks.engine.runner import Runner, Stage, survivors
+from tf_crobust.attacks.engine.slots import Slots, Start, StepRule, Tensors, per_pixel
 from tf_crobust.attacks.rays import RayS
-from tf_crobust.attacks.runner import Runner, Stage, survivors
-from tf_crobust.attacks.slots import Slots, Start, StepRule, Tensors, per_pixel
 from tf_crobust.errors import check_range
 from tf_crobust.runtime.steps import choose
 

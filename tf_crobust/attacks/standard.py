@@ -4,9 +4,9 @@ from collections.abc import Collection
 
 import numpy as np
 
+from tf_crobust.attacks.engine.runner import Runner, Stage, survivors
 from tf_crobust.attacks.restarts import JointRestarts, Restarts
 from tf_crobust.attacks.rt_refined import RefinedRT
-from tf_crobust.attacks.runner import Runner, Stage, survivors
 from tf_crobust.threat import Threat
 
 STANDARD = (RefinedRT(half_pixels=True), Restarts(), JointRestarts())

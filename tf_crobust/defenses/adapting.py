@@ -11,8 +11,8 @@ import tensorflow as tf
 
 from tf_crobust.config import ModelConfig
 from tf_crobust.errors import UserError, first_line
-from tf_crobust.models import graphs
 from tf_crobust.models.classifier import kind_of_head
+from tf_crobust.models.keras import graphs
 from tf_crobust.models.outputs import could_be_scores, name_of_scores
 from tf_crobust.networks import Logits, with_input_scale
 from tf_crobust.networks.input_scale import stated_for

@@ -7,8 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from tf_crobust import warp
-from tf_crobust.bounds import pixels
 from tf_crobust.networks import CentredWindow
+from tf_crobust.proofs.prover import pixels
 from tf_crobust.runtime import hardware
 from tf_crobust.threat import ThreatModel
 

@@ -4,7 +4,7 @@ from tf_crobust.evaluation.adversarial import Attacked, attack
 from tf_crobust.evaluation.datasets import evaluate_dataset
 from tf_crobust.evaluation.logit_stability import measure_stability
 from tf_crobust.evaluation.run import certify, evaluate
-from tf_crobust.evaluation.verification import Verification, verify
+from tf_crobust.evaluation.verification.verify import Verification, verify
 
 __all__ = [
     "Attacked",

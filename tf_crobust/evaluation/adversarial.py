@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_crobust.attacks.strongest import Strongest
+from tf_crobust.attacks.engine.strongest import Strongest
 from tf_crobust.evaluation.measurement import examine
 from tf_crobust.evaluation.run import job_of
 from tf_crobust.report import Results

@@ -11,18 +11,18 @@ import numpy as np
 from scipy import special
 from threadpoolctl import threadpool_limits
 
-from tf_crobust.attacks.pool import Arrays
-from tf_crobust.attacks.runner import Runner
-from tf_crobust.bounds import readers
-from tf_crobust.bounds.builder import SIGMOID_REACH
-from tf_crobust.bounds.cells import Claim
-from tf_crobust.bounds.program import UnsupportedError
-from tf_crobust.bounds.proofs import Proofs, claim_of, searches_for
-from tf_crobust.bounds.prover import Prover
-from tf_crobust.bounds.search import Attempt, Outcome, prove
+from tf_crobust.attacks.engine.pool import Arrays
+from tf_crobust.attacks.engine.runner import Runner
 from tf_crobust.data.arrays import as_unit
-from tf_crobust.evidence.checker import Checker
 from tf_crobust.models.classifier import Classifier
+from tf_crobust.proofs import readers
+from tf_crobust.proofs.cells import Claim
+from tf_crobust.proofs.checker.replay import Checker
+from tf_crobust.proofs.program import UnsupportedError
+from tf_crobust.proofs.prover.prover import Prover
+from tf_crobust.proofs.prover.search import Attempt, Outcome, prove
+from tf_crobust.proofs.readers.builder import SIGMOID_REACH
+from tf_crobust.proofs.record import Proofs, claim_of, searches_for
 from tf_crobust.runtime import compat, cores
 from tf_crobust.runtime.hardware import has_accelerator
 from tf_crobust.runtime.progress import progress_bar

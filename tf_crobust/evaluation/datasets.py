@@ -14,7 +14,7 @@ from tf_crobust.data.folder import FolderSource
 from tf_crobust.data.label_table import read_class_names, wordnet_ids
 from tf_crobust.data.sources import open_split
 from tf_crobust.errors import UserError, check_choice, check_range
-from tf_crobust.evaluation.measurement import Job
+from tf_crobust.evaluation.job import Job
 from tf_crobust.evaluation.run import run_job
 from tf_crobust.models import hub, surrogates
 from tf_crobust.models.adapter import Adapter

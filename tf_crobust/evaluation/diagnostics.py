@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from tf_crobust.attacks.engine.pool import Pool
 from tf_crobust.attacks.given import OUTSIDE
-from tf_crobust.attacks.pool import Pool
 from tf_crobust.models.protocol import VERDICT_DRAWS, WRONG_SHARE
 
 

@@ -11,7 +11,7 @@ from tf_crobust.config import ATTACK_VERSION
 from tf_crobust.errors import UserError
 from tf_crobust.evaluation import journal
 from tf_crobust.evaluation.measurement import Measurement
-from tf_crobust.evaluation.verification import verify
+from tf_crobust.evaluation.verification.verify import verify
 from tf_crobust.models import identity
 from tf_crobust.report import Results
 from tf_crobust.runtime import hardware

@@ -4,14 +4,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from tf_crobust.attacks.context import Context
-from tf_crobust.bounds.cells import Cells
-from tf_crobust.bounds.proofs import claim_of
-from tf_crobust.bounds.prover import Method, Prover
-from tf_crobust.bounds.search import Outcome, prove
+from tf_crobust.attacks.engine.context import Context
 from tf_crobust.errors import UserError
 from tf_crobust.evaluation import certification
 from tf_crobust.models.classifier import Classifier
+from tf_crobust.proofs.cells import Cells
+from tf_crobust.proofs.prover.prover import Method, Prover
+from tf_crobust.proofs.prover.search import Outcome, prove
+from tf_crobust.proofs.record import claim_of
 from tf_crobust.threat import Threat, ThreatModel
 from tf_crobust.warp_checks import check_own_transforms
 

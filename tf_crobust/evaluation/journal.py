@@ -5,7 +5,7 @@ import time
 import uuid
 
 from tf_crobust import __version__
-from tf_crobust.attacks.pool import Arrays
+from tf_crobust.attacks.engine.pool import Arrays
 from tf_crobust.config import ATTACK_VERSION
 from tf_crobust.store import files
 from tf_crobust.store.ownership import OwnedFolder

@@ -8,9 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from tf_crobust import losses
-from tf_crobust.attacks.context import Context
-from tf_crobust.attacks.pool import Arrays, Pool, slots_for
-from tf_crobust.attacks.slots import Slots, Start, StepRule, Tensors, per_pixel
+from tf_crobust.attacks.engine.context import Context
+from tf_crobust.attacks.engine.pool import Arrays, Pool, slots_for
+from tf_crobust.attacks.engine.slots import Slots, Start, StepRule, Tensors, per_pixel
 from tf_crobust.config import AttackConfig, ModelConfig
 from tf_crobust.data.arrays import clean_examples
 from tf_crobust.models.attacked import model_for_attacks

@@ -6,7 +6,7 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -15,64 +15,34 @@ import tensorflow as tf
 
 from tf_crobust import __version__
 from tf_crobust.attacks import registry
-from tf_crobust.attacks.given import Given
-from tf_crobust.attacks.pool import Pool, slots_for
-from tf_crobust.attacks.runner import Runner
+from tf_crobust.attacks.engine.pool import Pool, slots_for
+from tf_crobust.attacks.engine.runner import Runner
+from tf_crobust.attacks.engine.strongest import Strongest
 from tf_crobust.attacks.standard import STANDARD, served_by
-from tf_crobust.attacks.strongest import Strongest
-from tf_crobust.bounds import search
-from tf_crobust.config import ATTACK_VERSION, AttackConfig, ModelConfig
+from tf_crobust.config import ATTACK_VERSION
 from tf_crobust.data.arrays import as_unit
-from tf_crobust.errors import UserError, check_choice
 from tf_crobust.evaluation import certification, diagnostics, guidance
+from tf_crobust.evaluation.job import Job, refuse_misfits
 from tf_crobust.evaluation.journal import Journal
 from tf_crobust.evaluation.merge import merge
 from tf_crobust.evaluation.part import Methods, Part, measure
 from tf_crobust.evaluation.plan import Plan, slices
 from tf_crobust.evaluation.sharing import shared_parts
-from tf_crobust.models import hub, identity, surrogates
+from tf_crobust.models import identity, surrogates
 from tf_crobust.models.attacked import model_for_attacks
 from tf_crobust.models.classifier import Classifier
-from tf_crobust.models.protocol import Loaded, Passes
+from tf_crobust.models.protocol import Passes
 from tf_crobust.report import Results
 from tf_crobust.results import low_effort
 from tf_crobust.runtime import hardware
 from tf_crobust.runtime.progress import announce, duration
 from tf_crobust.store import spool
-from tf_crobust.threat import NORMS, Threat, ThreatModel
-from tf_crobust.threat.model import BUDGETS
-from tf_crobust.warp_checks import check_own_transforms
+from tf_crobust.threat import Threat
 
 log = logging.getLogger(__name__)
 
 # A job is timed if so many pixels may pass through the model, and announced if it is this long.
 _TIMED_PIXELS, _LONG_SECONDS = 1 << 28, 120
-
-
-@dataclasses.dataclass(frozen=True)
-class Job:
-    """An evaluation with its data in hand.
-
-    Args:
-        labels: None to take the model's own answers.
-        data: where the examples came from, for `verify` to find them again.
-        warnings: about the data.
-        class_orders: for the flag of each other likely order, the new number of each class.
-        command: the command line that asked for it.
-    """
-
-    model: Loaded
-    images: np.ndarray
-    labels: np.ndarray | None
-    threat: ThreatModel
-    config: AttackConfig
-    model_config: ModelConfig
-    surrogate: Loaded | None = None
-    class_names: list[str] | None = None
-    data: dict[str, Any] | None = None
-    warnings: Sequence[str] = ()
-    class_orders: Mapping[str, np.ndarray] | None = None
-    command: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -194,7 +164,7 @@ class Measurement:
 def examine(job: Job, strategy: tf.distribute.Strategy) -> Measurement:
     """Checks the model against the examples and the settings, before any long work."""
     began, (attacks, own) = time.monotonic(), registry.resolve(job.config)
-    _refuse_misfits(job, attacks)
+    refuse_misfits(job, attacks)
     data = job.images, job.labels, job.config.batch_size, Passes()
     classifier, prove = Classifier(job.model, job.model_config, *data), None
     if job.config.certify:
@@ -233,33 +203,3 @@ def examine(job: Job, strategy: tf.distribute.Strategy) -> Measurement:
     return Measurement(
         job, strategy, classifier, surrogate, Methods(attacks, prove), known_by, began
     )
-
-
-def _refuse_misfits(job: Job, attacks: dict[str, Any]) -> None:
-    if "l2" in job.config.threats and job.threat.norm != "l2":
-        raise UserError("The threat l2 needs a budget in that norm: give --norm=l2 and --epsilon.")
-    if hub.is_name(job.model.path) and job.model_config.states_scale:
-        raise UserError(f"{job.model.path} scales its own pixels: leave out the --input flags.")
-    for name in job.config.curves:
-        check_choice("curves", name, [*BUDGETS, *job.threat.own_limits])
-        if name in BUDGETS and name not in ("epsilon", "rotation") and not job.threat.budget(name):
-            raise UserError(f"A curve of {name} needs a limit above zero: give --{BUDGETS[name]}.")
-    proves_warps = job.config.certify and bool(set(job.config.threats) - set(NORMS))
-    check_own_transforms(job.threat, as_unit(spool.read(job.images, slice(8))), proves_warps)
-    if proves_warps:
-        needed = search.fewest_cells(job.threat.space, job.images.shape[1:])
-        if min(needed, job.config.cells) > search.MOST_OPEN_CELLS:
-            raise UserError(
-                f"A proof for {job.threat} needs at least {needed:,} cells at once, and the limit "
-                f"is {search.MOST_OPEN_CELLS:,}: lower the limits of its transforms."
-            )
-    for given in (attack for attack in attacks.values() if isinstance(attack, Given)):
-        shapes = (), (len(job.images), 3), (len(job.images), len(job.threat.space.names))
-        if (
-            given.images.shape != job.images.shape
-            or getattr(given.transforms, "shape", ()) not in shapes
-        ):
-            raise UserError(
-                f"There must be one adversarial image for each example, {job.images.shape}, and "
-                f"any transforms must be {shapes[2]}; got {given.images.shape}."
-            )

@@ -8,14 +8,14 @@ import tensorflow as tf
 from scipy import special
 
 from tf_crobust import warp
-from tf_crobust.attacks.pool import Arrays, Pool
-from tf_crobust.bounds.proofs import Proofs
-from tf_crobust.bounds.search import Outcome
+from tf_crobust.attacks.engine.pool import Arrays, Pool
 from tf_crobust.data.arrays import as_unit
 from tf_crobust.evaluation import diagnostics, withholding
 from tf_crobust.evaluation.part import Part
 from tf_crobust.evaluation.plan import Plan
 from tf_crobust.evidence.witnesses import Witnesses, none_of
+from tf_crobust.proofs.prover.search import Outcome
+from tf_crobust.proofs.record import Proofs
 from tf_crobust.store import spool
 from tf_crobust.threat import Threat, ThreatModel
 

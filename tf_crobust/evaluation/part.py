@@ -9,20 +9,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tf_crobust.attacks.engine.leads import Leads
+from tf_crobust.attacks.engine.pool import Arrays
+from tf_crobust.attacks.engine.pooled import PooledAttack
+from tf_crobust.attacks.engine.runner import Runner, Stage, survivors
 from tf_crobust.attacks.failed_proofs import AT_FAILED_PROOFS
-from tf_crobust.attacks.leads import Leads
-from tf_crobust.attacks.pool import Arrays
-from tf_crobust.attacks.pooled import PooledAttack
-from tf_crobust.attacks.runner import Runner, Stage, survivors
 from tf_crobust.attacks.smallest import smallest_budgets
 from tf_crobust.attacks.standard import served_by, standard
-from tf_crobust.bounds.proofs import Proofs
-from tf_crobust.bounds.search import Outcome
 from tf_crobust.evaluation import surveys, withholding
 from tf_crobust.evaluation.plan import Plan, without
 from tf_crobust.evidence import membership, witnesses
 from tf_crobust.evidence.curves import Measured
 from tf_crobust.evidence.witnesses import Witnesses
+from tf_crobust.proofs.prover.search import Outcome
+from tf_crobust.proofs.record import Proofs
 from tf_crobust.threat import Threat
 
 _ARRAY_GROUPS = ("verdicts", "details", "unsearched", "steps", "weakness")

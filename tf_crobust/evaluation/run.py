@@ -6,14 +6,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_crobust.bounds.proofs import Proofs
 from tf_crobust.config import AttackConfig, ModelConfig
 from tf_crobust.data.arrays import clean_inputs
 from tf_crobust.errors import UserError
 from tf_crobust.evaluation.folder import measure_in
-from tf_crobust.evaluation.measurement import Job, examine
+from tf_crobust.evaluation.job import Job
+from tf_crobust.evaluation.measurement import examine
 from tf_crobust.models import surrogates
 from tf_crobust.models.loading import load
+from tf_crobust.proofs.record import Proofs
 from tf_crobust.report import Results
 from tf_crobust.runtime import hardware
 from tf_crobust.store import files, records

@@ -8,10 +8,10 @@ import tensorflow as tf
 
 from tf_crobust import losses
 from tf_crobust.attacks import grid
-from tf_crobust.attacks.context import Context
-from tf_crobust.attacks.pool import Arrays
-from tf_crobust.attacks.runner import Runner
-from tf_crobust.attacks.slots import Slots, Start, StepRule, Tensors, per_pixel
+from tf_crobust.attacks.engine.context import Context
+from tf_crobust.attacks.engine.pool import Arrays
+from tf_crobust.attacks.engine.runner import Runner
+from tf_crobust.attacks.engine.slots import Slots, Start, StepRule, Tensors, per_pixel
 from tf_crobust.runtime.steps import choose
 
 _MAPPED_PIXELS, _STEPS, _PROBED = 1 << 15, 13, 64

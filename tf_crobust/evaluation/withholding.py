@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tf_crobust.attacks.pool import Arrays
-from tf_crobust.attacks.runner import Stage
+from tf_crobust.attacks.engine.pool import Arrays
+from tf_crobust.attacks.engine.runner import Stage
 from tf_crobust.evaluation.plan import Plan
 from tf_crobust.threat import Threat
 

@@ -154,7 +154,7 @@ def _variants(model: Loaded, config: ModelConfig) -> Iterator[Loaded]:
     if model.spec is None and model.fingerprint is None:
         yield dataclasses.replace(model, call=lambda inputs: model.call(inputs.numpy()))
         if "torch" in sys.modules:  # Whoever has a module has imported PyTorch.
-            from tf_crobust.models import torch_backend
+            from tf_crobust.models.torch import backend as torch_backend
 
             function = torch_backend.of_function(model.call, config.output_key)
             yield dataclasses.replace(function, path=model.path)

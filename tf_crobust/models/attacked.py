@@ -6,9 +6,9 @@ import numpy as np
 import tensorflow as tf
 
 from tf_crobust import losses
-from tf_crobust.models import graphs
 from tf_crobust.models.classifier import TINY, Classifier
-from tf_crobust.models.half_precision import in_bfloat16
+from tf_crobust.models.keras import graphs
+from tf_crobust.models.keras.half_precision import in_bfloat16
 from tf_crobust.models.outputs import agree
 from tf_crobust.models.protocol import Copies, Guide, Model, Scores
 from tf_crobust.runtime import hardware, steps

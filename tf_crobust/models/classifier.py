@@ -12,8 +12,9 @@ from scipy import special, stats
 from tf_crobust.config import ModelConfig
 from tf_crobust.data.arrays import as_unit
 from tf_crobust.errors import UserError
-from tf_crobust.models import conventions, graphs, identity
+from tf_crobust.models import conventions, identity
 from tf_crobust.models.adapter import Adapter
+from tf_crobust.models.keras import graphs
 from tf_crobust.models.outputs import agree
 from tf_crobust.models.protocol import VERDICT_DRAWS, Loaded, Model, Passes
 from tf_crobust.runtime.batching import in_batches

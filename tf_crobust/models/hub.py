@@ -39,7 +39,7 @@ def load(name: str) -> Loaded:
         import torch
         from huggingface_hub import snapshot_download
 
-        from tf_crobust.models import torch_backend
+        from tf_crobust.models.torch import backend as torch_backend
 
         repository, _, revision = name.removeprefix(_PREFIX).partition("@")
         folder = Path(

@@ -55,7 +55,7 @@ def load(
         return _of_keras(model)
     torch = sys.modules.get("torch")  # Whoever has a module has imported PyTorch.
     if torch and isinstance(model, torch.nn.Module | torch.export.ExportedProgram):
-        from tf_crobust.models import torch_backend
+        from tf_crobust.models.torch import backend as torch_backend
 
         return torch_backend.of_module(model, output_key)
     if getattr(model, "signatures", None):
@@ -126,7 +126,7 @@ def _load_path(path: str, signature: str | None, output_key: str | None) -> Load
 
 def _load_onnx(path: str, output_key: str | None) -> Loaded:
     try:
-        from tf_crobust.models import onnx_backend
+        from tf_crobust.models.onnx import backend as onnx_backend
     except ImportError as error:
         raise UserError(
             'ONNX models need the onnx extra: pip install ".[onnx]" in the checkout.'

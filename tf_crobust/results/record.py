@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from tf_crobust.bounds.proofs import Proofs
 from tf_crobust.config import ATTACK_VERSION
 from tf_crobust.errors import UserError
 from tf_crobust.evidence.witnesses import Witnesses
+from tf_crobust.proofs.record import Proofs
 from tf_crobust.results import arrays as checks
 from tf_crobust.results import classes
 from tf_crobust.store import files, records

@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from tf_crobust.attacks.pool import Pool, slots_for
+from tf_crobust.attacks.engine.pool import Pool, slots_for
 from tf_crobust.config import StudyConfig, TrainConfig
 from tf_crobust.evaluation.logit_stability import PGD_STEPS
 from tf_crobust.models.protocol import Model

@@ -1,0 +1,69 @@
+"""The richer interface of our own attacks, which share work and run in the pool of slots."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_crobust.attacks.base import Attack
+from tf_crobust.attacks.engine.candidates import Candidates
+from tf_crobust.attacks.engine.context import Context
+from tf_crobust.attacks.engine.pool import Pool, slots_for
+from tf_crobust.attacks.engine.runner import Runner, Stage
+from tf_crobust.attacks.engine.strongest import Strongest
+from tf_crobust.config import AttackConfig, ModelConfig
+from tf_crobust.data.arrays import clean_examples
+from tf_crobust.models.attacked import model_for_attacks
+from tf_crobust.models.classifier import Classifier
+from tf_crobust.models.loading import load
+from tf_crobust.models.protocol import Model
+from tf_crobust.threat import ThreatModel
+
+
+class PooledAttack(Attack):
+    """A frozen dataclass of settings, with one of three methods.
+
+    `search_block` is for an attack that takes each example on its own, `search` for one that
+    shares its budget among them, and `stages` for one that is made of others.
+    """
+
+    def cost(self, effort: float) -> float:
+        """About how many passes an example costs if it stands, a gradient counting as two."""
+        return 0
+
+    def stages(self, runner: Runner, examples: np.ndarray) -> list[Stage]:
+        """Attacks the examples, which are places in the runner's images."""
+        return [runner.run(self, examples)]
+
+    def search(self, context: Context, examples: np.ndarray) -> Candidates | None:
+        """One stage's work. It leaves its breaks in the context, and may return its best points."""
+        context.in_blocks(
+            examples,
+            lambda block: self.search_block(context, examples[block]),
+            self.block_size(context),
+        )
+        return None
+
+    def search_block(self, context: Context, examples: np.ndarray) -> None:
+        """Attacks as many examples as `block_size` allows."""
+        raise NotImplementedError
+
+    def block_size(self, context: Context) -> int:
+        """The most examples in one piece of work, after which a stopped evaluation can resume."""
+        return context.block_size()
+
+    def run(
+        self, model: Any, images: Any, labels: Any, threat: ThreatModel
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """As any attack's. It also takes any model and images that `cr.evaluate` does."""
+        images, labels = clean_examples(images, labels)
+        if not isinstance(model, Model):
+            classifier = Classifier(load(model), ModelConfig(), images, labels)
+            classifier.refuse_other_conventions()
+            model = model_for_attacks(classifier, threat)
+        config, best = AttackConfig(), Strongest(images, len(threat.space.names))
+        pool = Pool(model, slots_for(config.batch_size, images.shape))
+        runner = Runner(pool, images, labels, threat, config, strongest=best)
+        for stage in self.stages(runner, np.arange(len(images))):
+            best.offer(stage.found, np.inf)
+        return tf.constant(best.transforms), tf.constant(best.images)

@@ -1,0 +1,1 @@
+"""Check stored results against the model and the examples."""

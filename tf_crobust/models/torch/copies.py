@@ -1,0 +1,104 @@
+"""The copies of a PyTorch forward pass that attacks work on."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from tf_crobust.errors import first_line
+from tf_crobust.models.outputs import agree
+from tf_crobust.models.protocol import Copies, Head
+from tf_crobust.models.torch.function import Forward, TorchFunction
+from tf_crobust.models.torch.gradients import ForwardWatcher, HeadCall
+
+
+def copies_of(
+    forward: Forward,
+    like: torch.Tensor,
+    sample: np.ndarray,
+    scores: Callable[[np.ndarray], np.ndarray] | None = None,
+) -> Copies:
+    """`scores` gives the values, if `forward` only lends its gradients and has no head."""
+    watcher, seen = ForwardWatcher(bypass=False), None
+    if scores is None:
+        with contextlib.suppress(Exception):
+            seen = TorchFunction(functools.partial(_watched, forward, watcher), like).scores(sample)
+    place, head = _head_among(watcher.heads, seen)
+    steps: set[str] = set()
+
+    def plain(inputs: torch.Tensor) -> torch.Tensor:
+        if head is None:
+            return forward(inputs)
+        return _watched(forward, ForwardWatcher(bypass=False), inputs, place)
+
+    def bypassing(inputs: torch.Tensor) -> torch.Tensor:
+        if not inputs.requires_grad:  # The watcher would take our own no_grad for the model's.
+            return plain(inputs)
+        watcher = ForwardWatcher(bypass=True)
+        # With copies of the saved tensors, autograd has no reason to refuse a step in place.
+        with torch.autograd.graph.saved_tensors_hooks(_unwatched_copy, lambda copy: copy):
+            outputs = _watched(forward, watcher, inputs, place)
+        steps.update(watcher.bypassed)
+        return outputs
+
+    failures = {call: _failure_of(TorchFunction(call, like), sample) for call in (plain, bypassing)}
+    calls = {
+        "plain": plain,
+        "bypassing": None if failures[bypassing] or not (steps or failures[plain]) else bypassing,
+    }
+    exact, quick = (
+        {
+            name: TorchFunction(call, like, is_quick).differentiable(None if is_quick else scores)
+            for name, call in calls.items()
+            if call
+        }
+        for is_quick in (False, True)
+    )
+    return Copies(
+        exact["plain"],
+        exact.get("bypassing"),
+        sorted(steps),
+        lambda bypassing: quick["bypassing" if bypassing else "plain"],
+        head,
+        failures[bypassing] and failures[plain],
+    )
+
+
+def _unwatched_copy(tensor: torch.Tensor) -> torch.Tensor:
+    with torch._C.DisableTorchFunction():
+        return tensor.detach().clone()
+
+
+def _watched(
+    forward: Forward, watcher: ForwardWatcher, inputs: torch.Tensor, head: int | None = None
+) -> torch.Tensor:
+    """The scores, or else what entered the call at that place among the watcher's heads."""
+    with watcher:
+        scores = forward(inputs)
+    if head is None:
+        return scores
+    return watcher.heads[head].logits.reshape(-1, scores[0].numel())[: len(scores)]
+
+
+def _head_among(calls: list[HeadCall], scores: np.ndarray | None) -> tuple[int | None, Head | None]:
+    """The last call, counted from the end, with whose output the scores rise."""
+    for place in range(-1, -len(calls) - 1, -1) if scores is not None else ():
+        assert scores is not None
+        output = calls[place].output.float().cpu().numpy().ravel()
+        if output.size != scores.size:
+            continue
+        ordered = scores.ravel()[np.lexsort((scores.ravel(), output))]
+        if (ordered[1:] >= ordered[:-1]).all():
+            is_sigmoid = "softmax" not in calls[place].name
+            return place, Head(is_sigmoid, is_exact=agree(output, scores.ravel(), 0))
+    return None, None
+
+
+def _failure_of(function: TorchFunction, sample: np.ndarray) -> str | None:
+    try:
+        function.gradient(sample, np.ones_like(function.scores(sample)))
+    except Exception as error:
+        return first_line(error)
+    return None

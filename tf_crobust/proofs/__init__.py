@@ -1,0 +1,1 @@
+"""Proofs of robustness: read a model's graph, bound it, and check the result."""

@@ -1,0 +1,1 @@
+"""Check stored proofs, with a second reading of each step of the prover."""

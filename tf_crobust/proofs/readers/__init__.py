@@ -1,0 +1,34 @@
+"""Read the graph that a model really runs. Each library has one rule for each op that it knows."""
+
+import importlib
+
+import tensorflow as tf
+
+from tf_crobust.errors import first_line
+from tf_crobust.models.classifier import Classifier
+from tf_crobust.proofs.program import Program, UnsupportedError
+from tf_crobust.proofs.readers import shared, tensorflow_graph
+from tf_crobust.proofs.readers.builder import Builder
+
+# With two images, an op that mixes them shows itself.
+_BATCH = 2
+
+
+def read(classifier: Classifier) -> Program:
+    """From pixels in [0, 1] to the model's answer. An op without a rule is refused by name."""
+    adapter = classifier.adapter
+    shared.refuse_other_type(adapter.input_dtype.name)
+    if adapter.model.graph is None:
+        if classifier.flat is None:
+            raise UnsupportedError("it keeps state, or TensorFlow cannot trace it")
+        return tensorflow_graph.program_of(classifier.flat, adapter.fixed_batch or _BATCH)
+    try:
+        graph, batch = adapter.model.graph((adapter.fixed_batch or _BATCH, *adapter.layout.shape))
+    except Exception as error:
+        raise UnsupportedError(f"its graph cannot be traced ({first_line(error)})") from error
+    builder, spec = Builder(adapter.image_shape, batch), tf.TensorSpec([None, *adapter.image_shape])
+    preparing = tf.function(adapter.prepare, autograph=False).get_concrete_function(spec)
+    inputs = tensorflow_graph.read(builder, preparing.inputs[0], preparing.outputs[0])
+    library = "onnx" if type(graph).__module__.startswith("onnx") else "torch"
+    reader = importlib.import_module(f"{__name__}.{library}_graph")
+    return builder.finished(reader.read(graph, builder, inputs))

@@ -1,0 +1,106 @@
+"""What the prover found for a set of examples, and the arrays that hold it."""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from tf_crobust.proofs.cells import Claim
+from tf_crobust.proofs.prover.search import Attempt, Outcome
+from tf_crobust.proofs.rounding import Slack
+from tf_crobust.threat import NORMS, Threat, ThreatModel
+
+# The union needs no proof of its own: it holds where both of its parts do.
+SEARCHED = (*NORMS, "composition", "rt")
+
+
+def claim_of(threat: Threat, image: np.ndarray, label: int, budgets: ThreatModel) -> Claim:
+    """Noise alone and warps alone are the composition with the other part at zero."""
+    space = (budgets if threat.holds(Threat.RT) else ThreatModel(0, 0, 0)).space
+    epsilon = budgets.epsilon * threat.holds(Threat.NOISE)
+    return Claim(
+        image, int(label), space, epsilon, budgets.fill, budgets.norm if epsilon else "linf"
+    )
+
+
+def searches_for(threats: Collection[str], norm: str = "linf") -> list[str]:
+    """The searches that these threats need, in the order in which they run."""
+    needed = {part for name in threats for part in Threat.named(name).parts}
+    return [name for name in (norm, "composition", "rt") if Threat.named(name) in needed]
+
+
+@dataclasses.dataclass(frozen=True)
+class Proofs:
+    """For each threat that was searched, the attempt on each example.
+
+    proofs.proved["composition"].mean()
+
+    Args:
+        slack: how much of float32's rounding they allow for.
+    """
+
+    attempts: dict[str, list[Attempt]]
+    slack: Slack = Slack.WORST_CASE
+
+    @classmethod
+    def joined(cls, parts: Sequence["Proofs"]) -> "Proofs | None":
+        """Those of consecutive examples, as one. None if there are no parts."""
+        if not parts:
+            return None
+        return cls({n: [a for part in parts for a in part.attempts[n]] for n in parts[0].attempts})
+
+    @property
+    def outcomes(self) -> dict[str, np.ndarray]:
+        """How each search ended, as values of `Outcome`."""
+        return {
+            name: np.array([a.outcome for a in row], np.uint8)
+            for name, row in self.attempts.items()
+        }
+
+    @property
+    def cells(self) -> dict[str, np.ndarray]:
+        """What each search cost."""
+        return {name: np.array([a.cells for a in row]) for name, row in self.attempts.items()}
+
+    @property
+    def transforms(self) -> dict[str, np.ndarray]:
+        """The transform at which each search failed, or zeros, in as many columns as any has."""
+        rows = {name: [a.transform for a in row] for name, row in self.attempts.items()}
+        width = max(len(transform) for row in rows.values() for transform in row)
+        return {
+            name: np.array([np.pad(transform, (0, width - len(transform))) for transform in row])
+            for name, row in rows.items()
+        }
+
+    @property
+    def proved(self) -> dict[str, np.ndarray]:
+        """For each threat, whether each example is proved robust."""
+        proved = {name: ends == Outcome.PROVED for name, ends in self.outcomes.items()}
+        if "rt" in proved and (norm := next((name for name in NORMS if name in proved), None)):
+            proved["union"] = proved[norm] & proved["rt"]
+        order = (*NORMS, "rt", "union", "composition")
+        return {name: proved[name] for name in order if name in proved}
+
+    def as_arrays(self) -> dict[str, np.ndarray]:
+        """Under the names that files use. Trees are joined end to end."""
+        arrays, outcomes, cells, transforms = {}, self.outcomes, self.cells, self.transforms
+        for name, attempts in self.attempts.items():
+            arrays[f"{name}_outcome"], arrays[f"{name}_cells"] = outcomes[name], cells[name]
+            arrays[f"{name}_transform"] = transforms[name]
+            arrays[f"{name}_nodes"] = np.concatenate([attempt.tree for attempt in attempts])
+            arrays[f"{name}_ends"] = np.cumsum([len(attempt.tree) for attempt in attempts])
+        return arrays | {"slack": np.array(self.slack, np.uint8)}
+
+    @classmethod
+    def from_arrays(cls, arrays: dict[str, np.ndarray]) -> "Proofs":
+        """From what `as_arrays` gave."""
+
+        def attempts(name: str) -> list[Attempt]:
+            trees = np.split(arrays[f"{name}_nodes"], arrays[f"{name}_ends"][:-1])
+            transforms = arrays.get(f"{name}_transform", np.zeros((len(trees), 3), np.float32))
+            columns = arrays[f"{name}_outcome"], arrays[f"{name}_cells"], trees, transforms
+            rows = zip(*columns, strict=True)
+            return [Attempt(Outcome(end), int(cells), *rest) for end, cells, *rest in rows]
+
+        found = {name: attempts(name) for name in SEARCHED if f"{name}_outcome" in arrays}
+        return cls(found, Slack(int(arrays.get("slack", Slack.FIXED))))
