@@ -26,7 +26,7 @@ def test_every_image_gets_an_allowed_row_and_the_mask_says_which_are_wrong(threa
     np.testing.assert_array_equal(found.broken, attacked >= 0)
     assert 0 < found.broken.mean() == pytest.approx(1 - found.results.robust_accuracy[threat])
     assert (attacked > clean)[clean < 0].all()
-    assert THREAT.space.holds(found.transforms).all()
+    assert THREAT.space.contains(found.transforms).all()
     assert found.transforms.any() == (threat != "linf")
     moved = [support.scipy_warp(*pair) for pair in zip(IMAGES / 255, found.transforms, strict=True)]
     assert abs(found.images - moved).max() <= THREAT.epsilon * (threat != "rt") + 1e-5

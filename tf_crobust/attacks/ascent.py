@@ -67,11 +67,11 @@ class _Ascent(StepRule):
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(slots.transform)
             warped = slots.warped(slots.transform)
-        following = gradient * norm.following(point, slots.centre, epsilon)
+        following = gradient * norm.gradient_at_centre(point, slots.centre, epsilon)
         slope = tape.gradient(warped, slots.transform, following)
         radius = (slots.high - slots.low) / 2
         moved = slots.transform + (slots.move * size)[:, None] * radius * tf.sign(slope)
         transform = tf.clip_by_value(moved, slots.low, slots.high)
         centre = slots.warped(transform)
-        point = norm.carried(point, slots.centre, centre, epsilon)
+        point = norm.reproject_after_warp(point, slots.centre, centre, epsilon)
         return {"point": point, "transform": transform, "centre": centre}

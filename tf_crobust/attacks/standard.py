@@ -34,4 +34,4 @@ def served_by(own: Threat, threats: Collection[Threat]) -> list[Threat]:
     The composition needs no attack by noise alone, as its own search starts from there too.
     """
     spared = Threat.COMPOSITION if own is Threat.NOISE else None
-    return [threat for threat in threats if threat.holds(own) and threat is not spared]
+    return [threat for threat in threats if threat.contains(own) and threat is not spared]

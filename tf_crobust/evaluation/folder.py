@@ -49,7 +49,7 @@ def measure_in(output_dir: files.PathLike, measurement: Measurement) -> Results:
             folder.refuse_foreign(*results.ARRAYS, report.PAGE)
             with _journal(folder, measurement) as pieces:
                 found = measurement.run(pieces)
-            hardware.span_over_workers(strategy, 0)  # All must have read the parts.
+            hardware.barrier(strategy)  # All must have read the parts.
             if is_chief:
                 found.save(output_dir, page=False)
         if is_chief:
@@ -101,7 +101,7 @@ def _journal(folder: JobFolder, measurement: Measurement) -> Iterator[journal.Jo
         folder.stored = None
     folder.begin()
     strategy = measurement.strategy
-    hardware.span_over_workers(strategy, 0)
+    hardware.barrier(strategy)
     pieces = journal.Journal(folder.root)
     seen = len(pieces) if folder.has(results.UNFINISHED) else -1
     if len(set(hardware.span_over_workers(strategy, seen))) > 1:

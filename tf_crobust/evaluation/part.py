@@ -173,9 +173,9 @@ class _Measuring:
         stages, runner = standard(runner, examples, threats), runner.with_pool(quick=True)
         for threat, attack in AT_FAILED_PROOFS.items():
             if served_by(threat, threats):
-                standing = survivors(examples, [s for s in stages if threat.holds(s.threat)])
+                standing = survivors(examples, [s for s in stages if threat.contains(s.threat)])
                 transforms = self._failing_transforms(runner, threat, standing)
-                if len(failed := standing[runner.threat.space.holds(transforms[standing])]):
+                if len(failed := standing[runner.threat.space.contains(transforms[standing])]):
                     stages.append(runner.following(Leads(transforms)).run(attack, failed))
         return stages
 
@@ -200,7 +200,7 @@ class _Measuring:
             found, inside = measured.found, self._within(measured)
             for threat in Threat:
                 broken[threat].append(
-                    found.example[inside[threat] | threat.holds(sets[name].threat)]
+                    found.example[inside[threat] | threat.contains(sets[name].threat)]
                 )
         for threat, examples in broken.items():
             part.verdicts[self.plan.column(threat)] = without(part.verdicts["clean"], examples)
@@ -214,7 +214,7 @@ class _Measuring:
             standing = verdicts[self.plan.column(threat)]
             for stage, measured in self.of_stage.items():
                 seen, within = stage.seen, self._within(measured)
-                if threat.holds(stage.threat):
+                if threat.contains(stage.threat):
                     margin[standing] = np.fmax(margin, np.minimum(seen.margin, -1e-9))[standing]
                 first = [row for row in stage.found.example[within[threat]] if not names[row]]
                 margin[first], predicted[first] = seen.margin[first], seen.predicted[first]

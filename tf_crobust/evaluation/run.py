@@ -125,5 +125,5 @@ def run_job(
             log.warning("Workers share their work through --output_dir, so each does all of it.")
         found = measure_in(output_dir, measurement) if output_dir else measurement.run()
         # A worker that left now would look to the others like a failure.
-        hardware.span_over_workers(strategy, 0)
+        hardware.barrier(strategy)
         return found

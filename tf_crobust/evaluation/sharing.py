@@ -31,7 +31,7 @@ def shared_parts(
 
     def wait_for_all() -> None:
         journal.flush()
-        hardware.span_over_workers(strategy, 0)
+        hardware.barrier(strategy)
         journal.refresh()
 
     left = [part for part in slices if _key(part) not in journal]

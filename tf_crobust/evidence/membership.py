@@ -56,7 +56,7 @@ def noise_sizes(
     # A float32 coordinate is off by a share of the side, and so is a pixel read there.
     warp_slack = max(slack, 1e-6) + 4e-7 * max(images.shape[1:3]) * threat.space.stretch
     warp_slack *= (1 + threat.max_contrast) * (_OWN_GAIN if threat.transforms else 1)
-    is_allowed = threat.space.holds(found.transform)
+    is_allowed = threat.space.contains(found.transform)
 
     def size(noise: np.ndarray, slack: float) -> float:
         return threat.noise.size(np.maximum(abs(noise) - slack, 0))
@@ -90,6 +90,6 @@ def by_sizes(sizes: np.ndarray, epsilon: float) -> dict[Threat, np.ndarray]:
         Threat.COMPOSITION: sizes[1] <= epsilon,
     }
     return {
-        wide: np.any([rows for narrow, rows in narrowest.items() if wide.holds(narrow)], axis=0)
+        wide: np.any([rows for narrow, rows in narrowest.items() if wide.contains(narrow)], axis=0)
         for wide in Threat
     }

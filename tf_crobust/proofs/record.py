@@ -16,8 +16,8 @@ SEARCHED = (*NORMS, "composition", "rt")
 
 def claim_of(threat: Threat, image: np.ndarray, label: int, budgets: ThreatModel) -> Claim:
     """Noise alone and warps alone are the composition with the other part at zero."""
-    space = (budgets if threat.holds(Threat.RT) else ThreatModel(0, 0, 0)).space
-    epsilon = budgets.epsilon * threat.holds(Threat.NOISE)
+    space = (budgets if threat.contains(Threat.RT) else ThreatModel(0, 0, 0)).space
+    epsilon = budgets.epsilon * threat.contains(Threat.NOISE)
     return Claim(
         image, int(label), space, epsilon, budgets.fill, budgets.norm if epsilon else "linf"
     )

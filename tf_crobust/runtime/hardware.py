@@ -182,6 +182,11 @@ def span_over_workers(strategy: tf.distribute.Strategy, value: int) -> tuple[int
     return int(values.min()), int(values.max())
 
 
+def barrier(strategy: tf.distribute.Strategy) -> None:
+    """Waits until every worker has come this far."""
+    span_over_workers(strategy, 0)
+
+
 def has_accelerator() -> bool:
     """Whether TensorFlow sees a GPU or a TPU."""
     return any(device.device_type != "CPU" for device in tf.config.list_logical_devices())

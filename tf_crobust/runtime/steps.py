@@ -35,7 +35,7 @@ def slope_of(loss_of: Callable[[tf.Tensor], tf.Tensor], logits: tf.Tensor) -> tf
     return tf.math.divide_no_nan(slope, tf.reduce_max(abs(slope), -1, True)) * _LOSS_SCALE
 
 
-def pulled_back(
+def vjp(
     logits_of: Callable[..., tf.Tensor],
     slope_at: Callable[[tf.Tensor], tf.Tensor],
     inputs: Sequence[tf.Tensor],
@@ -68,7 +68,7 @@ def scaled_gradients(
     inputs: Sequence[tf.Tensor],
 ) -> tuple[tf.Tensor, list[tf.Tensor]]:
     """The logits, and the loss's gradients up to a positive factor per example, with no NaN."""
-    logits, gradients = pulled_back(logits_of, lambda logits: slope_of(loss_of, logits), inputs)
+    logits, gradients = vjp(logits_of, lambda logits: slope_of(loss_of, logits), inputs)
     return logits, list(map(without_nan, gradients))
 
 

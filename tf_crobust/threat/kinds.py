@@ -1,4 +1,4 @@
-"""The four threats, and which holds which."""
+"""The four threats, and which contains which."""
 
 import enum
 
@@ -24,7 +24,7 @@ class Threat(enum.StrEnum):
         """The threats whose searches together make a search of this one."""
         return (Threat.NOISE, Threat.RT) if self is Threat.UNION else (self,)
 
-    def holds(self, other: "Threat") -> bool:
+    def contains(self, other: "Threat") -> bool:
         """Whether this threat allows every image that the other does."""
         return self in (other, Threat.COMPOSITION) or other in self.parts
 

@@ -28,13 +28,15 @@ class Linf(Norm):
     def random(self, uniform: Tensor) -> Tensor:
         return uniform
 
-    def carried(self, points: Tensor, centres: Tensor, moved: Tensor, epsilon: Budget) -> Tensor:
+    def reproject_after_warp(
+        self, points: Tensor, centres: Tensor, moved: Tensor, epsilon: Budget
+    ) -> Tensor:
         """Each pixel keeps its share of the way from its lowest value to its highest."""
         share = _share(points, centres, epsilon)
         low, high = _walls(moved, epsilon)
         return low + share * (high - low)
 
-    def following(self, points: Tensor, centres: Tensor, epsilon: Budget) -> Tensor:
+    def gradient_at_centre(self, points: Tensor, centres: Tensor, epsilon: Budget) -> Tensor:
         """A limit that rests on 0 or 1 does not follow the centre."""
         share = _share(points, centres, epsilon)
         low, high = _walls(centres, epsilon)

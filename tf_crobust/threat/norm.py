@@ -51,10 +51,12 @@ class Norm(abc.ABC):
         """Noise of norm at most 1, from draws between −1 and 1."""
         return self.steepest(uniform)
 
-    def carried(self, points: Tensor, centres: Tensor, moved: Tensor, epsilon: Budget) -> Tensor:
+    def reproject_after_warp(
+        self, points: Tensor, centres: Tensor, moved: Tensor, epsilon: Budget
+    ) -> Tensor:
         """The points with the same noise, once their centres have moved."""
         return self.project(points + moved - centres, moved, epsilon)
 
-    def following(self, points: Tensor, centres: Tensor, epsilon: Budget) -> Tensor:
-        """The slope of `carried` in each pixel of the centres."""
+    def gradient_at_centre(self, points: Tensor, centres: Tensor, epsilon: Budget) -> Tensor:
+        """The slope of `reproject_after_warp` in each pixel of the centres."""
         return tf.ones_like(points)

@@ -61,7 +61,7 @@ class TransformSpace:
         """The nearest allowed rows."""
         return rows.clip(self.low, self.high).astype(np.float32)
 
-    def holds(self, rows: np.ndarray) -> np.ndarray:
+    def contains(self, rows: np.ndarray) -> np.ndarray:
         """Whether each row is allowed."""
         return np.asarray(((rows >= self.low) & (rows <= self.high)).all(axis=-1))
 

@@ -92,7 +92,7 @@ def run_plan(
         if is_chief and trainer.progress.step == plan.total_steps and not is_exported:
             write_models(plan.config, network, output_dir, _trained(record, trainer.progress))
         # A worker that left now would look to the others like a failure.
-        hardware.span_over_workers(plan.strategy, 0)
+        hardware.barrier(plan.strategy)
         return network
 
 

@@ -233,7 +233,7 @@ class Pool:
 
         def with_gradient(point: tf.Tensor) -> list[tf.Tensor]:
             assert slope is not None
-            logits, [gradient] = steps.pulled_back(steering, lambda z: slope(now, z), [point])
+            logits, [gradient] = steps.vjp(steering, lambda z: slope(now, z), [point])
             if not self.guide:
                 return [logits, logits, gradient]
             # Where the model's own scores do not move, the guide's say which point is best.

@@ -102,7 +102,7 @@ class Runner:
 
     def unproved(self, examples: np.ndarray, threat: Threat) -> np.ndarray:
         """The examples that are not proved against the threat, or against a wider one."""
-        for wider in (wider for wider in self.proved if wider.holds(threat)):
+        for wider in (wider for wider in self.proved if wider.contains(threat)):
             examples = examples[~self.proved[wider][examples]]
         return examples
 
