@@ -6,6 +6,7 @@ import pytest
 
 import tf_crobust as cr
 from tests import support
+from tf_crobust.findings import Finding
 from tf_crobust.report import ranking
 from tf_crobust.results import interval
 
@@ -22,7 +23,7 @@ def save(found, tmp_path):
             found,
             accuracy={**found.accuracy, "pgd": pgd},
             settings={**found.settings, **(settings or {})},
-            warnings=list(warnings),
+            noticed=[Finding("test", text) for text in warnings],
             training=training or None,
         ).save(tmp_path / "results" / name)
 

@@ -6,6 +6,7 @@ import pytest
 import tf_crobust as cr
 from tests import support
 from tf_crobust import report
+from tf_crobust.findings import Finding
 from tf_crobust.report import summary, tables
 from tf_crobust.results import interval
 
@@ -22,7 +23,7 @@ def test_the_interval_is_wilsons():
 
 
 def test_the_terminal_shows_figures_intervals_and_what_was_not_searched(found):
-    text = report.as_text(dataclasses.replace(found, warnings=["Mind this."]))
+    text = report.as_text(dataclasses.replace(found, noticed=[Finding("test", "Mind this.")]))
     low, high = interval(found.accuracy["pgd"], 40)
     assert re.search(rf"pgd +{found.accuracy['pgd']:.2%} +{100 * low:.1f}–{100 * high:.1f}", text)
     assert re.search("RT +not searched", text)

@@ -16,6 +16,7 @@ from tf_crobust.data.sources import open_split
 from tf_crobust.errors import UserError, check_choice, check_range
 from tf_crobust.evaluation.job import Job
 from tf_crobust.evaluation.run import run_job
+from tf_crobust.findings import Finding
 from tf_crobust.models import hub, surrogates
 from tf_crobust.models.adapter import Adapter
 from tf_crobust.models.conventions import COUNTING_FROM_ONE
@@ -108,7 +109,7 @@ def evaluate_dataset(
         None if surrogate is None else surrogates.load_like(surrogate, model_config),
         shown or names or source.class_names or None,
         origin,
-        list(_warnings(loaded, source, split, labels, num_examples)),
+        [Finding("data", text) for text in _warnings(loaded, source, split, labels, num_examples)],
         other_orders,
         command,
     )

@@ -1,4 +1,4 @@
-"""Signs that a figure may be too high, or may not mean what it seems to, as plain sentences."""
+"""Signs that a figure may be too high, or may not mean what it seems to."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -7,29 +7,41 @@ import numpy as np
 
 from tf_crobust.attacks.engine.pool import Pool
 from tf_crobust.attacks.given import OUTSIDE
+from tf_crobust.findings import Finding
 from tf_crobust.models.protocol import VERDICT_DRAWS, WRONG_SHARE
 
+UNCHECKED_SCALE = Finding(
+    "unchecked_scale",
+    "Without labels, nothing shows that the model takes pixels from 0 to 1. State its scale with "
+    "--input_range, --input_mean and --input_std.",
+)
 
-def of_clean_pass(pool: Pool, labels: np.ndarray, accuracy: float) -> Iterator[str]:
+
+def of_clean_pass(pool: Pool, labels: np.ndarray, accuracy: float) -> Iterator[Finding]:
     """Warns of a randomised model, and of clean figures that say little."""
     if pool.model.randomised:
-        yield (
+        yield Finding(
+            "randomised",
             f"The model is randomised. Gradients were averaged over {pool.draws} draws, "
-            f"and an image is wrong if {WRONG_SHARE:.0%} or more of {VERDICT_DRAWS} draws are."
+            f"and an image is wrong if {WRONG_SHARE:.0%} or more of {VERDICT_DRAWS} draws are.",
         )
     chance = 1 / pool.model.num_classes
     if accuracy <= chance + min(0.1, chance):
-        yield (
+        yield Finding(
+            "near_chance",
             f"Clean accuracy is {accuracy:.1%}, near chance ({chance:.1%}). Check the labels, and "
-            "--input_range, --input_mean and --input_std."
+            "--input_range, --input_mean and --input_std.",
         )
     if len(np.unique(labels)) == 1 < len(labels):
-        yield "All the examples are of one class, on which a constant model would look robust."
+        yield Finding(
+            "one_class",
+            "All the examples are of one class, on which a constant model would look robust.",
+        )
 
 
 def of_square(
     accuracy: dict[str, float], stages: Iterable[dict[str, Any]], count: int
-) -> Iterator[str]:
+) -> Iterator[Finding]:
     """Warns where a search without gradients did better than those with them."""
     # Square that was asked for by name has had no gradient attack before it.
     asked = "square" if "square" in accuracy else None
@@ -39,29 +51,36 @@ def of_square(
     if by_gradients and "square" in accuracy:
         missed = max(missed, round((min(by_gradients) - accuracy["square"]) * count))
     if missed >= max(2, 0.01 * count):
-        yield (
+        yield Finding(
+            "square_beats_gradients",
             f"Square, which uses no gradient, broke {missed} examples more than the gradient "
-            "attacks. The model may mask its gradients: try a higher --effort or a --surrogate."
+            "attacks. The model may mask its gradients: try a higher --effort or a --surrogate.",
         )
 
 
-def of_outside(unsearched: Mapping[str, np.ndarray]) -> Iterator[str]:
+def of_outside(unsearched: Mapping[str, np.ndarray]) -> Iterator[Finding]:
     """Warns of tries from outside the package that the threat does not allow."""
     for name, causes in unsearched.items():
         if count := np.sum(causes == OUTSIDE):
-            yield f"The attack {name} did not search {count} examples. {OUTSIDE}"
+            yield Finding(
+                "outside_threat", f"The attack {name} did not search {count} examples. {OUTSIDE}"
+            )
 
 
-def of_levels(levels: int | None) -> Iterator[str]:
+def of_levels(levels: int | None) -> Iterator[Finding]:
     """Says that the figures are for a narrower threat."""
     if levels:
-        yield (
+        yield Finding(
+            "pixel_levels",
             f"Only breaks that survive rounding to {levels} pixel levels count, so the figures may "
-            "be higher than those for any pixel value."
+            "be higher than those for any pixel value.",
         )
 
 
-def of_non_finite(count: int) -> Iterator[str]:
+def of_non_finite(count: int) -> Iterator[Finding]:
     """Warns of outputs that are NaN or infinite."""
     if count:
-        yield f"The model gave non-finite outputs (NaN or infinity) {count} times; each is wrong."
+        yield Finding(
+            "non_finite",
+            f"The model gave non-finite outputs (NaN or infinity) {count} times; each is wrong.",
+        )

@@ -10,6 +10,7 @@ from tf_crobust.attacks.given import Given
 from tf_crobust.config import AttackConfig, ModelConfig
 from tf_crobust.data.arrays import as_unit
 from tf_crobust.errors import UserError, check_choice
+from tf_crobust.findings import Finding
 from tf_crobust.models import hub
 from tf_crobust.models.protocol import Loaded
 from tf_crobust.proofs.prover import search
@@ -26,7 +27,7 @@ class Job:
     Args:
         labels: None to take the model's own answers.
         data: where the examples came from, for `verify` to find them again.
-        warnings: about the data.
+        findings: about the data.
         class_orders: for the flag of each other likely order, the new number of each class.
         command: the command line that asked for it.
     """
@@ -40,7 +41,7 @@ class Job:
     surrogate: Loaded | None = None
     class_names: list[str] | None = None
     data: dict[str, Any] | None = None
-    warnings: Sequence[str] = ()
+    findings: Sequence[Finding] = ()
     class_orders: Mapping[str, np.ndarray] | None = None
     command: str | None = None
 

@@ -46,10 +46,11 @@ def measure_stability(
         )
         classifier.refuse_other_conventions()
         pool = Pool(model_for_attacks(classifier, threat), slots_for(128, images.shape))
-        for sentence in classifier.warnings:
+        warnings = tuple(finding.text for finding in classifier.findings)
+        for sentence in warnings:
             log.warning(sentence)
         found = _measure(Context(pool, images, labels, threat, AttackConfig()))
-    return dataclasses.replace(found, warnings=tuple(classifier.warnings))
+    return dataclasses.replace(found, warnings=warnings)
 
 
 def _measure(context: Context) -> Stability:

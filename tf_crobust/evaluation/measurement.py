@@ -33,7 +33,6 @@ from tf_crobust.models.attacked import model_for_attacks
 from tf_crobust.models.classifier import Classifier
 from tf_crobust.models.protocol import Passes
 from tf_crobust.report import Results
-from tf_crobust.results import low_effort
 from tf_crobust.runtime import hardware
 from tf_crobust.runtime.progress import announce, duration
 from tf_crobust.store import spool
@@ -69,13 +68,13 @@ class Measurement:
         self._announce(pool, plan)
         parts = self._parts(plan, pool, journal, strongest)
         fields = merge(plan, parts, pool, job.images, self.classifier.labels)
-        of_setting = [
-            *job.warnings,
+        fields["noticed"] = [
+            *job.findings,
             *diagnostics.of_levels(config.pixel_levels),
+            *self.classifier.findings,
+            *surrogates.findings_of(self.surrogate),
+            *fields["noticed"],
         ]
-        of_models = [*self.classifier.warnings, *surrogates.warnings_of(self.surrogate)]
-        fields["warnings"] = [*of_setting, *of_models, *fields["warnings"]]
-        fields["warnings"] += low_effort(self.identity["settings"])
         return Results(
             **fields,
             **self.identity,
@@ -173,10 +172,7 @@ def examine(job: Job, strategy: tf.distribute.Strategy) -> Measurement:
     if job.labels is not None:
         classifier.refuse_other_conventions(job.class_orders)
     elif not (job.model.record or classifier.config.states_scale):
-        classifier.warnings.append(
-            "Without labels, nothing shows that the model takes pixels from 0 to 1. State its "
-            "scale with --input_range, --input_mean and --input_std."
-        )
+        classifier.findings.append(diagnostics.UNCHECKED_SCALE)
     data = (job.images, classifier.labels, *data[2:])
     surrogate = (
         surrogates.classifier_of(job.surrogate, classifier, *data) if job.surrogate else None

@@ -14,6 +14,7 @@ from tf_crobust.evaluation import diagnostics, withholding
 from tf_crobust.evaluation.part import Part
 from tf_crobust.evaluation.plan import Plan
 from tf_crobust.evidence.witnesses import Witnesses, none_of
+from tf_crobust.findings import Finding
 from tf_crobust.proofs.prover.search import Outcome
 from tf_crobust.proofs.record import Proofs
 from tf_crobust.store import spool
@@ -59,10 +60,10 @@ def merge(
         "proofs": proofs,
         "proving": proofs and _proving(plan, proofs, every, sum(p.proof_seconds for p in parts)),
         "exhibits": _exhibits(whole, plan.budgets, pool, images, labels) | parts[0].weakness,
-        "warnings": [
-            *withholding.warnings_of(withheld),
+        "noticed": [
+            *withholding.findings_of(withheld),
             *diagnostics.of_clean_pass(pool, labels, shares["clean"]),
-            *[part.masking for part in parts if part.masking][:1],
+            *[Finding("masked_gradients", part.masking) for part in parts if part.masking][:1],
             *diagnostics.of_square(shares, stages, len(labels)),
             *diagnostics.of_outside(
                 {name: unsearched[name] for name in plan.named if name in shares}

@@ -9,6 +9,7 @@ import numpy as np
 from tf_crobust.attacks.engine.pool import Arrays
 from tf_crobust.attacks.engine.runner import Stage
 from tf_crobust.evaluation.plan import Plan
+from tf_crobust.findings import Finding, Severity
 from tf_crobust.threat import Threat
 
 # A figure is withheld if such examples could make it too high by more than this.
@@ -64,9 +65,12 @@ def withheld(unsearched: Arrays, verdicts: Arrays) -> dict[str, dict[str, Any]]:
     return entries
 
 
-def warnings_of(entries: Mapping[str, Mapping[str, Any]]) -> list[str]:
-    """A sentence for each withheld figure."""
-    return [_warning(column, **entry) for column, entry in entries.items()]
+def findings_of(entries: Mapping[str, Mapping[str, Any]]) -> list[Finding]:
+    """One for each withheld figure."""
+    return [
+        Finding("withheld", _warning(column, **entry), Severity.BLOCKING, (column,))
+        for column, entry in entries.items()
+    ]
 
 
 def _warning(column: str, broke: int, unsearched: int, cause: str) -> str:

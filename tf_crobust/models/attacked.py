@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_crobust import losses
+from tf_crobust.findings import Finding, note
 from tf_crobust.models.classifier import TINY, Classifier
 from tf_crobust.models.keras import graphs
 from tf_crobust.models.keras.half_precision import in_bfloat16
@@ -25,12 +26,13 @@ def model_for_attacks(classifier: Classifier, threat: ThreatModel, quick: bool =
     Args:
         quick: also make a copy in bfloat16.
     """
-    copies, warnings = _copies_of(classifier), classifier.warnings
+    copies, findings = _copies_of(classifier), classifier.findings
     is_headless = copies.head is not None
     if classifier.head != "logits":
-        warnings.append(_warning_of_head(classifier.head, is_headless))
+        findings.append(note("head", _note_on_head(classifier.head, is_headless)))
     if copies.no_gradient:
-        warnings.append(f"The model cannot be differentiated: {copies.no_gradient}.")
+        text = f"The model cannot be differentiated: {copies.no_gradient}."
+        findings.append(Finding("no_gradient", text))
     saturates = bool(copies.head and copies.head.is_sigmoid and classifier.num_outputs > 1)
     can_tie = saturates or bool(copies.head and not copies.head.is_exact)
 
@@ -45,10 +47,11 @@ def model_for_attacks(classifier: Classifier, threat: ThreatModel, quick: bool =
         detoured = _margins_around_a_step(classifier, bypassing, threat)
         if detoured is not None and (stepped is None or detoured[1].mean() >= stepped[1].mean()):
             if copies.steps and (stepped is None or detoured[1].mean() > stepped[1].mean()):
-                warnings.append(
+                text = (
                     f"The model has steps with no useful gradient ({', '.join(copies.steps)}). The "
                     "attacks bypassed them, and each break was confirmed on the model as given."
                 )
+                findings.append(Finding("bypassed_steps", text))
             logits, stepped, is_bypassing = bypassing, detoured, True
     attacked = logits if stepped is not None else lambda images: tf.stop_gradient(logits(images))
     compiles = hardware.wants_xla() and (
@@ -79,10 +82,11 @@ def _copies_of(classifier: Classifier) -> Copies:
     ):
         return Copies(classifier.graph)
     if graphs.computes_in_half(flat):
-        classifier.warnings.append(
+        text = (
             "The model computes in half precision, so verdicts near the boundary may differ "
             "on other hardware; export it in float32."
         )
+        classifier.findings.append(Finding("half_precision", text))
     plain, head = graphs.up_to_logits(flat)
     bypassing, bypassed = graphs.with_bypasses(plain) or (None, [])
     if bypassing and not bypassed:  # It differs only in how SiLU's gradient is worked out.
@@ -106,7 +110,7 @@ def _with_quick(
     return dataclasses.replace(model, quick_logits=quick, quick_error=2 * float(error))
 
 
-def _warning_of_head(head: str, is_removed: bool) -> str:
+def _note_on_head(head: str, is_removed: bool) -> str:
     used = "the logits behind them" if is_removed else "their logarithms"
     return (
         f"The model returns {head.replace('_', '-')} in place of logits. The attacks used {used}."

@@ -12,6 +12,7 @@ from scipy import special, stats
 from tf_crobust.config import ModelConfig
 from tf_crobust.data.arrays import as_unit
 from tf_crobust.errors import UserError
+from tf_crobust.findings import Finding, note
 from tf_crobust.models import conventions, identity
 from tf_crobust.models.adapter import Adapter
 from tf_crobust.models.keras import graphs
@@ -23,6 +24,7 @@ from tf_crobust.store import files, spool
 _PROBED, _PROBED_PIXELS = 16, 1 << 20
 _FIT_PROBED, _FEWEST_FIT_PROBED = 256, 32
 TINY, _FAR_BELOW = 1e-37, -1e30
+_SCALED_UP = note("scaled_up", "The model takes pixels from 0 to 255, so they were scaled up.")
 
 
 class Classifier:
@@ -32,7 +34,7 @@ class Classifier:
         labels: those that were given, or else the model's own answers.
         head: what it returns: `logits`, `probabilities` or `log_probabilities`.
         graph: the traced model, and `flat` the same with its weights as constants, if it can be.
-        warnings: what a reader of the figures should know about the model.
+        findings: what a reader of the figures should know about the model.
     """
 
     def __init__(
@@ -44,7 +46,7 @@ class Classifier:
         batch_size: int = 128,
         passes: Passes | None = None,
     ) -> None:
-        self.warnings, has_labels = list[str](), labels is not None
+        self.findings, has_labels = list[Finding](), labels is not None
         labels = np.zeros(len(images), np.int32) if labels is None else labels
         pixels = math.prod(images.shape[1:])
         self.passes, self._batch_size = (
@@ -57,7 +59,7 @@ class Classifier:
         self.sample = self._images[: min(_PROBED, max(2, _PROBED_PIXELS // pixels))]
         self._trace(Adapter.fitted(model, config, self.sample))
         if not config.states_scale and self._takes_255():
-            self.warnings.append("The model takes pixels from 0 to 255, so they were scaled up.")
+            self.findings.append(_SCALED_UP)
             scaled = dataclasses.replace(config, input_range=255)
             self._trace(dataclasses.replace(self.adapter, config=scaled))
         scores = self.run(self.graph, self.sample)
@@ -76,9 +78,12 @@ class Classifier:
         self._labels = self.labels[spaced]
         self.sample_labels = self._labels[: len(self.sample)]
         if self.randomised and (layers := graphs.augmentations(self.graph)):
-            self.warnings.append(
-                f"The model's {', '.join(layers)} is still switched on, as Keras 3's export "
-                "leaves it. Export a function that calls the model with training=False."
+            self.findings.append(
+                Finding(
+                    "augmenting",
+                    f"The model's {', '.join(layers)} is still switched on, as Keras 3's export "
+                    "leaves it. Export a function that calls the model with training=False.",
+                )
             )
         outputs = files.fingerprint(scores.argmax(1), scores.round(2))
         self.fingerprint = (

@@ -5,6 +5,7 @@ from typing import Any
 
 from tf_crobust.config import ModelConfig
 from tf_crobust.errors import UserError
+from tf_crobust.findings import Finding
 from tf_crobust.models.classifier import Classifier
 from tf_crobust.models.loading import load
 from tf_crobust.models.protocol import Loaded
@@ -41,10 +42,12 @@ def classifier_of(surrogate: Loaded, model: Classifier, *data: Any) -> Classifie
     if best.num_classes != model.num_classes:
         raise UserError("--surrogate must have the same classes as the model.")
     if (accuracy := best.sample_fit().right.mean()) < model.sample_fit().right.mean() / 2:
-        best.warnings.append(f"It is right on only {accuracy:.0%} of a sample, so it guides badly.")
+        text = f"It is right on only {accuracy:.0%} of a sample, so it guides badly."
+        best.findings.append(Finding("poor_surrogate", text))
     return best
 
 
-def warnings_of(surrogate: Classifier | None) -> list[str]:
-    """The surrogate's warnings, marked as being about it."""
-    return [f"Of the surrogate: {sentence}" for sentence in surrogate.warnings] if surrogate else []
+def findings_of(surrogate: Classifier | None) -> list[Finding]:
+    """The surrogate's findings, marked as being about it."""
+    findings = surrogate.findings if surrogate else []
+    return [dataclasses.replace(each, text=f"Of the surrogate: {each.text}") for each in findings]

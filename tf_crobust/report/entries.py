@@ -60,7 +60,7 @@ class Entry:
     def warnings(self) -> list[str]:
         """The warnings of its results and of its stability measurement, without repeats."""
         of_stability = self.stability.warnings if self.stability else ()
-        return list(dict.fromkeys([*self.results.cautions, *of_stability]))
+        return list(dict.fromkeys([*self.results.warnings, *of_stability]))
 
     @property
     def attack_settings(self) -> str:

@@ -52,7 +52,6 @@ def _opening(name: str, found: Results) -> dict[str, Any]:
         "data": words.data(found),
         "budgets": words.budgets(found.threat),
         "stability": words.STABILITY * (found.measure == "stability"),
-        "warnings": [*summary.named_only(found), *found.cautions],
         "bars": [
             {
                 "title": words.title(threat, found.threat),

@@ -10,7 +10,6 @@ from tf_crobust.report.tables import Table, percent
 from tf_crobust.report.words import THREAT_NAMES
 from tf_crobust.results import Results, interval
 
-_NAMED_ONLY = "Only the named attacks ran. The default, standard, may find far lower figures."
 _MOST_CLASSES = 100
 
 
@@ -123,20 +122,10 @@ def side_by_side(models: Mapping[str, Results]) -> Table:
 
 
 def as_text(found: Results) -> str:
-    """What `crobust evaluate` prints."""
-    tables = [weakest_classes(found), by_attack(found), by_outcome(found), by_threat(found)]
-    if "standard" in found.witness_sets:
-        tables.insert(0, by_stage(found))
+    """What `crobust evaluate` prints, with the answer first."""
     heading = f"{found.num_examples:,} examples; {found.threat}"
-    warnings = [textwrap.fill(f"Warning: {sentence}", 100) for sentence in found.cautions]
-    shown = [str(table) for table in tables if table]
+    tables = [by_threat(found), by_outcome(found), by_attack(found), weakest_classes(found)]
     curves = "\n".join(words.curve(name, found) for name in found.curves)
-    notes = [textwrap.fill(words.STABILITY, 100)] * (found.measure == "stability")
-    return "\n\n".join(
-        filter(None, [heading, *shown, curves, *notes, *named_only(found), *warnings])
-    )
-
-
-def named_only(found: Results) -> list[str]:
-    """A caution, if the figures are not those of `standard`."""
-    return [] if "standard" in found.witness_sets or not found.searched else [_NAMED_ONLY]
+    notes = [*[words.STABILITY] * (found.measure == "stability"), *map(str, found.findings)]
+    shown = [heading, *(str(table) for table in tables if table), curves]
+    return "\n\n".join(filter(None, [*shown, *(textwrap.fill(text, 100) for text in notes)]))

@@ -13,8 +13,6 @@ from tf_crobust.results.record import (
     WITNESSES,
     Results,
     interval,
-    low_effort,
-    older_attacks,
 )
 
 __all__ = [
@@ -30,6 +28,4 @@ __all__ = [
     "WITNESSES",
     "Results",
     "interval",
-    "low_effort",
-    "older_attacks",
 ]

@@ -76,7 +76,7 @@ def check(
         given = {*earlier.figures, *earlier.withheld}
         names = compared or [name for name, column in columns.items() if column in given]
         checks += _against(found, earlier, {name: columns[name] for name in names})
-    return Verdict(checks, found.cautions)
+    return Verdict(checks, found.warnings)
 
 
 def _opened(given: Results | files.PathLike) -> Results:

@@ -12,9 +12,10 @@ from scipy import stats
 from tf_crobust.config import ATTACK_VERSION
 from tf_crobust.errors import UserError
 from tf_crobust.evidence.witnesses import Witnesses
+from tf_crobust.findings import Finding
 from tf_crobust.proofs.record import Proofs
 from tf_crobust.results import arrays as checks
-from tf_crobust.results import classes
+from tf_crobust.results import classes, search_findings
 from tf_crobust.store import files, records
 from tf_crobust.store.ownership import OwnedFolder
 from tf_crobust.threat import THREATS, ThreatModel
@@ -51,6 +52,7 @@ class Results:
             it is withheld.
         robust_accuracy: for each threat the worst case over all breaks; None if it was not
             searched, or is withheld.
+        noticed: the findings about the model and the data; `findings` has them all.
         curves: for each, lists of `budget` and `accuracy`, and the `median` of the least budgets
             that break the correct examples; None if over half stand at the limit.
         witness_sets: for each set of witnesses, the threat and the budgets that it stays within.
@@ -75,7 +77,7 @@ class Results:
     accuracy: dict[str, Any]
     robust_accuracy: dict[str, float | None]
     passes: dict[str, int]
-    warnings: list[str]
+    noticed: list[Finding]
     stages: list[dict[str, Any]]
     curves: dict[str, dict[str, Any]]
     witness_sets: dict[str, dict[str, Any]]
@@ -166,11 +168,15 @@ class Results:
         return {name: value for name, value in self.certified_accuracy.items() if value is not None}
 
     @property
-    def cautions(self) -> list[str]:
-        """The stored warnings, and one more if an older version of the attacks was used."""
-        if self.attack_version >= ATTACK_VERSION:
-            return self.warnings
-        return [*self.warnings, *low_effort(self.settings), older_attacks(self.attack_version)]
+    def findings(self) -> list[Finding]:
+        """All that a reader should know, each with its `kind`, `text` and `severity`."""
+        of_search = search_findings.of_search(self.settings, self.attack_version, self.searched)
+        return [*self.noticed, *of_search]
+
+    @property
+    def warnings(self) -> list[str]:
+        """The text of each finding."""
+        return [finding.text for finding in self.findings]
 
     def class_name(self, label: int) -> str:
         """The class's name, or else its number."""
@@ -202,6 +208,8 @@ class Results:
             unread: dict[str, Any] = {name: {} for name in _ARRAY_FIELDS}
             record = records.read(path)
             record |= {name: record[key] for name, key in _STABILITY_KEYS.items() if key in record}
+            stored = map(Finding.from_record, record["findings"])
+            record["noticed"] = [each for each in stored if each.kind not in search_findings.KINDS]
             found = records.pick(cls, record | unread | {"proofs": None})
             found._check_record()
         if not arrays:
@@ -246,8 +254,9 @@ class Results:
             checks.check_witnesses(name, witnesses.as_arrays(), count, width)
 
     def _record(self) -> dict[str, Any]:
-        left_out = (*_ARRAY_FIELDS, "proofs")
+        left_out = (*_ARRAY_FIELDS, "proofs", "noticed")
         fields = {name: value for name, value in vars(self).items() if name not in left_out}
+        fields |= {"findings": [*map(vars, self.findings)], "warnings": self.warnings}
         return json.loads(json.dumps({"format": FORMAT, **fields}))
 
     def _refuse_other_work(self, folder: files.PathLike) -> None:
@@ -274,20 +283,3 @@ class Results:
                 raise ValueError(f"the figure for {name} is {figure!r}, and no fraction")
         for name in self.witness_sets:
             checks.check_set_name(name)
-
-
-def low_effort(settings: dict[str, Any]) -> list[str]:
-    """A warning if the search was lighter than the default."""
-    is_scaled = any(not re.fullmatch(r"pgd(_.*)?|rt|none", name) for name in settings["attacks"])
-    if (effort := settings["effort"]) >= 1 or not (is_scaled or settings["curves"]):
-        return []
-    return [f"The attacks ran at {effort:.0%} of their usual effort: the figures may be too high."]
-
-
-def older_attacks(version: int | None) -> str:
-    """The warning that goes with figures from an earlier version of the attacks."""
-    which = "an earlier version" if version is None else f"version {version}"
-    return (
-        f"These figures are from {which} of the attacks. Version {ATTACK_VERSION} may find lower "
-        "ones: measure again in a new folder before you compare."
-    )

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from tf_crobust import config
+from tf_crobust.findings import Finding
 from tf_crobust.store import files
 
 Record = dict[str, Any]
@@ -98,6 +99,12 @@ def update(record: Record, path: files.PathLike) -> None:
     name = os.path.basename(path)
     if name == "results.json" and "attack_version" not in record:
         record["attack_version"] = _first_or_second_attacks(record)
+    if name == "results.json" and "findings" not in record:
+        record["findings"] = [
+            dataclasses.asdict(Finding("untyped", text))
+            for text in record["warnings"]
+            if not text.startswith("The attacks ran at ")  # It is worked out from the settings.
+        ]
     _fill(record, json.loads(json.dumps(_defaults_of_file(name))))
 
 
