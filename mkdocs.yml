@@ -27,6 +27,7 @@ nav:
   - tutorial.md
   - transforms.md
   - evaluation.md
+  - attacks.md
   - proofs.md
   - training.md
   - gates.md

@@ -45,7 +45,7 @@ MAX_SEED = 2**31 - 2
 ROW_SETTINGS = ("defense", "beta", "seed")
 GRID_SETTINGS = ("defenses", "betas", "seeds", "shard")
 
-# It rises whenever `standard` or one of its attacks changes; see docs/evaluation.md.
+# It rises whenever `standard` or one of its attacks changes; see docs/attacks.md.
 ATTACK_VERSION = 6
 PAPER_ATTACKS = ("aaa", "pgd", "rt", "aaa_union_rt", "pgd_union_rt", "aaa_comp_rt", "pgd_comp_rt")
 STUDY_ATTACKS = (*PAPER_ATTACKS, "pgd_comp_rt_kl", "joint")
@@ -226,7 +226,7 @@ class TrainConfig(Settings):
 
 @dataclasses.dataclass(frozen=True)
 class AttackConfig(Settings):
-    """Which attacks and proofs run, and how hard; see docs/evaluation.md and docs/proofs.md.
+    """Which attacks and proofs run, and how hard; see docs/attacks.md and docs/proofs.md.
 
     `attacks` also takes `Attack` objects. Breaks are confirmed in float32 at any `precision`.
     """
