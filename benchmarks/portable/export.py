@@ -24,11 +24,11 @@ from tf_crobust.attacks import ascent
 from tf_crobust.attacks.engine import pool
 from tf_crobust.attacks.engine.context import Context
 from tf_crobust.attacks.engine.slots import Start
-from tf_crobust.evaluation.certification import prover_for
 from tf_crobust.models.attacked import model_for_attacks
 from tf_crobust.models.classifier import Classifier
 from tf_crobust.models.loading import load
-from tf_crobust.proofs.cells import Cells
+from tf_crobust.proofs.cells import CellBatch
+from tf_crobust.proofs.certification import prover_for
 from tf_crobust.proofs.prover.prover import BATCH
 from tf_crobust.proofs.record import claim_of
 from tf_crobust.runtime import compat, hardware, memory
@@ -201,7 +201,7 @@ def export_bounds(folder: Path, images: np.ndarray, labels: np.ndarray) -> None:
     prover = prover_for(Classifier(model, cr.ModelConfig(), images, labels))
     claim = claim_of(Threat.COMPOSITION, images[0] / np.float32(255), labels[0], threat)
     centres = threat.space.spread(BATCH).astype(np.float64)
-    inputs, rows, offsets, _ = prover._inputs(claim, Cells.around(centres, 0 * centres + 0.02))
+    inputs, rows, offsets, _ = prover._inputs(claim, CellBatch.around(centres, 0 * centres + 0.02))
 
     def margins(bounds: Any, *boxes: tf.Tensor) -> tf.Tensor:
         return prover._propagate(inputs._replace(bounds=bounds), *boxes).interval_margins(

@@ -20,7 +20,7 @@ from tf_crobust.evaluation import certification
 from tf_crobust.proofs.cells import LEAF
 from tf_crobust.proofs.prover import search
 from tf_crobust.proofs.prover.prover import Bounds, Prover
-from tf_crobust.proofs.prover.search import Outcome
+from tf_crobust.proofs.prover.search import ProofStatus
 
 THREAT = cr.ThreatModel(0.02, 4, 0.3)
 TRAP = [7.3141, 0.4137, -0.6291]
@@ -228,23 +228,23 @@ def test_the_leaves_of_a_proof_hold_each_transform_once(folder):
 @pytest.mark.slow
 def test_a_stopped_search_resumes_and_a_small_budget_proves_less(folder, tmp_path, monkeypatch):
     network, whole = digit_network(), cr.Results.load(folder)
-    calls, real, correct = [], certification._prove_example, whole.verdicts["clean"]
+    calls, real, correct = [], certification.prove_example, whole.verdicts["clean"]
 
     def stopped_at_the_fourth(prover, claims, *rest):
         if np.allclose(claims["rt"].image, as_unit(EXAMPLES[0][correct][3])):
             raise KeyboardInterrupt
         return real(prover, claims, *rest)
 
-    monkeypatch.setattr(certification, "_prove_example", stopped_at_the_fourth)
+    monkeypatch.setattr(certification, "prove_example", stopped_at_the_fourth)
     with pytest.raises(KeyboardInterrupt):
         cr.certify(network, *EXAMPLES, THREAT, cells=3000, output_dir=tmp_path)
-    monkeypatch.setattr(certification, "_prove_example", lambda *a: calls.append(a) or real(*a))
+    monkeypatch.setattr(certification, "prove_example", lambda *a: calls.append(a) or real(*a))
     proofs = cr.certify(network, *EXAMPLES, THREAT, cells=3000, output_dir=tmp_path)
     assert len(calls) == correct.sum() - 3
     np.testing.assert_equal(proofs.as_arrays(), whole.proofs.as_arrays())
     assert cr.verify(tmp_path, network, *EXAMPLES)
     starved = cr.certify(network, *EXAMPLES, THREAT, ["composition"], cells=2)
-    assert set(starved.outcomes["composition"]) <= {Outcome.NOT_TRIED, Outcome.OUT_OF_CELLS}
+    assert set(starved.outcomes["composition"]) <= {ProofStatus.NOT_TRIED, ProofStatus.OUT_OF_CELLS}
 
 
 def test_an_interrupt_cancels_the_search_that_runs_beside_it(monkeypatch):
@@ -263,7 +263,7 @@ def test_an_interrupt_cancels_the_search_that_runs_beside_it(monkeypatch):
 
     network, images = digit_network(), EXAMPLES[0][:2]
     labels = np.argmax(network(as_unit(images)), axis=1)
-    monkeypatch.setattr(certification, "prove", prove)
+    monkeypatch.setattr("tf_crobust.proofs.certification.prove", prove)
     with pytest.raises(KeyboardInterrupt):
         cr.certify(network, images, labels, THREAT, ["rt"])
     assert ends == ["cancelled"]

@@ -11,7 +11,7 @@ from keras import layers
 import tf_crobust as cr
 from tests import support
 from tf_crobust import warp
-from tf_crobust.proofs.cells import Cells, Claim
+from tf_crobust.proofs.cells import CellBatch, Claim
 from tf_crobust.proofs.checker import replay as checker
 from tf_crobust.proofs.prover import pixels
 from tf_crobust.proofs.prover.prover import Method, Prover
@@ -141,7 +141,7 @@ def test_margins_of_random_networks_lie_within_every_bound(builder, norm):
             sampled = max(sampled, np.max(margins))
             step = claim.epsilon * noise.steepest(tape.gradient(worst, points))
             points = tf.clip_by_value(warped + step, 0, 1)
-        cell = Cells.around(centre[None], radii)
+        cell = CellBatch.around(centre[None], radii)
         bounds = [prover.bound(method, claim, cell).margins[0] for method in Method]
         assert sampled <= min(bounds)
         assert size or max(bounds) < sampled + 0.05 * (1 + np.abs(logits).max())

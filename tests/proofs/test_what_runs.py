@@ -9,7 +9,7 @@ from keras import layers
 import tf_crobust as cr
 from tests import support
 from tf_crobust.evaluation import certification
-from tf_crobust.proofs.cells import LEAF, Cells, Claim
+from tf_crobust.proofs.cells import LEAF, CellBatch, Claim
 from tf_crobust.proofs.checker.replay import Checker
 from tf_crobust.proofs.prover.prover import Bounds, Method, Prover
 from tf_crobust.proofs.rounding import Slack
@@ -62,9 +62,15 @@ def test_a_network_that_leaves_float32_is_refused(make, kind):
 def test_limits_that_no_proof_could_cover_are_refused_at_once():
     with pytest.raises(cr.UserError, match="max_translation must be"):
         cr.ThreatModel(0.1, max_translation=1e39)
-    threat = cr.ThreatModel(0.1, max_translation=5000)
-    with pytest.raises(cr.UserError, match="cells at once"):
-        cr.certify(support.digit_network(), *support.digits(), threat, cells=10**8)
+    for limits, cause in [
+        ({"max_translation": 5000}, "out of sight"),
+        ({"max_translation": 15, "max_rotation": 0}, "out of sight"),
+        ({"max_zoom": 0.999, "max_translation": 0, "max_rotation": 0}, "out of sight"),
+        ({"max_zoom": 0.9}, "cells at once"),
+    ]:
+        job = support.digit_network(), *support.digits(), cr.ThreatModel(0.1, **limits)
+        with pytest.raises(cr.UserError, match=f"{cause}.*--threats=linf"):
+            cr.certify(*job)
 
 
 def depending_on_order(terms):
@@ -81,7 +87,7 @@ def depending_on_order(terms):
 @pytest.mark.parametrize("terms", [200, 5000])
 def test_a_network_whose_answer_depends_on_the_order_of_a_sum_is_never_proved(terms):
     network, image = depending_on_order(terms)
-    program, cell = support.program_of(network), Cells.around(np.zeros((1, 3)))
+    program, cell = support.program_of(network), CellBatch.around(np.zeros((1, 3)))
     claims = [Claim(image, label, cr.ThreatModel(0, 0, 0).space, 0.0, 1.0) for label in (0, 1)]
     prover, leaf = Prover(program), np.uint8([LEAF])
     for claim in claims:

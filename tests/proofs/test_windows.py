@@ -16,10 +16,10 @@ from scipy import ndimage
 import tf_crobust as cr
 from tests import support
 from tf_crobust.networks import CentredWindow
-from tf_crobust.proofs.cells import HALVES_SHIFTS, LEAF, WHOLE_SHIFTS, Cells, Claim
+from tf_crobust.proofs.cells import HALVES_SHIFTS, LEAF, WHOLE_SHIFTS, CellBatch, Claim
 from tf_crobust.proofs.checker.replay import Checker
 from tf_crobust.proofs.prover.prover import Method, Prover
-from tf_crobust.proofs.prover.search import Outcome, prove
+from tf_crobust.proofs.prover.search import ProofStatus, prove
 from tf_crobust.store import saving
 
 SHAPE, SIZE, BLACK, REACH = (12, 15, 1), (8, 9), 0.1, 3
@@ -77,7 +77,7 @@ def test_every_sample_of_a_merged_cell_lies_within_its_bounds(network):
         claim = Claim(strokes(rng, kind), seed % 3, space, epsilon, 0.0)
         centre, radii = rng.uniform([-30, 0.1, 0.1], [30, 0.9, 0.9]), rng.random(3) * [1, 0.1, 0.1]
         shifts = np.sort(rng.integers(-3, 3, (2, 1 if is_point else 2)) + np.int32([0, 0]))
-        cell = Cells.around(centre[None], radii * (not is_point))._replace(shifts=shifts[None])
+        cell = CellBatch.around(centre[None], radii * (not is_point))._replace(shifts=shifts[None])
         transforms = centre + cell.radii * rng.uniform(-1.5, 1.5, (150, 3)).clip(-1, 1)
         transforms[:, 1:] += rng.integers(shifts[:, 0], shifts[:, 1] + 1, (150, 2))
         warped = np.array([support.scipy_warp(claim.image, row) for row in transforms])
@@ -113,13 +113,13 @@ def test_merged_proofs_tile_the_limits_and_fail_where_a_shift_cuts_the_ink_off(l
     image[4:8, :5] = 1
     prover, checker, claim = Prover(program), Checker(program), Claim(image, 0, space, 0.05, 0.0)
     proof = prove(prover, claim, 20_000)
-    assert (proof.outcome, proof.tree[0]) == (Outcome.PROVED, WHOLE_SHIFTS)
+    assert (proof.outcome, proof.tree[0]) == (ProofStatus.PROVED, WHOLE_SHIFTS)
     assert checker.fault(claim, proof.tree) is None
     assert "merges whole-pixel shifts" in checker.fault(claim._replace(fill=0.5), proof.tree)
     lost = claim._replace(image=np.where(np.arange(15)[:, None] < 2, image, 0))
     assert checker.fault(lost, proof.tree)
     failure = prove(prover, lost, 20_000)
-    assert failure.outcome == Outcome.FAILS_AT_A_TRANSFORM
+    assert failure.outcome == ProofStatus.FAILS_AT_A_TRANSFORM
     assert support.scipy_warp(lost.image, failure.transform).max() - 0.05 < 0.3 + 1e-3
     tree = np.uint8([WHOLE_SHIFTS, HALVES_SHIFTS[0], HALVES_SHIFTS[1], 1, *[LEAF] * 4])
     points, counts = np.random.default_rng(0).uniform(*space.ends, (300, 1, 3)), 0

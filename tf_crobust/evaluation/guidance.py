@@ -8,9 +8,10 @@ from tf_crobust.attacks.engine.context import Context
 from tf_crobust.errors import UserError
 from tf_crobust.evaluation import certification
 from tf_crobust.models.classifier import Classifier
-from tf_crobust.proofs.cells import Cells
+from tf_crobust.proofs import readers
+from tf_crobust.proofs.cells import CellBatch
 from tf_crobust.proofs.prover.prover import Method, Prover
-from tf_crobust.proofs.prover.search import Outcome, prove
+from tf_crobust.proofs.prover.search import ProofStatus, prove
 from tf_crobust.proofs.record import claim_of
 from tf_crobust.threat import Threat, ThreatModel
 from tf_crobust.warp_checks import check_own_transforms
@@ -29,7 +30,7 @@ def guiding_prover(classifier: Classifier, threat: ThreatModel) -> Prover | None
     if images[0].size > _MOST_VALUES:
         return None
     try:
-        prover = certification.prover_for(classifier)
+        prover = Prover(readers.read(classifier))
         check_own_transforms(threat, images, proofs=True)
     except UserError:
         return None
@@ -37,7 +38,7 @@ def guiding_prover(classifier: Classifier, threat: ThreatModel) -> Prover | None
     claims = [
         claim_of(Threat.COMPOSITION, *pair, threat) for pair in zip(images, answers, strict=True)
     ]
-    cell = Cells.around(threat.space.identity(1), threat.space.padded(_TRIAL_CELL))
+    cell = CellBatch.around(threat.space.identity(1), threat.space.padded(_TRIAL_CELL))
     bounds = [prover.bound(Method.INTERVALS, claim, cell).margins for claim in claims]
     return prover if np.mean(np.concatenate(bounds) < 0) >= 0.5 else None
 
@@ -52,7 +53,7 @@ def failing_transforms(
         label = context.labels[example] + first_class
         claim = claim_of(threat, context.clean(np.array(example)), label, context.threat)
         attempt = prove(prover, claim, context.scaled(_CELLS))
-        fails = attempt.outcome == Outcome.FAILS_AT_A_TRANSFORM
+        fails = attempt.outcome == ProofStatus.FAILS_AT_A_TRANSFORM
         return attempt.transform if fails else transforms[example]
 
     with ThreadPoolExecutor(certification.SEARCHES_AT_ONCE) as pool:

@@ -13,7 +13,7 @@ from tf_crobust.errors import UserError, check_choice
 from tf_crobust.findings import Finding
 from tf_crobust.models import hub
 from tf_crobust.models.protocol import Loaded
-from tf_crobust.proofs.prover import search
+from tf_crobust.proofs.certification import refuse_huge_limits
 from tf_crobust.store import spool
 from tf_crobust.threat import NORMS, ThreatModel
 from tf_crobust.threat.model import BUDGETS
@@ -58,12 +58,7 @@ def refuse_misfits(job: Job, attacks: dict[str, Any]) -> None:
     proves_warps = job.config.certify and bool(set(job.config.threats) - set(NORMS))
     check_own_transforms(job.threat, as_unit(spool.read(job.images, slice(8))), proves_warps)
     if proves_warps:
-        needed = search.fewest_cells(job.threat.space, job.images.shape[1:])
-        if min(needed, job.config.cells) > search.MOST_OPEN_CELLS:
-            raise UserError(
-                f"A proof for {job.threat} needs at least {needed:,} cells at once, and the limit "
-                f"is {search.MOST_OPEN_CELLS:,}: lower the limits of its transforms."
-            )
+        refuse_huge_limits(job.threat, job.images.shape[1:])
     for given in (attack for attack in attacks.values() if isinstance(attack, Given)):
         shapes = (), (len(job.images), 3), (len(job.images), len(job.threat.space.names))
         if (

@@ -32,6 +32,7 @@ from tf_crobust.models import identity, surrogates
 from tf_crobust.models.attacked import model_for_attacks
 from tf_crobust.models.classifier import Classifier
 from tf_crobust.models.protocol import Passes
+from tf_crobust.proofs.certification import prover_for
 from tf_crobust.report import Results
 from tf_crobust.runtime import hardware
 from tf_crobust.runtime.progress import announce, duration
@@ -167,7 +168,7 @@ def examine(job: Job, strategy: tf.distribute.Strategy) -> Measurement:
     data = job.images, job.labels, job.config.batch_size, Passes()
     classifier, prove = Classifier(job.model, job.model_config, *data), None
     if job.config.certify:
-        prover = certification.prover_for(classifier)
+        prover = prover_for(classifier)
         prove = functools.partial(certification.prove_examples, classifier, prover)
     if job.labels is not None:
         classifier.refuse_other_conventions(job.class_orders)

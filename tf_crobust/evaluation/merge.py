@@ -15,7 +15,7 @@ from tf_crobust.evaluation.part import Part
 from tf_crobust.evaluation.plan import Plan
 from tf_crobust.evidence.witnesses import Witnesses, none_of
 from tf_crobust.findings import Finding
-from tf_crobust.proofs.prover.search import Outcome
+from tf_crobust.proofs.prover.search import ProofStatus
 from tf_crobust.proofs.record import Proofs
 from tf_crobust.store import spool
 from tf_crobust.threat import Threat, ThreatModel
@@ -113,7 +113,7 @@ def _proving(plan: Plan, proofs: Proofs, verdicts: Arrays, seconds: float) -> di
                 f"Example {both.argmax()} is both proved and broken under {key}. That is a "
                 "fault in tf_crobust: publish no proof of this model, and please report it."
             )
-    stops = (Outcome.FAILS_AT_A_TRANSFORM, Outcome.OUT_OF_CELLS)
+    stops = (ProofStatus.FAILS_AT_A_TRANSFORM, ProofStatus.OUT_OF_CELLS)
     return {
         "cells": int(sum(cells.sum() for cells in proofs.cells.values())),
         "seconds": round(seconds, 1),

@@ -21,7 +21,7 @@ from tf_crobust.evaluation.plan import Plan, without
 from tf_crobust.evidence import membership, witnesses
 from tf_crobust.evidence.curves import Measured
 from tf_crobust.evidence.witnesses import Witnesses
-from tf_crobust.proofs.prover.search import Outcome
+from tf_crobust.proofs.prover.search import ProofStatus
 from tf_crobust.proofs.record import Proofs
 from tf_crobust.threat import Threat
 
@@ -185,7 +185,7 @@ class _Measuring:
         """For each example, a transform at which the bound fails, or else NaN."""
         proofs, find = self.part.proofs, self.methods.find_failures
         if proofs and threat in proofs.attempts:
-            failed = proofs.outcomes[threat] == Outcome.FAILS_AT_A_TRANSFORM
+            failed = proofs.outcomes[threat] == ProofStatus.FAILS_AT_A_TRANSFORM
             transforms = runner.threat.space.padded(proofs.transforms[threat])
             return np.where(failed[:, None], transforms, np.float32(np.nan))
         if find and len(examples):

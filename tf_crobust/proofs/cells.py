@@ -41,7 +41,7 @@ class Claim(NamedTuple):
         return math.floor(limit) if is_uniform and not self.fill and not 2 * limit % 1 else 0
 
 
-class Cells(NamedTuple):
+class CellBatch(NamedTuple):
     """Boxes of transforms, each moved by every one of a set of whole-pixel shifts.
 
     Args:
@@ -63,13 +63,13 @@ class Cells(NamedTuple):
         every = none + np.array([[-_ANY_OFFSET], [_ANY_OFFSET]], np.int32)
         return cls(centres, radii + np.zeros(centres.shape), none, every)
 
-    def take(self, rows: np.ndarray | slice) -> "Cells":
+    def take(self, rows: np.ndarray | slice) -> "CellBatch":
         """Some of them."""
-        return Cells(*(part[rows] for part in self))
+        return CellBatch(*(part[rows] for part in self))
 
 
 def offsets_around(cells: np.ndarray, offsets: np.ndarray, count: int) -> np.ndarray:
-    """For each of `count` cells, the `Cells.offsets` that just hold those of its windows."""
+    """For each of `count` cells, the `CellBatch.offsets` that just hold those of its windows."""
     ends = np.full((count, 2, 2), [[_ANY_OFFSET], [-_ANY_OFFSET]], np.int32)
     np.minimum.at(ends[:, 0], cells, offsets)
     np.maximum.at(ends[:, 1], cells, offsets)

@@ -58,7 +58,7 @@ class Convolution(Weighted):
     padding: Padding
 
 
-class Pool(NamedTuple):
+class Pooling(NamedTuple):
     """The maximum or the mean of each window of [H, W, C]. A mean counts padding as zeros."""
 
     is_max: bool
@@ -84,7 +84,7 @@ class Sum(NamedTuple):
     """Adds tensors of one shape."""
 
 
-Step = Scale | Dense | Convolution | Pool | Rectifier | Rearrangement | Sum
+Step = Scale | Dense | Convolution | Pooling | Rectifier | Rearrangement | Sum
 
 
 class Node(NamedTuple):
@@ -124,9 +124,9 @@ class Program(NamedTuple):
         """The inputs of ReLUs and maxima whose intervals a linear bound can tighten."""
         found = set()
         for step, sources, _ in self.nodes:
-            if isinstance(step, Rectifier) or (isinstance(step, Pool) and step.is_max):
+            if isinstance(step, Rectifier) or (isinstance(step, Pooling) and step.is_max):
                 before, reads, shape = self.nodes[sources[0]]
-                is_mean = isinstance(before, Pool) and not before.is_max
+                is_mean = isinstance(before, Pooling) and not before.is_max
                 is_linear = isinstance(before, Weighted | Sum) or is_mean
                 is_exact = len(reads) == 1 and self.is_pixelwise(reads[0])
                 if is_linear and not is_exact and np.prod(shape) <= most_units:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from tf_crobust.proofs.cells import Claim
-from tf_crobust.proofs.prover.search import Attempt, Outcome
+from tf_crobust.proofs.prover.search import Attempt, ProofStatus
 from tf_crobust.proofs.rounding import Slack
 from tf_crobust.threat import NORMS, Threat, ThreatModel
 
@@ -51,7 +51,7 @@ class Proofs:
 
     @property
     def outcomes(self) -> dict[str, np.ndarray]:
-        """How each search ended, as values of `Outcome`."""
+        """How each search ended, as values of `ProofStatus`."""
         return {
             name: np.array([a.outcome for a in row], np.uint8)
             for name, row in self.attempts.items()
@@ -75,7 +75,7 @@ class Proofs:
     @property
     def proved(self) -> dict[str, np.ndarray]:
         """For each threat, whether each example is proved robust."""
-        proved = {name: ends == Outcome.PROVED for name, ends in self.outcomes.items()}
+        proved = {name: ends == ProofStatus.PROVED for name, ends in self.outcomes.items()}
         if "rt" in proved and (norm := next((name for name in NORMS if name in proved), None)):
             proved["union"] = proved[norm] & proved["rt"]
         order = (*NORMS, "rt", "union", "composition")
@@ -100,7 +100,7 @@ class Proofs:
             transforms = arrays.get(f"{name}_transform", np.zeros((len(trees), 3), np.float32))
             columns = arrays[f"{name}_outcome"], arrays[f"{name}_cells"], trees, transforms
             rows = zip(*columns, strict=True)
-            return [Attempt(Outcome(end), int(cells), *rest) for end, cells, *rest in rows]
+            return [Attempt(ProofStatus(end), int(cells), *rest) for end, cells, *rest in rows]
 
         found = {name: attempts(name) for name in SEARCHED if f"{name}_outcome" in arrays}
         return cls(found, Slack(int(arrays.get("slack", Slack.FIXED))))

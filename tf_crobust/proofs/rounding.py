@@ -4,7 +4,7 @@ import enum
 
 import numpy as np
 
-from tf_crobust.proofs.program import Pool, Program, Rectifier, Scale, Sum, Weighted
+from tf_crobust.proofs.program import Pooling, Program, Rectifier, Scale, Sum, Weighted
 
 # The most that one rounding changes a float32, as a share of it.
 UNIT = 2.0**-24
@@ -40,7 +40,7 @@ def roundings(program: Program) -> list[int]:
         count = 0
         if isinstance(step, Weighted):
             count = step.roundings + (0 if isinstance(step, Scale) else terms_of(step.weights))
-        elif isinstance(step, Pool) and not step.is_max:
+        elif isinstance(step, Pooling) and not step.is_max:
             count = step.size[0] * step.size[1] + 2
         elif isinstance(step, Rectifier) and step.leak:
             count = 1

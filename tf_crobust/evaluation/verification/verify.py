@@ -11,7 +11,6 @@ from tf_crobust.attacks.engine.pool import Pool, slots_for
 from tf_crobust.config import ModelConfig
 from tf_crobust.data.arrays import as_unit, clean_examples, clean_inputs
 from tf_crobust.errors import UserError
-from tf_crobust.evaluation import certification
 from tf_crobust.evaluation.plan import Plan
 from tf_crobust.evaluation.verification import figures as figures_check
 from tf_crobust.evaluation.verification import recorded
@@ -21,6 +20,7 @@ from tf_crobust.evidence.witnesses import Witnesses
 from tf_crobust.models import identity
 from tf_crobust.models.classifier import Classifier
 from tf_crobust.models.loading import load
+from tf_crobust.proofs import certification
 from tf_crobust.proofs.rounding import Slack
 from tf_crobust.results import RECORD, Results
 from tf_crobust.results.arrays import MisfitError

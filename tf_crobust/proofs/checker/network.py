@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from tf_crobust.proofs import rounding
-from tf_crobust.proofs.checker.steps import Greatest, Kinked, Linear, picker, step_of
+from tf_crobust.proofs.checker.steps import AffineMap, MaxPool, PiecewiseLinear, picker, step_of
 from tf_crobust.proofs.program import Program
 from tf_crobust.proofs.prover.network import MOST_REFINED_UNITS
 from tf_crobust.proofs.rounding import Slack
@@ -34,7 +34,7 @@ class CheckedNetwork:
             rounds = [n and not program.is_pixelwise(place) for place, n in enumerate(counts)]
             self._shares = [_FIXED_SHARE if each else 0.0 for each in rounds]
             for place, (step, sources) in self._steps.items():
-                if isinstance(step, Linear):
+                if isinstance(step, AffineMap):
                     self._steps[place] = step._replace(offset_size=abs(step.offset)), sources
                 else:
                     self._shares[place] = 0.0
@@ -77,7 +77,7 @@ class CheckedNetwork:
         """[N, functions], with a last linear step folded into the functions."""
         (low, high), constant = boxes[-1], 0.0
         step, sources = self._steps.get(len(self._steps), (None, ()))
-        if isinstance(step, Linear):
+        if isinstance(step, AffineMap):
             low, high = _joined(boxes, sources)
             error = self._error(len(self._steps), low, high)
             constant = (functions * step.offset).sum(1) + error @ abs(functions).T
@@ -87,7 +87,7 @@ class CheckedNetwork:
     def _error(self, place: int, low: np.ndarray, high: np.ndarray) -> np.ndarray:
         """How far the model's rounding may move each output of a step."""
         step, size = self._steps[place][0], np.maximum(-low, high)
-        terms = step.times_sizes(size) + step.offset_size if isinstance(step, Linear) else size
+        terms = step.times_sizes(size) + step.offset_size if isinstance(step, AffineMap) else size
         return self._shares[place] * terms + rounding.TINY / 2
 
     def _boxes(self, inputs: Box, ball: Ball, refined: bool) -> list[Box]:
@@ -95,18 +95,23 @@ class CheckedNetwork:
         noiseless = {0: (ball[0], np.ones_like(inputs[0][:1]))} if ball else {}
         for place, (step, sources) in self._steps.items():
             (low, high), share = _joined(boxes, sources), self._shares[place]
-            if isinstance(step, Kinked):
+            if isinstance(step, PiecewiseLinear):
                 error = self._error(place, low, high) if share else None
                 boxes.append(
                     (step(low), step(high))
                     if error is None
                     else (step(low) - error, step(high) + error)
                 )
-            elif isinstance(step, Greatest):
+            elif isinstance(step, MaxPool):
                 boxes.append((low[:, step.windows].max(1), high[:, step.windows].max(1)))
             else:
                 boxes.append(_through(step, low, high, share * np.maximum(-low, high), share))
-            if ball and isinstance(step, Linear) and len(sources) == 1 and sources[0] in noiseless:
+            if (
+                ball
+                and isinstance(step, AffineMap)
+                and len(sources) == 1
+                and sources[0] in noiseless
+            ):
                 centres, gains = noiseless[sources[0]]
                 centres, gains = (
                     _through(step, *centres, share * np.maximum(-low, high), share),
@@ -159,9 +164,9 @@ class CheckedNetwork:
     ) -> Box:
         """Coefficients on a step's input, and a constant's terms, to bound `a` on its output."""
         step, rising, falling = self._steps[place][0], np.maximum(a, 0), np.minimum(a, 0)
-        if isinstance(step, Linear):
+        if isinstance(step, AffineMap):
             return step.times_transpose(a), a * step.offset + abs(a) * self._error(place, low, high)
-        if isinstance(step, Greatest):
+        if isinstance(step, MaxPool):
             scatter = picker(step.windows.ravel(), low.shape[1])
             low, high = low[:, step.windows], high[:, step.windows]
             floor = low.max(1, keepdims=True)
@@ -181,7 +186,7 @@ class CheckedNetwork:
 
 
 def _through(
-    step: Linear, low: np.ndarray, high: np.ndarray, slack: np.ndarray, share: float
+    step: AffineMap, low: np.ndarray, high: np.ndarray, slack: np.ndarray, share: float
 ) -> Box:
     """Intervals after a linear step, whose inputs the model's rounding may move by `slack`."""
     floor = rounding.TINY / 2 * bool(share)

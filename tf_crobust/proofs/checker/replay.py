@@ -14,7 +14,7 @@ from tf_crobust.proofs.cells import (
     NARROWS_WINDOWS,
     REFINED_LEAF,
     WHOLE_SHIFTS,
-    Cells,
+    CellBatch,
     Claim,
     offsets_around,
 )
@@ -60,7 +60,7 @@ class Checker:
                         return f"the cell around {centre} does not hold"
         return None
 
-    def margins(self, claim: Claim, cells: Cells, refined: bool) -> np.ndarray:
+    def margins(self, claim: Claim, cells: CellBatch, refined: bool) -> np.ndarray:
         """A bound on each cell's worst margin. It is tightened only until it proves the cell."""
         owners, _, bounds = self._boxes(claim, cells, refined, _ENOUGH)
         worst = np.full(len(cells.centres), -np.inf)
@@ -68,7 +68,7 @@ class Checker:
         return worst
 
     def _boxes(
-        self, claim: Claim, cells: Cells, refined: bool, enough: float
+        self, claim: Claim, cells: CellBatch, refined: bool, enough: float
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each cell, or each of its open windows: the cell, the offset and the bound."""
         margin, slack = int(abs(cells.shifts).max()), PIXEL_SLACK / 2
@@ -91,9 +91,14 @@ class Checker:
         )
 
 
-def levels_of(tree: np.ndarray, ends: np.ndarray) -> Iterator[tuple[Cells, np.ndarray, np.ndarray]]:
+def levels_of(
+    tree: np.ndarray, ends: np.ndarray
+) -> Iterator[tuple[CellBatch, np.ndarray, np.ndarray]]:
     """Each level's cells, their nodes, and which narrow their windows. Leaves tile the limits."""
-    cells, axes = Cells.around((ends[1:] + ends[:1]) / 2, (ends[1:] - ends[:1]) / 2), ends.shape[1]
+    cells, axes = (
+        CellBatch.around((ends[1:] + ends[:1]) / 2, (ends[1:] - ends[:1]) / 2),
+        ends.shape[1],
+    )
     if WHOLE_SHIFTS in tree[:1]:
         firsts, tree = np.ceil(ends[0, 1:3]), tree[1:]
         cells.centres[0, 1:3], cells.radii[0, 1:3] = ends[0, 1:3] - firsts + 0.5, 0.5

@@ -13,7 +13,7 @@ from tf_crobust.proofs.program import Shape
 Product = Callable[[np.ndarray], np.ndarray]
 
 
-class Linear(NamedTuple):
+class AffineMap(NamedTuple):
     """x ↦ Mx + offset, on the joined values of its sources.
 
     Args:
@@ -30,7 +30,7 @@ class Linear(NamedTuple):
     keeps_apart: bool = False
 
 
-class Kinked(NamedTuple):
+class PiecewiseLinear(NamedTuple):
     """A function of one value that is straight between its kinks, such as ReLU."""
 
     leak: float
@@ -41,31 +41,31 @@ class Kinked(NamedTuple):
         return plain + self.leak * np.minimum(values, 0) if self.leak else plain
 
 
-class Greatest(NamedTuple):
+class MaxPool(NamedTuple):
     """`windows` [size, outputs] holds the places of each maximum's inputs."""
 
     windows: np.ndarray
 
 
-Step = Linear | Kinked | Greatest
+Step = AffineMap | PiecewiseLinear | MaxPool
 
 
 def step_of(node: program.Node, shape: Shape) -> Step:
     """For a node whose first source has that shape."""
     step, size = node.step, math.prod(shape)
     if isinstance(step, program.Rectifier):
-        return Kinked(*step)
+        return PiecewiseLinear(*step)
     if isinstance(step, program.Sum):
         return _by_matrix(sparse.hstack([sparse.eye(size)] * len(node.sources)))
     if isinstance(step, program.Rearrangement):
         matrix = picker(step.places.ravel(), size)
         return _by_matrix(matrix)._replace(keeps_apart=matrix.sum(axis=0).max() <= 1)
-    if isinstance(step, program.Pool):
+    if isinstance(step, program.Pooling):
         # An overhanging maximum lists its nearest pixel again, as the prover's does.
         spots = _windows(shape, step.size, step, "edge" if step.is_max else "constant")
         if step.is_max:
             windows = spots[..., None] * shape[-1] + np.arange(shape[-1])
-            return Greatest(windows.transpose(1, 0, 2).reshape(spots.shape[1], -1))
+            return MaxPool(windows.transpose(1, 0, 2).reshape(spots.shape[1], -1))
         shares = sparse.kron(sparse.eye(len(spots)), np.full(spots.shape[1], 1 / spots.shape[1]))
         return _by_matrix(
             sparse.kron(shares @ picker(spots.ravel(), size // shape[-1]), sparse.eye(shape[-1]))
@@ -77,11 +77,11 @@ def step_of(node: program.Node, shape: Shape) -> Step:
     if isinstance(step, program.Scale):
         scale = np.broadcast_to(step.weights, shape).ravel()
         times, sizes, squares = (each.__mul__ for each in (scale, abs(scale), scale**2))
-        return Linear(times, sizes, squares, times, offset, offset_size, True)
+        return AffineMap(times, sizes, squares, times, offset, offset_size, True)
     is_dense = isinstance(step, program.Dense)
     taps = None if is_dense else _windows(shape, step.weights.shape[:2], step, "constant")
     times, sizes, squares, transpose = _products(taps, shape, step.weights)
-    return Linear(times, sizes, squares, transpose, offset, offset_size)
+    return AffineMap(times, sizes, squares, transpose, offset, offset_size)
 
 
 def picker(places: np.ndarray, size: int) -> sparse.csr_array:
@@ -99,11 +99,11 @@ def _windows(shape: Shape, size: Shape, step: Any, beyond: Any) -> np.ndarray:
     return views[:: step.strides[0], :: step.strides[1]].reshape(-1, math.prod(size)) - 1
 
 
-def _by_matrix(matrix: Any) -> Linear:
+def _by_matrix(matrix: Any) -> AffineMap:
     """For a sparse matrix with no entry below zero."""
     matrix = sparse.csr_array(matrix)
     squares = matrix.power(2)
-    return Linear(
+    return AffineMap(
         lambda x: x @ matrix.T,
         lambda x: x @ matrix.T,
         lambda x: x @ squares.T,

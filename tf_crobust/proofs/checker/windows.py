@@ -5,12 +5,12 @@ from scipy import ndimage
 
 from tf_crobust.networks import CentredWindow
 from tf_crobust.networks.window import FULL_INK, SPREAD
-from tf_crobust.proofs.cells import Cells
+from tf_crobust.proofs.cells import CellBatch
 from tf_crobust.proofs.rounding import TINY, worst_share
 
 
 def window_boxes(
-    window: CentredWindow, low: np.ndarray, high: np.ndarray, cells: Cells, margin: int
+    window: CentredWindow, low: np.ndarray, high: np.ndarray, cells: CellBatch, margin: int
 ) -> tuple[np.ndarray, np.ndarray, tuple[np.ndarray, np.ndarray]]:
     """For each window that is still open: its cell, its offset, and its lowest and highest pixels.
 

@@ -9,7 +9,12 @@ import tensorflow as tf
 from tf_crobust.proofs import rounding
 from tf_crobust.proofs.program import Dense, Program, Scale
 from tf_crobust.proofs.prover import operations
-from tf_crobust.proofs.prover.operations import Affine, Interval, Rearrangement, Rectifier
+from tf_crobust.proofs.prover.operations import (
+    AffineBounds,
+    Interval,
+    RearrangementBounds,
+    RectifierBounds,
+)
 
 # Each unit of a refined layer costs two passes back through the network.
 MOST_REFINED_UNITS = 4096
@@ -23,7 +28,7 @@ class Ball(NamedTuple):
     epsilon: tf.Tensor
 
 
-class Network:
+class BoundedNetwork:
     """A program's operations. A last dense layer is folded into the margins.
 
     Attributes:
@@ -75,7 +80,11 @@ class Propagation:
     """
 
     def __init__(
-        self, network: Network, inputs: Interval, ball: Ball | None = None, refined: bool = False
+        self,
+        network: BoundedNetwork,
+        inputs: Interval,
+        ball: Ball | None = None,
+        refined: bool = False,
     ) -> None:
         self._network, self._ball, self._refined = network, ball, refined
         self.bounds = [inputs]
@@ -124,13 +133,13 @@ class Propagation:
                 self._network.operations[place],
                 self._network.program.nodes[place].sources,
             )
-            adaptive = [self._refined] * isinstance(operation, Rectifier)
+            adaptive = [self._refined] * isinstance(operation, RectifierBounds)
             inputs = [self.bounds[source] for source in sources]
             parts, more = operation.backward(pending.pop(place), *inputs, *adaptive)
             constant += more
             for source, part in zip(sources, parts, strict=True):
                 pending[source] = pending[source] + part if source in pending else part
-            if isinstance(operation, Affine) or max(pending) == 0:
+            if isinstance(operation, AffineBounds) or max(pending) == 0:
                 reached = [self.bounds[i].greatest(part) for i, part in pending.items()]
                 best = tf.minimum(best, constant + tf.add_n(reached))
         if self._ball:
@@ -142,9 +151,9 @@ class Propagation:
     def _tighten_by_norm(self, place: int) -> None:
         step, (source, *_), _ = self._network.program.nodes[place]
         operation, (centres, gains) = self._network.operations[place], self._noiseless[source]
-        if isinstance(operation, Rearrangement) and operation.copies == 1:
+        if isinstance(operation, RearrangementBounds) and operation.copies == 1:
             self._noiseless[place] = operation.forward(centres), operation(gains)
-        if not isinstance(operation, Affine):
+        if not isinstance(operation, AffineBounds):
             return
         # The model rounds the noisy values, which are larger than the noiseless ones.
         error = operation.share * operation.absolute(self.bounds[source].size)

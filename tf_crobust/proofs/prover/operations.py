@@ -41,7 +41,7 @@ class Interval(NamedTuple):
         return total(ends + worst_share(_OWN_ROUNDINGS) * abs(coefficients) * self.size[:, None])
 
 
-class Operation(Protocol):
+class StepBounds(Protocol):
     """A step of a program, as it acts on bounds."""
 
     def __call__(self, *inputs: Any) -> tf.Tensor:
@@ -70,27 +70,27 @@ def transposed(linear: Map, like: tf.Tensor, coefficients: tf.Tensor) -> tf.Tens
     return tf.reshape(tf.convert_to_tensor(flat), [rows, functions, *like.shape[1:]])
 
 
-def operation_of(step: Any, shape: program.Shape, roundings: int) -> Operation:
+def operation_of(step: Any, shape: program.Shape, roundings: int) -> StepBounds:
     """For a step whose input has that shape, and whose terms the model rounds so often."""
     if isinstance(step, program.Rearrangement):
-        return Rearrangement(step.places, math.prod(shape))
+        return RearrangementBounds(step.places, math.prod(shape))
     if isinstance(step, program.Sum):
-        return Sum(roundings)
+        return SumBounds(roundings)
     if isinstance(step, program.Rectifier):
-        return Rectifier(step, roundings)
-    if isinstance(step, program.Pool) and step.is_max:
-        return Maximum(step, shape)
-    return Affine(step, roundings)
+        return RectifierBounds(step, roundings)
+    if isinstance(step, program.Pooling) and step.is_max:
+        return MaxPoolBounds(step, shape)
+    return AffineBounds(step, roundings)
 
 
-class Affine:
+class AffineBounds:
     """A scale, a dense layer, a convolution or a mean.
 
     Attributes:
         share: the slack, as a share of the sizes of a sum's terms.
     """
 
-    def __init__(self, step: program.Weighted | program.Pool, roundings: int) -> None:
+    def __init__(self, step: program.Weighted | program.Pooling, roundings: int) -> None:
         self._step, self._weights = step, None
         self.offset: Any = 0.0
         self.offset_size: Any = TINY
@@ -136,7 +136,7 @@ class Affine:
 
     def _product(self, values: tf.Tensor, weights: Any) -> tf.Tensor:
         step = self._step
-        if isinstance(step, program.Pool):
+        if isinstance(step, program.Pooling):
             padded = tf.pad(values, [(0, 0), *step.padding, (0, 0)])
             return tf.nn.avg_pool2d(padded, step.size, step.strides, "VALID")
         if isinstance(step, program.Convolution):
@@ -150,7 +150,7 @@ class Affine:
         return values * weights[0] if weights.shape[0] == 1 else tf.matmul(values, weights)
 
 
-class Rearrangement:
+class RearrangementBounds:
     """Moves values, and so rounds nothing.
 
     Attributes:
@@ -180,7 +180,7 @@ class Rearrangement:
         )
 
 
-class Sum:
+class SumBounds:
     """Adds tensors of one shape."""
 
     def __init__(self, roundings: int) -> None:
@@ -202,7 +202,7 @@ class Sum:
         return self._share * tf.add_n([term.size for term in terms]) + TINY
 
 
-class Rectifier:
+class RectifierBounds:
     """ReLU, with a slope of `leak` below zero, and flat above `ceiling`."""
 
     def __init__(self, step: program.Rectifier, roundings: int) -> None:
@@ -250,10 +250,10 @@ class Rectifier:
         return share * bounds.size + TINY
 
 
-class Maximum:
+class MaxPoolBounds:
     """Max pooling."""
 
-    def __init__(self, step: program.Pool, shape: program.Shape) -> None:
+    def __init__(self, step: program.Pooling, shape: program.Shape) -> None:
         def along(axis: int) -> np.ndarray:
             size, (before, after) = step.size[axis], step.padding[axis]
             starts = np.arange(-before, shape[axis] + after - size + 1, step.strides[axis])

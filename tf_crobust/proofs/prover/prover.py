@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_crobust.proofs.cells import Cells, Claim, offsets_around
+from tf_crobust.proofs.cells import CellBatch, Claim, offsets_around
 from tf_crobust.proofs.program import Program, UnsupportedError
 from tf_crobust.proofs.prover import pixels, windows
-from tf_crobust.proofs.prover.network import Ball, Network, Propagation
+from tf_crobust.proofs.prover.network import Ball, BoundedNetwork, Propagation
 from tf_crobust.proofs.prover.operations import Interval
 from tf_crobust.proofs.rounding import MARGIN_SLACK, PIXEL_SLACK
 from tf_crobust.runtime import hardware
@@ -40,7 +40,7 @@ class Bounds(NamedTuple):
         margins: for each cell, a bound that proves the claim if it is below 0.
         boxes: how many went through the network: one for each cell, or for each of its windows.
         cut_off: [N, 2], the summed pixels that only some of the whole shifts keep in the frame.
-        open_offsets: as `Cells.offsets`, around the windows that failed.
+        open_offsets: as `CellBatch.offsets`, around the windows that failed.
         narrows: whether those leave out a window that was proved.
     """
 
@@ -62,7 +62,7 @@ class Prover:
     """Bounds for one program."""
 
     def __init__(self, program: Program) -> None:
-        self.program, self._network = program, Network(program)
+        self.program, self._network = program, BoundedNetwork(program)
         # If the bounds over all images are finite, no narrower bound can overflow.
         black = tf.zeros([1, *program.nodes[0].shape])
         widest = Propagation(self._network, Interval(black, black + 1))
@@ -85,14 +85,14 @@ class Prover:
         points, window = tf.constant(images), self.program.window
         return self._network.scores(window.call(points) if window else points).numpy()
 
-    def pixel_ranges(self, claim: Claim, cells: Cells, margin: int = 0) -> Interval:
+    def pixel_ranges(self, claim: Claim, cells: CellBatch, margin: int = 0) -> Interval:
         """For up to `BATCH` cells, which are repeated to fill a batch."""
         window = pixels.window_for(cells.radii.max(axis=0), claim.image.shape, claim.space)
         padded = (np.resize(rows, (BATCH, rows.shape[1])) for rows in cells[:2])
         boxes = (tf.constant(part, tf.float32) for part in (claim.image[None], *padded))
         return Interval(*self._ranges(claim.fill, window, claim.space.families, margin)(*boxes))
 
-    def bound(self, method: Method, claim: Claim, cells: Cells) -> Bounds:
+    def bound(self, method: Method, claim: Claim, cells: CellBatch) -> Bounds:
         """For up to `BATCH` cells."""
         count, label = len(cells.centres), tf.constant(claim.label, tf.int32)
         inputs, rows, offsets, cut_off = self._inputs(claim, cells)
@@ -143,7 +143,7 @@ class Prover:
         bound_by_lines(np.setdiff1d(np.flatnonzero(np.isin(rows[boxes], hopeful)), worst))
 
     def _inputs(
-        self, claim: Claim, cells: Cells
+        self, claim: Claim, cells: CellBatch
     ) -> tuple[_Inputs, np.ndarray, np.ndarray, np.ndarray]:
         """The cells with their noise, each box's cell and window offset, and `cut_off`."""
         count, margin, window = len(cells.centres), self.whole_shifts(claim), self.program.window

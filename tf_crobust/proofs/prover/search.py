@@ -15,7 +15,7 @@ from tf_crobust.proofs.cells import (
     NARROWS_WINDOWS,
     REFINED_LEAF,
     WHOLE_SHIFTS,
-    Cells,
+    CellBatch,
     Claim,
 )
 from tf_crobust.proofs.prover import pixels
@@ -39,7 +39,7 @@ MOST_OPEN_CELLS = 1 << 22
 _IDENTITY = np.zeros(3, np.float32)
 
 
-class Outcome(enum.IntEnum):
+class ProofStatus(enum.IntEnum):
     """How a search for a proof ended."""
 
     NOT_TRIED = 0
@@ -54,25 +54,25 @@ class Attempt(NamedTuple):
     If it fails at a transform, `transform` is that one.
     """
 
-    outcome: Outcome
+    outcome: ProofStatus
     cells: int = 0
     tree: np.ndarray = np.zeros(0, np.uint8)
     transform: np.ndarray = _IDENTITY
 
 
 class _GiveUpError(Exception):
-    def __init__(self, outcome: Outcome, transform: np.ndarray = _IDENTITY) -> None:
+    def __init__(self, outcome: ProofStatus, transform: np.ndarray = _IDENTITY) -> None:
         self.outcome, self.transform = outcome, transform.astype(np.float32)
 
 
 def prove(prover: Prover, claim: Claim, budget: int, stop: Event | None = None) -> Attempt:
     """Searches for a proof of the claim within `budget` cells. Setting `stop` cancels it."""
-    search = _Search(prover, claim, budget, stop or Event())
+    search = _BranchAndBound(prover, claim, budget, stop or Event())
     try:
         tree = search.tree() if claim.space.moves else search.single_leaf()
     except _GiveUpError as end:
         return Attempt(end.outcome, search.spent, transform=end.transform)
-    return Attempt(Outcome.PROVED, search.spent, tree)
+    return Attempt(ProofStatus.PROVED, search.spent, tree)
 
 
 def fewest_cells(space: TransformSpace, image_shape: tuple[int, ...]) -> int:
@@ -91,14 +91,14 @@ def _pixels_per_unit(prover: Prover, claim: Claim) -> np.ndarray:
     if len(usual) > 3:  # What these do depends on the image: contrast leaves black as it is.
         centres = space.at(np.full((1, len(usual)), 0.5))
         low, high = prover.pixel_ranges(
-            claim, Cells.around(centres.repeat(len(usual), 0), np.diag(0.02 / usual))
+            claim, CellBatch.around(centres.repeat(len(usual), 0), np.diag(0.02 / usual))
         )
         widths = np.sum(high - low, axis=(1, 2, 3))[: len(usual)]
         usual *= np.clip(widths / max(widths[1:3].mean(), 1e-9), 0.05, 20)
     return np.r_[math.radians(max(shape[:2]) / 3), 1, 1, usual[3:]]
 
 
-class _Search:
+class _BranchAndBound:
     def __init__(self, prover: Prover, claim: Claim, budget: int, stop: Event) -> None:
         self._prover, self._claim, self._budget, self._stop = prover, claim, budget, stop
         self._methods, self._may_refine = [Method.INTERVALS, Method.LINEAR], False
@@ -112,11 +112,13 @@ class _Search:
         self.spent = 1
         for method in Method:
             if (
-                self._prover.bound(method, self._claim, Cells.around(self._point[None])).margins[0]
+                self._prover.bound(
+                    method, self._claim, CellBatch.around(self._point[None])
+                ).margins[0]
                 < 0
             ):
                 return np.array([_leaf(method)], np.uint8)
-        raise _GiveUpError(Outcome.FAILS_AT_A_TRANSFORM)
+        raise _GiveUpError(ProofStatus.FAILS_AT_A_TRANSFORM)
 
     def tree(self) -> np.ndarray:
         """Proves a claim over transforms, level by level."""
@@ -125,7 +127,7 @@ class _Search:
         while len(scores):
             affordable = (self._budget - self.spent) / self._boxes_per_cell
             if len(scores) > min(MOST_OPEN_CELLS, affordable):
-                raise _GiveUpError(Outcome.OUT_OF_CELLS)
+                raise _GiveUpError(ProofStatus.OUT_OF_CELLS)
             widest = cells.radii.max(axis=0)
             fits = pixels.window_for(widest, self._claim.image.shape, space) <= _WIDEST_WINDOW
             axes = np.argmax(cells.radii * self._pixels_per_unit * (fits | space.is_geometric), 1)
@@ -146,10 +148,10 @@ class _Search:
             scores = scores[halved].repeat(2)
         return np.concatenate(levels)
 
-    def _root(self) -> tuple[Cells, list[np.ndarray]]:
+    def _root(self) -> tuple[CellBatch, list[np.ndarray]]:
         """The cell of all transforms, and the levels of the tree above it."""
         ends, whole = self._claim.space.ends, self._prover.whole_shifts(self._claim)
-        root = Cells.around(ends.mean(axis=0)[None], (ends[1] - ends[0]) / 2)
+        root = CellBatch.around(ends.mean(axis=0)[None], (ends[1] - ends[0]) / 2)
         if not whole:
             return root, []
         root.centres[:, 1:3], root.radii[:, 1:3] = whole - ends[1, 1] + 0.5, 0.5
@@ -157,7 +159,7 @@ class _Search:
         return root, [np.array([WHOLE_SHIFTS], np.uint8)]
 
     def _bound_level(
-        self, cells: Cells, scores: np.ndarray, nodes: np.ndarray, whole: bool
+        self, cells: CellBatch, scores: np.ndarray, nodes: np.ndarray, whole: bool
     ) -> np.ndarray:
         """Marks the cells that it proves, trying first those whose last bound came nearest.
 
@@ -183,7 +185,7 @@ class _Search:
             waiting = waiting[~np.isin(nodes[waiting], (LEAF, REFINED_LEAF))]
         return np.array([narrowed, is_stuck])
 
-    def _look_for_failure(self, cells: Cells, scores: np.ndarray) -> None:
+    def _look_for_failure(self, cells: CellBatch, scores: np.ndarray) -> None:
         """Climbs from the worst of the cells that failed, at the ends of their whole shifts."""
         worst = np.argsort(-scores)[: max(_PARENTS, len(scores) // 8)]
         count = min(BATCH, max(_PARENTS, len(scores) // 8))
@@ -196,7 +198,9 @@ class _Search:
             self._climbed(starts, min(_MOST_ROUNDS, len(scores) // _CELLS_PER_ROUND))
         )
 
-    def _choose_shifts_to_halve(self, cells: Cells, rows: np.ndarray, nodes: np.ndarray) -> None:
+    def _choose_shifts_to_halve(
+        self, cells: CellBatch, rows: np.ndarray, nodes: np.ndarray
+    ) -> None:
         """Where even a cell's centre fails under all its whole shifts, only fewer can help."""
         rows = rows[np.diff(cells.shifts[rows]).any(axis=(1, 2))]
         for start in range(0, len(rows), BATCH):
@@ -239,9 +243,9 @@ class _Search:
             transforms = transforms[order]
             # Where the worst one fails, the others need no second look.
             if len(order) and method == Method.INTERVALS and not self._holds_at(transforms[:1]):
-                raise _GiveUpError(Outcome.FAILS_AT_A_TRANSFORM, transforms[0])
+                raise _GiveUpError(ProofStatus.FAILS_AT_A_TRANSFORM, transforms[0])
         if len(transforms) and not self._holds_at(transforms[:1]):
-            raise _GiveUpError(Outcome.FAILS_AT_A_TRANSFORM, transforms[0])
+            raise _GiveUpError(ProofStatus.FAILS_AT_A_TRANSFORM, transforms[0])
 
     def _holds_at(self, transform: np.ndarray) -> bool:
         if self._at(Method.LINEAR, transform)[0] < 0:
@@ -252,20 +256,20 @@ class _Search:
         return True
 
     def _at(self, method: Method, transforms: np.ndarray) -> np.ndarray:
-        return self._bound(method, Cells.around(transforms)).margins
+        return self._bound(method, CellBatch.around(transforms)).margins
 
-    def _bound(self, method: Method, cells: Cells) -> Bounds:
+    def _bound(self, method: Method, cells: CellBatch) -> Bounds:
         if self._stop.is_set():
             raise CancelledError
         cost = self._prover.cost(method)
         if self.spent + cost * len(cells.centres) > self._budget:
-            raise _GiveUpError(Outcome.OUT_OF_CELLS)
+            raise _GiveUpError(ProofStatus.OUT_OF_CELLS)
         bounds = self._prover.bound(method, self._claim, cells)
         self.spent = min(self._budget, self.spent + cost * bounds.boxes)
         return bounds
 
 
-def _halves(cells: Cells, nodes: np.ndarray) -> Cells:
+def _halves(cells: CellBatch, nodes: np.ndarray) -> CellBatch:
     """The two children of each cell, in turn."""
     axes = np.where(nodes > REFINED_LEAF, nodes - 2, nodes)[:, None] == np.arange(
         cells.radii.shape[1]
@@ -280,7 +284,7 @@ def _halves(cells: Cells, nodes: np.ndarray) -> Cells:
             middles[rows, axis] + 1,
         )
     radii = (cells.radii - step).repeat(2, axis=0)
-    return Cells(
+    return CellBatch(
         centres.reshape(radii.shape),
         radii,
         shifts.reshape(-1, 2, 2),

@@ -18,7 +18,7 @@ from tf_crobust.proofs.program import (
     Node,
     Padding,
     Pair,
-    Pool,
+    Pooling,
     Program,
     Rearrangement,
     Rectifier,
@@ -197,7 +197,7 @@ class Builder:
         step = Convolution(full, np.zeros(()), np.zeros(()), 1, strides, padding)
         return self._add(step, (source,), (*_sides_after(sides, size, strides, padding), filters))
 
-    def pooled(self, value: Value, pool: Pool, counted: Padding = NO_PADDING) -> Value:
+    def pooled(self, value: Value, pool: Pooling, counted: Padding = NO_PADDING) -> Value:
         """Of [N, H, W, C]. A mean divides by its window's pixels, and the `counted` padding."""
         source, (*sides, channels) = self._as_picture(value), value.places.shape[1:]
         if any(max(ends) >= size for ends, size in zip(pool.padding, pool.size, strict=True)):
@@ -220,7 +220,7 @@ class Builder:
             raise NoRuleError("mixes the images of a batch")
         count = math.prod(shape[axis] for axis in axes)
         line = np.moveaxis(value.places, axes, range(len(axes))).reshape(1, 1, count, -1)
-        pool = Pool(kind == "max", (1, count), (1, count), NO_PADDING)
+        pool = Pooling(kind == "max", (1, count), (1, count), NO_PADDING)
         result = self.pooled(dataclasses.replace(value, places=line), pool)
         left = [
             1 if axis in axes else side

@@ -7,7 +7,7 @@ import onnx
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
-from tf_crobust.proofs.program import Pool, UnsupportedError
+from tf_crobust.proofs.program import Pooling, UnsupportedError
 from tf_crobust.proofs.readers import shared
 from tf_crobust.proofs.readers.builder import Builder, NoRuleError, Value, same_padding
 from tf_crobust.proofs.readers.shared import constant
@@ -148,7 +148,7 @@ class _Reader:
         if gaps != (1, 1):
             raise NoRuleError("is dilated")
         options = (bool(given.get(name)) for name in ("ceil_mode", "count_include_pad"))
-        pool = Pool(kind == "MaxPool", size, strides, padding)
+        pool = Pooling(kind == "MaxPool", size, strides, padding)
         return shared.pooled_channels_first(self._builder, value, pool, *options)
 
     def _constants(self, node: onnx.NodeProto, inputs: list[Any]) -> list[np.ndarray]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tf_crobust.proofs.program import Padding, Pair, Pool, UnsupportedError
+from tf_crobust.proofs.program import Padding, Pair, Pooling, UnsupportedError
 from tf_crobust.proofs.readers.builder import Builder, NoRuleError, Value
 
 TO_LAST, TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
@@ -106,7 +106,7 @@ def convolved_channels_first(
 
 
 def pooled_channels_first(
-    builder: Builder, value: Value, pool: Pool, rounds_up: bool, counts_padding: bool
+    builder: Builder, value: Value, pool: Pooling, rounds_up: bool, counts_padding: bool
 ) -> Value:
     """Of [N, C, H, W]. If it `rounds_up`, a last window that starts inside may overhang."""
 

@@ -10,7 +10,7 @@ from tensorflow.python.framework.function_def_to_graph import function_def_to_gr
 
 from tf_crobust.models.keras import graphs
 from tf_crobust.networks import window
-from tf_crobust.proofs.program import Pool, Program, UnsupportedError
+from tf_crobust.proofs.program import Pooling, Program, UnsupportedError
 from tf_crobust.proofs.readers import shared
 from tf_crobust.proofs.readers.builder import NO_PADDING, Builder, NoRuleError, Value, same_padding
 from tf_crobust.proofs.readers.shared import TO_FIRST, TO_LAST, constant
@@ -190,7 +190,7 @@ def _windowed(builder: Builder, op: tf.Operation, value: Value, weights: Any = N
     elif op.get_attr("padding") == b"EXPLICIT":
         padding = tuple(tuple(op.get_attr("explicit_paddings")[2 * axis :][:2]) for axis in axes)
     if weights is None:
-        return builder.pooled(value, Pool(op.type == "MaxPool", size, pair("strides"), padding))
+        return builder.pooled(value, Pooling(op.type == "MaxPool", size, pair("strides"), padding))
     return builder.convolved(value, weights, pair("strides"), padding, pair("dilations"))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tf_crobust.proofs.program import Pool, UnsupportedError
+from tf_crobust.proofs.program import Pooling, UnsupportedError
 from tf_crobust.proofs.readers import shared
 from tf_crobust.proofs.readers.builder import Builder, NoRuleError, Value
 from tf_crobust.proofs.readers.shared import constant
@@ -162,7 +162,7 @@ def _computed(builder: Builder, kind: str, value: Value, given: dict[str, Any]) 
         raise NoRuleError("is dilated, or has a divisor of its own")
     sides, strides = _pair(given["kernel_size"]), _pair(given["stride"] or given["kernel_size"])
     pool, counts = (
-        Pool("max" in kind, sides, strides, _padding(given)),
+        Pooling("max" in kind, sides, strides, _padding(given)),
         given.get("count_include_pad"),
     )
     result = shared.pooled_channels_first(builder, value, pool, given["ceil_mode"], bool(counts))
