@@ -87,7 +87,7 @@ def main() -> None:
     parser.add_argument("--starts", type=int, default=9)
     parser.add_argument("--output", default=RESULTS / "tailored_attack.json")
     args = parser.parse_args()
-    from tf_crobust.store import keras_files
+    from tf_crobust.models.keras import keras_files
 
     data, standing = np.load(args.mnist), np.load(args.verdicts)["robust_composition"]
     images = data["x_test"][: len(standing), :, :, None] / np.float32(255)

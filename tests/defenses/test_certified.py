@@ -7,7 +7,7 @@ from scipy import optimize
 import tf_crobust as cr
 from tests import support, tiny_networks
 from tf_crobust.defenses.search import Batch
-from tf_crobust.store import keras_files
+from tf_crobust.models.keras import keras_files
 from tf_crobust.training import recipes
 from tf_crobust.training.plan import make_plan
 from tf_crobust.training.run import run_plan

@@ -81,7 +81,7 @@ def test_finished_results_are_reread_and_never_replaced(finished_run, copy):
     cr.evaluate_dataset(finished_run, config=CONFIG, output_dir=copy)
     with pytest.raises(cr.UserError, match="its num_examples is 40, not 9"):
         cr.evaluate_dataset(finished_run, config=CONFIG, num_examples=9, output_dir=copy)
-    with pytest.raises(cr.UserError, match="model_fingerprint"):
+    with pytest.raises(cr.UserError, match="another model"):
         support.evaluate(support.digit_network(), output_dir=copy, **vars(CONFIG))
     assert (copy / "results.json").read_bytes() == before
 

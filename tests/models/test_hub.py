@@ -33,7 +33,7 @@ def assert_same_scores(published, scores_of, tolerance):
         scores = np.concatenate([scores_of(Image.open(path)) for path in photos])
     expected = cr.losses.margin(scores, scores.argmax(axis=1))
     np.testing.assert_allclose(found.details["clean_margin"], expected, rtol=tolerance)
-    assert (found.class_names, found.measure) == (["cat", "dog", "eel"], "stability")
+    assert (found.class_names, found.measure) == (["cat, feline", "dog", "eel"], "stability")
     with pytest.raises(cr.UserError, match="name hf://team/model again"):
         cr.verify(found)
 
@@ -45,7 +45,7 @@ def test_a_timm_model(published):
         "crop_pct": 0.9,
         "interpolation": "bicubic",
     }
-    names = {"label_names": ["cat", "dog", "eel"]}
+    names = {"label_names": ["cat, feline", "dog", "eel"]}
     timm.models._hub.save_for_hf(module, published, names, safe_serialization=True)
     transform = timm.data.create_transform(**timm.data.resolve_data_config(model=module))
     assert_same_scores(published, lambda picture: module(transform(picture)[None]), 1e-4)

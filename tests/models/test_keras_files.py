@@ -35,6 +35,7 @@ def test_a_sequential_file_as_keras_2_2_wrote_it(is_bare_list, tmp_path):
     ]
     layout = layers if is_bare_list else {"name": "sequential_1", "layers": layers}
     with h5py.File(tmp_path / "old.h5", "r+") as file:
+        file.attrs["keras_version"] = "2.2.4"
         file.attrs["model_config"] = json.dumps({"class_name": "Sequential", "config": layout})
     before = (tmp_path / "old.h5").read_bytes()
     assert_is_the_digit_network(evaluate(tmp_path / "old.h5", ["none"]))

@@ -6,8 +6,8 @@ import pytest
 import tf_crobust as cr
 from pipelines import program, shared_flags
 from tests.support import ROOT
+from tf_crobust.models.keras import keras_files
 from tf_crobust.runtime import compat
-from tf_crobust.store import keras_files
 from tf_crobust.training import recipes
 from tf_crobust.training.network_source import make_network
 

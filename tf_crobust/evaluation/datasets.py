@@ -17,7 +17,7 @@ from tf_crobust.errors import UserError, check_choice, check_range
 from tf_crobust.evaluation.job import Job
 from tf_crobust.evaluation.run import run_job
 from tf_crobust.findings import Finding
-from tf_crobust.models import hub, surrogates
+from tf_crobust.models import surrogates
 from tf_crobust.models.adapter import Adapter
 from tf_crobust.models.conventions import COUNTING_FROM_ONE
 from tf_crobust.models.loading import load
@@ -69,12 +69,12 @@ def evaluate_dataset(
     if indices is not None and (num_examples or sample != "first"):
         raise UserError("--indices names the examples: leave out --num_examples and --sample.")
     config, model_config = config or AttackConfig(), model_config or ModelConfig()
-    loaded = load(model, model_config.signature, config.certify, model_config.output_key)
+    loaded = load(model, model_config.signature, model_config.output_key)
     source_config = _data_config(loaded, data or {})
     threat = resolve_threat(budgets or {}, source_config.dataset, loaded.run_setting("threat"))
     names = read_class_names(class_names) if class_names else loaded.class_names
     shown = names
-    if not class_names and hub.is_name(loaded.path) and not _has_folders(source_config, names):
+    if not class_names and loaded.scales_pixels and not _has_folders(source_config, names):
         names = None  # Its names are for people, and its folders go by number or WordNet id.
     source = open_split(source_config, split, names, threat.fill)
     other_orders = {}

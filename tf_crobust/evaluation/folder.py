@@ -27,7 +27,7 @@ EVALUATION = JobKind(
     products=(*results.ARRAYS, results.WITNESSES, results.PROOFS, report.PAGE),
     # Models and data are compared by their fingerprints, and no verdict depends on the batch size.
     ignored=(
-        *("model", "surrogate", "data", "batch_size"),
+        *("model", "surrogate", "data", "batch_size", "model_fingerprint", "surrogate_fingerprint"),
         *("model_graph", "surrogate_graph", "search_fingerprint"),
     ),
     final_record=results.RECORD,

@@ -11,7 +11,6 @@ from tf_crobust.config import AttackConfig, ModelConfig
 from tf_crobust.data.arrays import as_unit
 from tf_crobust.errors import UserError, check_choice
 from tf_crobust.findings import Finding
-from tf_crobust.models import hub
 from tf_crobust.models.protocol import Loaded
 from tf_crobust.proofs.certification import refuse_huge_limits
 from tf_crobust.store import spool
@@ -49,7 +48,7 @@ class Job:
 def refuse_misfits(job: Job, attacks: dict[str, Any]) -> None:
     if "l2" in job.config.threats and job.threat.norm != "l2":
         raise UserError("The threat l2 needs a budget in that norm: give --norm=l2 and --epsilon.")
-    if hub.is_name(job.model.path) and job.model_config.states_scale:
+    if job.model.scales_pixels and job.model_config.states_scale:
         raise UserError(f"{job.model.path} scales its own pixels: leave out the --input flags.")
     for name in job.config.curves:
         check_choice("curves", name, [*BUDGETS, *job.threat.own_limits])

@@ -69,7 +69,7 @@ def job_of(
     """The job that the arguments of `evaluate` describe."""
     model_config = ModelConfig.taken_from(options)
     config = AttackConfig(attacks, **options)  # type: ignore[arg-type]
-    loaded = load(model, model_config.signature, config.certify, model_config.output_key)
+    loaded = load(model, model_config.signature, model_config.output_key)
     if isinstance(labels, ThreatModel) and threat is None:
         labels, threat = None, labels
     if threat is None and loaded.run_setting("threat"):

@@ -97,7 +97,7 @@ class Classifier:
 
     def fingerprints(self, role: str) -> dict[str, str | None]:
         """What a record keeps of the model in that role."""
-        on_file = self.fingerprint.startswith("files:")
+        on_file = self.fingerprint.startswith("files:") and self.adapter.model.network is None
         graph = None if on_file else identity.graph_fingerprint(self.flat)
         return {f"{role}_fingerprint": self.fingerprint, f"{role}_graph": graph}
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from tf_crobust.errors import UserError, first_line
 from tf_crobust.models.protocol import Loaded
+from tf_crobust.store import files
 
 _PREFIX = "hf://"
 _FETCHED = ["config.json", "preprocessor_config.json", "model*.safetensors", "model*.index.json"]
@@ -33,18 +34,27 @@ def is_name(model: Any) -> bool:
     return isinstance(model, str) and model.startswith(_PREFIX)
 
 
+def is_folder(path: str) -> bool:
+    """Whether the folder holds a model as the Hub does. A run's record has the same name."""
+    config = files.join(path, "config.json")
+    text = files.read_bytes(config) if files.gfile.exists(config) else b""
+    return b'"architecture"' in text or b'"model_type"' in text
+
+
 def load(name: str) -> Loaded:
-    """The model from pixels in [0, 1], with a record of its sizing and its classes."""
+    """The model of that name or folder, from pixels in [0, 1], with its sizing and its classes."""
     try:
         import torch
         from huggingface_hub import snapshot_download
 
         from tf_crobust.models.torch import backend as torch_backend
 
-        repository, _, revision = name.removeprefix(_PREFIX).partition("@")
-        folder = Path(
-            snapshot_download(repository, revision=revision or None, allow_patterns=_FETCHED)
-        )
+        folder = Path(name)
+        if is_name(name):
+            repository, _, revision = name.removeprefix(_PREFIX).partition("@")
+            folder = Path(
+                snapshot_download(repository, revision=revision or None, allow_patterns=_FETCHED)
+            )
         if not any(folder.glob("model*.safetensors")):
             raise ValueError("it has no model.safetensors, and other weights can hold code")
         config = json.loads((folder / "config.json").read_bytes())
@@ -70,9 +80,9 @@ def load(name: str) -> Loaded:
             return self.module((images - self.mean) / self.std)
 
     module = Normalising().requires_grad_(False).to("cuda" if torch.cuda.is_available() else "cpu")
-    names = _short(published.class_names)
-    record = {"settings": {"data": published.sizing}, "data": {"class_names": names}}
-    return dataclasses.replace(torch_backend.of_module(module, None), path=name, record=record)
+    record, names = {"settings": {"data": published.sizing}}, published.class_names
+    loaded = dataclasses.replace(torch_backend.of_module(module, None), path=name, record=record)
+    return dataclasses.replace(loaded, class_names=names, scales_pixels=True)
 
 
 def _of_timm(folder: Path) -> _Published:
@@ -137,8 +147,3 @@ def _sizing(processor: Any) -> dict[str, Any]:
     elif size.get("height") and (not crop or crop["height"] == size["height"]):
         return {"image_size": (size["height"], size["width"])}
     raise ValueError("its processor resizes and crops in a way that has no flags")
-
-
-def _short(names: list[str] | None) -> list[str] | None:
-    """ImageNet's names list their synonyms, of which the first will do."""
-    return names and [str(name).split(", ")[0] for name in names]

@@ -51,20 +51,18 @@ def graph_fingerprint(flat: Any | None) -> str | None:
 def same_model(stored: dict[str, Any], wanted: dict[str, Any], role: str) -> bool | None:
     """Whether two sets of fingerprints are of one model; None if they cannot tell.
 
-    A SavedModel's files say everything. Weights or a sample of outputs do not, and need the graph.
+    Files say everything. Weights or a sample of outputs do not, and need the graph. A run has both
+    files and a graph, and the graph also matches it with results that know it by its weights.
     """
-    fingerprint = wanted[f"{role}_fingerprint"]
-    if stored[f"{role}_fingerprint"] != fingerprint:
-        return False
-    if fingerprint is None or fingerprint.startswith("files:"):
-        return True
-    graphs = stored[f"{role}_graph"], wanted[f"{role}_graph"]
-    if None in graphs:
-        return None
-    if graphs[0] == graphs[1]:
-        return True
+    marks, graphs = ((stored[key], wanted[key]) for key in (f"{role}_fingerprint", f"{role}_graph"))
     # Other libraries trace another graph from the same model, and a loop's name is arbitrary.
-    return False if {graph.split(":")[0] for graph in graphs} == {f"graph-{_LIBRARIES}"} else None
+    is_traced_alike = {str(graph).split(":")[0] for graph in graphs} == {f"graph-{_LIBRARIES}"}
+    if all(graphs) and (graphs[0] == graphs[1] or is_traced_alike):
+        return bool(graphs[0] == graphs[1])
+    if marks[0] != marks[1]:
+        kinds = {str(mark).split(":")[0] for mark in marks}
+        return None if all(graphs) and kinds == {"files", "weights"} else False
+    return True if marks[0] is None or marks[0].startswith("files:") else None
 
 
 def examples_fingerprint(images: np.ndarray, labels: np.ndarray | None) -> str:

@@ -1,20 +1,24 @@
 """Open a model of any kind: by its file, by its name, or as an object of its library."""
 
+import contextlib
 import dataclasses
 import inspect
 import os
+import re
 import sys
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from tf_crobust import user_code
-from tf_crobust.errors import UserError, first_line
+from tf_crobust.config import KERAS_SUFFIXES
+from tf_crobust.data.text_files import read_text
+from tf_crobust.errors import UserError
 from tf_crobust.models import hub, shipped
+from tf_crobust.models.keras import backend as keras_backend
+from tf_crobust.models.keras import keras_files
 from tf_crobust.models.protocol import Loaded
-from tf_crobust.runtime import compat, hardware
-from tf_crobust.store import files, keras_files, saving
+from tf_crobust.store import files, saving
 
 _PICKLES = (".pt", ".pth", ".pt2", ".pkl", ".ckpt", ".bin", ".pth.tar")
 _BUILD = """
@@ -25,17 +29,8 @@ _BUILD = """
 """
 
 
-def load(
-    model: Any,
-    signature: str | None = None,
-    with_layers: bool = False,
-    output_key: str | None = None,
-) -> Loaded:
-    """Anything that `evaluate` takes.
-
-    Args:
-        with_layers: take a run's Keras file in place of its SavedModel.
-    """
+def load(model: Any, signature: str | None = None, output_key: str | None = None) -> Loaded:
+    """Anything that `evaluate` takes."""
     if isinstance(model, Loaded):
         return model
     if hub.is_name(model):
@@ -44,22 +39,18 @@ def load(
         if model in shipped.names():
             return load_shipped(model)
         if user_code.NAME.fullmatch(model):
-            return dataclasses.replace(
-                load(_built(model), signature, with_layers, output_key), path=model
-            )
+            return dataclasses.replace(load(_built(model), signature, output_key), path=model)
     if isinstance(model, str | os.PathLike):
-        in_run = files.join(model, saving.KERAS_FILE)
-        is_run = with_layers and files.gfile.exists(in_run)
-        return _load_path(in_run if is_run else os.fspath(model), signature, output_key)
-    if isinstance(model, keras.Model):
-        return _of_keras(model)
+        return _load_path(os.fspath(model), signature, output_key)
+    if isinstance(model, keras.Model | sys.modules.get("tf_keras", keras).Model):
+        return keras_backend.of_network(model)
     torch = sys.modules.get("torch")  # Whoever has a module has imported PyTorch.
     if torch and isinstance(model, torch.nn.Module | torch.export.ExportedProgram):
         from tf_crobust.models.torch import backend as torch_backend
 
         return torch_backend.of_module(model, output_key)
     if getattr(model, "signatures", None):
-        return _of_signature(model, signature, "The model")
+        return keras_backend.of_signature(model, signature, "The model")
     if callable(model):
         return Loaded(model)
     raise UserError(
@@ -69,7 +60,7 @@ def load(
 
 def load_shipped(name: str, fingerprint: str | None = None) -> Loaded:
     """One of the models that come with the package, or the earlier one of that fingerprint."""
-    loaded = _of_keras(shipped.load_earlier(fingerprint) or shipped.load(name))
+    loaded = keras_backend.of_network(shipped.load_earlier(fingerprint) or shipped.load(name))
     return dataclasses.replace(loaded, path=name, record=shipped.record(name))
 
 
@@ -91,9 +82,8 @@ def _load_path(path: str, signature: str | None, output_key: str | None) -> Load
             f"The models that ship with tf_crobust are {', '.join(shipped.names())}."
         )
     path = files.absolute(path).removesuffix("/saved_model.pb")
-    inner = files.join(path, saving.SAVED_MODEL)
-    if path.lower().endswith((".keras", ".h5", ".hdf5")):
-        loaded = _of_keras(keras_files.load_whole(path))
+    if path.lower().endswith(KERAS_SUFFIXES):
+        loaded = keras_backend.of_network(keras_files.load_whole(path))
     elif path.lower().endswith(".onnx"):
         loaded = _load_onnx(path, output_key)
     elif path.lower().endswith((*_PICKLES, ".safetensors")):
@@ -108,9 +98,11 @@ def _load_path(path: str, signature: str | None, output_key: str | None) -> Load
             "or the Keras file that it was converted from."
         )
     elif saving.is_saved_model(path):
-        loaded = _load_saved_model(path, signature)
-    elif saving.is_saved_model(inner):
-        loaded = _load_saved_model(inner, signature)
+        loaded = keras_backend.of_saved_model(path, signature)
+    elif saving.is_saved_model(files.join(path, saving.SAVED_MODEL)):
+        loaded = _load_run(path, signature)
+    elif hub.is_folder(path):
+        return hub.load(path)
     elif files.gfile.exists(files.join(path, saving.RUN_RECORD)):
         raise UserError(f"The run in {path} has not finished: resume it, or use `crobust export`.")
     elif served := _served_versions(path):
@@ -119,9 +111,16 @@ def _load_path(path: str, signature: str | None, output_key: str | None) -> Load
         raise UserError(
             f"{path} is not a SavedModel, a Keras or ONNX file, or a run: check --model."
         )
-    return dataclasses.replace(
-        loaded, path=path, record=saving.record_of_model(path) or loaded.record
-    )
+    record = saving.record_of_model(path) or loaded.record
+    names = record.get("data", {}).get("class_names") if record else _listed_classes(path)
+    return dataclasses.replace(loaded, path=path, record=record, class_names=names)
+
+
+def _load_run(path: str, signature: str | None) -> Loaded:
+    """Its SavedModel serves where its Keras file holds code, or is of another Keras."""
+    with contextlib.suppress(UserError):
+        return keras_backend.of_run(path)
+    return keras_backend.of_saved_model(files.join(path, saving.SAVED_MODEL), signature)
 
 
 def _load_onnx(path: str, output_key: str | None) -> Loaded:
@@ -140,50 +139,14 @@ def _served_versions(path: str) -> list[str]:
     return [name for name in numbered if saving.is_saved_model(files.join(path, name))]
 
 
-def _of_keras(network: keras.Model) -> Loaded:
-    compat.refuse_other_backend()
-    if hasattr(network, "has_threat"):  # A defence, or one that was saved whole.
-        return dataclasses.replace(_of_keras(network.network), record=network.record())
-
-    def call(images: tf.Tensor) -> Any:
-        with compat.in_float32(network):
-            return network(images, training=False)
-
-    inputs = getattr(network, "inputs", None) or []
-    if len(inputs) > 1:
-        raise UserError(f"The model has {len(inputs)} inputs; it must take images alone.")
-    spec = tf.TensorSpec(inputs[0].shape, inputs[0].dtype) if inputs else None
-    weights = network.get_weights()
-    return Loaded(call, spec, network=network, fingerprint=f"weights:{files.fingerprint(*weights)}")
-
-
-def _load_saved_model(path: str, signature: str | None) -> Loaded:
-    try:
-        restored = tf.saved_model.load(
-            path, options=tf.saved_model.LoadOptions(**hardware.io_options())
-        )
-    except Exception as error:
-        raise UserError(
-            f"TensorFlow {tf.__version__} cannot load {path}: {first_line(error)}."
-        ) from error
-    variables = files.join(path, "variables")
-    parts = [files.join(path, "saved_model.pb")]
-    parts += [files.join(variables, name) for name in files.names_in(variables)]
-    digest = files.fingerprint(*(files.fingerprint(files.read_bytes(part)) for part in parts))
-    bare = not restored.signatures and callable(restored)
-    loaded = Loaded(restored) if bare else _of_signature(restored, signature, path)
-    return dataclasses.replace(loaded, fingerprint=f"files:{digest}")
-
-
-def _of_signature(restored: Any, wanted: str | None, name: str) -> Loaded:
-    known = list(restored.signatures)
-    key = wanted or (known[0] if len(known) == 1 else "serving_default")
-    if key not in known:
-        choices = ", ".join(known) or "none, so export it again with one"
-        raise UserError(f"Choose a signature of {name} with --signature; it has {choices}.")
-    inputs = restored.signatures[key].structured_input_signature[1]
-    if len(inputs) != 1:
-        raise UserError(f"{key} of {name} has {len(inputs)} inputs; it must take images alone.")
-    [(argument, spec)] = inputs.items()
-    # Going through `restored` keeps its variables alive.
-    return Loaded(lambda images: restored.signatures[key](**{argument: images}), spec)
+def _listed_classes(path: str) -> list[str] | None:
+    """Teachable Machine puts a `labels.txt` beside its model, with lines such as "0 Class name"."""
+    listing = files.join(os.path.dirname(path), "labels.txt")
+    text = read_text(listing).strip() if files.gfile.exists(listing) else ""
+    if not re.match(r"0[ \t]+\S", text):  # Other lists by that name are often a data set's.
+        return None
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    for number, line in enumerate(lines):
+        if line.split()[:-1][:1] != [str(number)]:
+            raise UserError(f"{listing} has {line!r} where {number} and a name are due: mend that.")
+    return [line.split(maxsplit=1)[1] for line in lines]

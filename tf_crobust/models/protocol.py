@@ -78,8 +78,11 @@ class Loaded:
     Args:
         call: from one batch of its own kind of input to whatever it returns.
         spec: that input, where the model declares it.
-        record: the record of the run that made the model, if it is ours.
+        record: the record of the run that made it, if it is ours, or a Hub model's sizing.
+        class_names: its classes in the order of its scores, if it comes with any.
+        scales_pixels: whether it normalises pixels in [0, 1] itself, so that no input flag applies.
         network: the Keras model, if it is one.
+        why_no_network: why a model of Keras 2 has none, as a sentence without its full stop.
         copies: makes them from a sample of its input, if its graph is hidden from TensorFlow.
         channels_first: whether its library takes (N, C, H, W) unless the model says otherwise.
         graph: for proofs, if TensorFlow cannot see it: from the shape of a batch to its ONNX or
@@ -91,7 +94,10 @@ class Loaded:
     path: str | None = None
     fingerprint: str | None = None
     record: dict[str, Any] | None = None
+    class_names: list[str] | None = None
+    scales_pixels: bool = False
     network: keras.Model | None = None
+    why_no_network: str | None = None
     copies: Callable[[np.ndarray], Copies] | None = None
     channels_first: bool = False
     graph: Callable[[tuple[int, ...]], tuple[Any, int]] | None = None
@@ -118,11 +124,6 @@ class Loaded:
             "data_fingerprint": record["data"]["data_fingerprint"],
             **record.get("trained", {}),
         }
-
-    @property
-    def class_names(self) -> list[str] | None:
-        """Those of the data that it was trained on, if it is ours."""
-        return (self.record or {}).get("data", {}).get("class_names")
 
 
 @dataclasses.dataclass(frozen=True)

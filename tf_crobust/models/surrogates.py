@@ -14,7 +14,7 @@ from tf_crobust.models.protocol import Loaded
 def load_like(surrogate: Any, config: ModelConfig) -> Loaded:
     """By the model's signature if the surrogate has it too, else by its own."""
     try:
-        return load(surrogate, config.signature, output_key=config.output_key)
+        return load(surrogate, config.signature, config.output_key)
     except UserError:
         return load(surrogate)
 

@@ -31,7 +31,7 @@ def all_layers(network: keras.Model) -> list[keras.layers.Layer]:
 
 
 def _set_policy(layer: keras.layers.Layer, name: str) -> None:
-    if KERAS_3:
+    if KERAS_3 and isinstance(layer, keras.layers.Layer):  # It may be one of `tf_keras`.
         layer.dtype_policy = name
     else:
         layer._set_dtype_policy(name)
@@ -217,12 +217,15 @@ def layer_calls(model: keras.Model) -> list[tuple[Any, list[Any], Any, dict[str,
     """
     if type(model).__name__ != "Functional" or not type(model).__module__.startswith("keras."):
         return None
-    by_depth = model._nodes_by_depth
-    nodes = [node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth]]
     return [
         (node.operation, node.input_tensors, node.outputs[0], node.arguments.kwargs)
         if KERAS_3
         else (node.layer, node.keras_inputs, tf.nest.flatten(node.outputs)[0], node.call_kwargs)
-        for node in nodes
-        if not node.is_input
+        for node in nodes_in_order(model)
     ]
+
+
+def nodes_in_order(model: keras.Model) -> list[Any]:
+    """Each call of a layer in a functional model, after those that it depends on."""
+    depths = sorted(model._nodes_by_depth.items(), reverse=True)
+    return [node for _, nodes in depths for node in nodes if not node.is_input]

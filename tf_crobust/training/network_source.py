@@ -11,8 +11,9 @@ from tf_crobust.config import KERAS_SUFFIXES, WIDE_RESNET, TrainConfig
 from tf_crobust.defenses import named
 from tf_crobust.defenses.adapting import adapted
 from tf_crobust.errors import UserError
+from tf_crobust.models.keras import keras_files
 from tf_crobust.runtime import compat
-from tf_crobust.store import files, keras_files, saving
+from tf_crobust.store import files, saving
 from tf_crobust.training import recipes
 
 

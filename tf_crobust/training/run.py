@@ -9,8 +9,9 @@ import tensorflow as tf
 from tf_crobust.config import WITHOUT_BETA, DataConfig, TrainConfig
 from tf_crobust.defenses import Defense
 from tf_crobust.errors import UserError
+from tf_crobust.models.keras import keras_files
 from tf_crobust.runtime import hardware
-from tf_crobust.store import files, keras_files, legacy, records, saving
+from tf_crobust.store import files, legacy, records, saving
 from tf_crobust.store.jobs import JobKind, job_folder
 from tf_crobust.store.ownership import claim_file
 from tf_crobust.threat import ThreatModel

@@ -12,10 +12,12 @@ from tf_crobust.config import DataConfig
 from tf_crobust.data.sources import open_split
 from tf_crobust.errors import UserError
 from tf_crobust.models import hub, shipped
+from tf_crobust.models.keras import backend as keras_backend
+from tf_crobust.models.keras import keras_files
 from tf_crobust.models.loading import load, load_shipped
 from tf_crobust.models.protocol import Loaded
 from tf_crobust.results import Results
-from tf_crobust.store import files, keras_files, records, saving
+from tf_crobust.store import files, records, saving
 from tf_crobust.threat import ThreatModel
 
 
@@ -31,7 +33,7 @@ def read_model(found: Results) -> Loaded:
         return load_shipped(path, str(found.fingerprints["model_fingerprint"]))
     if hub.is_name(path):
         raise UserError(f"A stored record starts no download: name {path} again with --model.")
-    file = path
+    file, run = path, None
     if files.gfile.isdir(path):
         run = os.path.dirname(path) if os.path.basename(path) == saving.SAVED_MODEL else path
         file = files.join(run, saving.KERAS_FILE)
@@ -45,7 +47,11 @@ def read_model(found: Results) -> Loaded:
             "If you trust it, name it again with --model."
         )
     try:
-        return load(file, output_key=found.settings["output_key"])
+        return (
+            keras_backend.of_run(run)
+            if run
+            else load(file, output_key=found.settings["output_key"])
+        )
     except UserError as error:
         raise UserError(f"{error} If you trust {path}, name it again with --model.") from error
 

@@ -111,7 +111,7 @@ def _verify(
     loaded = (
         recorded.read_model(found)
         if model is None
-        else load(model, config.signature, settings["certify"], config.output_key)
+        else load(model, config.signature, config.output_key)
     )
     if images is None:
         images, labels = recorded.read_examples(found, dataset)
@@ -148,11 +148,10 @@ def _verify(
 def _is_same_model(found: Results, classifier: Classifier) -> bool | None:
     """None if the fingerprints cannot tell, as when the model comes as another kind of file."""
     kind = str(found.fingerprints["model_fingerprint"]).split(":")[0]
-    if not classifier.fingerprint.startswith(f"{kind}:"):
-        return None
     is_same = identity.same_model(found.fingerprints, classifier.fingerprints("model"), "model")
     # A function's fingerprint holds rounded outputs, which other hardware may round otherwise.
-    return None if kind == "outputs" and not is_same else is_same
+    can_differ = kind == "outputs" or not classifier.fingerprint.startswith(f"{kind}:")
+    return None if can_differ and not is_same else is_same
 
 
 def _unchecked(found: Results, classifier: Classifier, is_same: bool | None) -> Iterator[str]:

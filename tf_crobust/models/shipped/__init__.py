@@ -7,7 +7,8 @@ from typing import Any
 import keras
 
 from tf_crobust.errors import check_choice
-from tf_crobust.store import keras_files, legacy
+from tf_crobust.models.keras import keras_files
+from tf_crobust.store import legacy
 
 _FOLDER = Path(__file__).parent
 
