@@ -103,7 +103,13 @@ class DataConfig(Settings):
     resize: int | None = setting(None, "Resize each image's shorter side to this, before the crop.")
     crop: int | None = setting(None, "Cut a central square of this side.", 1, MAX_IMAGE_SIDE)
     first_label: int = setting(0, "1 if the data numbers its classes from 1.", choices=(0, 1))
-    interpolation: str = setting("bilinear", "How to resize.", choices=("bilinear", "bicubic"))
+    interpolation: str = setting(
+        "bilinear", "How to resize.", choices=("bilinear", "bicubic", "nearest")
+    )
+    crop_rounding: str = setting(
+        "even", "How to round the crop's offset.", choices=("even", "down")
+    )
+    white_level: int | None = setting(None, "White in 16-bit pictures: 4095 for 12 bits.", 1, 65535)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -4,7 +4,6 @@ import abc
 import functools
 import logging
 import math
-import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +17,7 @@ from tf_crobust.data import pictures
 from tf_crobust.data.arrays import check_image_shape
 from tf_crobust.data.examples import Examples, Source, Streamed
 from tf_crobust.errors import explaining_full_tmpdir
+from tf_crobust.runtime import cores
 from tf_crobust.store import files, spool
 
 log = logging.getLogger(__name__)
@@ -28,8 +28,9 @@ SPLIT_NAMES = {
     "train": ("train", "training"),
     "test": ("test", "testing", "val", "valid", "validation"),
 }
-_SHARD_BYTES = 32 << 20
-_COLOUR_SAMPLE = 200
+_SHARD_BYTES = 32 << 20  # Shards are shuffled whole, so a large set needs many.
+# So many pictures show whether a set has colour, and how many of its 16 bits it uses.
+_COLOUR_SAMPLE, _DEPTH_SAMPLE = 200, 32
 
 
 class PictureSource(Source):
@@ -45,6 +46,8 @@ class PictureSource(Source):
         paths = self._listing(split)[0]
         size = config.final_size or pictures.inspect(paths[0])[0]
         check_image_shape(size, str(paths[0]))
+        if not config.white_level:
+            pictures.refuse_unused_bits(paths[:: max(1, len(paths) // _DEPTH_SAMPLE)])
         sample = paths[:: max(1, len(paths) // _COLOUR_SAMPLE)]
         channels = config.channels or (3 if any(pictures.inspect(p)[1] for p in sample) else 1)
         self.image_shape = (*size, channels)
@@ -68,14 +71,12 @@ class PictureSource(Source):
     def _decoded(self, split: str, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         (paths, labels), config = self._listing(split), self._config
         images = np.empty((len(places), *self.image_shape), np.uint8)
-        sizing = bool(config.image_size), config.crop and (config.resize or 0), config.interpolation
 
         def fill(row: int) -> None:
-            images[row] = pictures.decode(
-                paths[places[row]], self.image_shape, self._background, *sizing
-            )
+            path = paths[places[row]]
+            images[row] = pictures.decode_as(config, path, self.image_shape, self._background)
 
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
+        with ThreadPoolExecutor(cores.usable()) as pool:
             list(pool.map(fill, range(len(images))))
         return images, labels[places]
 

@@ -143,7 +143,8 @@ class TfdsSource(Source):
             if self._config.resize:
                 size = size * self._config.resize // tf.reduce_min(size)
                 image = tf.image.resize(image, size, self._config.interpolation, antialias=True)
-            top, left = tf.unstack(tf.cast(tf.round((size - height) / 2), tf.int32))
+            rounded = tf.floor if self._config.crop_rounding == "down" else tf.round
+            top, left = tf.unstack(tf.cast(rounded((size - height) / 2), tf.int32))
             image = tf.image.crop_to_bounding_box(image, top, left, height, width)
         else:
             image = tf.image.resize(

@@ -1,22 +1,29 @@
-"""A timm or Transformers image classifier from the Hugging Face Hub, with its own preprocessing.
+"""A timm or Transformers image classifier, from the Hub or a folder, with its own preprocessing.
 
 Only configurations and safetensors files are fetched, so no code or pickle from the Hub can run.
 """
 
 import dataclasses
+import io
 import json
-import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+from PIL import Image
+
+from tf_crobust.config import DataConfig
+from tf_crobust.data import pictures
 from tf_crobust.errors import UserError, first_line
 from tf_crobust.models.protocol import Loaded
 from tf_crobust.store import files
 
 _PREFIX = "hf://"
 _FETCHED = ["config.json", "preprocessor_config.json", "model*.safetensors", "model*.index.json"]
-# By Pillow's numbers for them.
-_RESAMPLINGS = {2: "bilinear", 3: "bicubic"}
+# Trial pictures, in shares of the model's side. Their crops' offsets round in both directions.
+_TRIAL_SIZES = ((1.5, 1.21), (1.13, 1.7), (0.6, 0.77), (1.31, 1.02), (1.0, 1.44), (2.1, 1.57))
+_HALF_A_LEVEL = 0.5 / 255
 
 
 class _Published(NamedTuple):
@@ -65,7 +72,8 @@ def load(name: str) -> Loaded:
         ) from error
     except Exception as error:
         raise UserError(
-            f"Cannot load {name} as an image classifier: {first_line(error)}."
+            f"Cannot load {name} as an image classifier: {first_line(error)}. If you trust it, "
+            "build it in a function of your own, and give that as module:function."
         ) from error
 
     class Normalising(torch.nn.Module):
@@ -95,17 +103,15 @@ def _of_timm(folder: Path) -> _Published:
         raise ValueError("it gives features, and no classes")
     known = timm.data.resolve_data_config(model=module)
     channels, height, width = known["input_size"]
-    if known["crop_mode"] == "center" and height == width:
-        sizing = {"crop": height, "resize": math.floor(height / known["crop_pct"])}
-    elif known["crop_mode"] == "squash" and known["crop_pct"] == 1:
-        sizing = {"image_size": (height, width)}
-    else:
-        raise ValueError(f"its cropping, {known['crop_mode']} at {known['crop_pct']}, has no flags")
+    sizing: dict[str, Any] = {"image_size": (height, width)}
+    if known["crop_mode"] == "center":
+        sizing = {"crop": height, "resize": int(height / known["crop_pct"])}
     names = module.pretrained_cfg.get("label_names")
     if not names and (subset := timm.data.infer_imagenet_subset(module)):
         names = timm.data.ImageNetInfo(subset).label_descriptions(detailed=False)
     sizing |= {"interpolation": known["interpolation"], "channels": channels}
-    return _Published(module, known["mean"], known["std"], sizing, names)
+    published = _Published(module, known["mean"], known["std"], sizing, names)
+    return _matched(published, timm.data.create_transform(**known))
 
 
 def _of_transformers(folder: Path) -> _Published:
@@ -117,33 +123,43 @@ def _of_transformers(folder: Path) -> _Published:
     )
     if loading["missing_keys"]:
         raise ValueError("it has no trained weights for a classifier")
-    processor = transformers.AutoImageProcessor.from_pretrained(folder, **safely)
+    # A processor has two forms, which round a resized pixel differently. We resize with Pillow.
+    processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil", **safely)
     scale = 255 * (processor.rescale_factor if processor.do_rescale else 1)
     normalises = getattr(processor, "do_normalize", False)
-    mean, std = (processor.image_mean, processor.image_std) if normalises else ([0.0], [1.0])
-    if getattr(processor, "do_flip_channel_order", False) or getattr(
-        processor, "rescale_offset", False
-    ):
-        raise ValueError("its processor does more than resize, crop and normalise")
+    stated = (processor.image_mean, processor.image_std) if normalises else (0.0, 1.0)
+    mean, std = map(np.atleast_1d, stated)
+    if getattr(processor, "include_top", False):  # EfficientNet's divides twice.
+        std = std**2
     names = [module.config.id2label[label] for label in range(module.config.num_labels)]
-    sizing = _sizing(processor) | {"interpolation": _RESAMPLINGS[int(processor.resample)]}
-    sizing["channels"] = getattr(module.config, "num_channels", 3)
-    mean, std = ([value / scale for value in values] for values in (mean, std))
-    return _Published(module.float(), mean, std, sizing, names)
+    sizing = _sizing(processor) | {"channels": getattr(module.config, "num_channels", 3)}
+    sizing["interpolation"] = Image.Resampling(processor.resample).name.lower()
+    published = _Published(module.float(), mean / scale, std / scale, sizing, names)
+    return _matched(published, lambda picture: processor(picture).pixel_values[0])
 
 
 def _sizing(processor: Any) -> dict[str, Any]:
     size, share = dict(processor.size), getattr(processor, "crop_pct", None)
-    crop = dict(processor.crop_size) if getattr(processor, "do_center_crop", False) else {}
-    if side := size.get("shortest_edge"):
-        if share and not crop:  # ConvNeXt's processor, which ResNets use too.
-            return (
-                {"crop": side, "resize": int(side / share)}
-                if side < 384
-                else {"image_size": (side, side)}
-            )
-        if crop and crop["height"] == crop["width"] and not share:
-            return {"crop": crop["height"], "resize": side}
-    elif size.get("height") and (not crop or crop["height"] == size["height"]):
+    if not (side := size.get("shortest_edge")):
         return {"image_size": (size["height"], size["width"])}
-    raise ValueError("its processor resizes and crops in a way that has no flags")
+    if share and side >= 384:  # ConvNeXt's processor, which ResNets use too, then stretches.
+        return {"image_size": (side, side)}
+    if type(processor).__name__.startswith("Levit"):
+        side = int(256 / 224 * side)
+    crop, resize = (side, int(side / share)) if share else (processor.crop_size["height"], side)
+    return {"crop": crop, "resize": resize, "crop_rounding": "down"}
+
+
+def _matched(published: _Published, process: Callable[[Image.Image], Any]) -> _Published:
+    """The model, once our pictures have proved to be those that its own processor makes."""
+    config, draws = DataConfig("trial", **published.sizing), np.random.default_rng(0)
+    shape: Any = (*(config.final_size or ()), config.channels)
+    for shares in _TRIAL_SIZES:
+        size = [*(int(share * shape[0]) for share in shares), shape[2]]
+        picture = Image.fromarray(draws.integers(256, size=size, dtype=np.uint8).squeeze())
+        picture.save(file := io.BytesIO(), "BMP")
+        ours = pictures.decode_as(config, pictures.Embedded("trial", file.getvalue), shape, 0) / 255
+        theirs = np.asarray(process(picture)).transpose(1, 2, 0) * published.std + published.mean
+        if ours.shape != theirs.shape or abs(ours - theirs).max() > _HALF_A_LEVEL:
+            raise ValueError("its processor makes other pictures than our resizing and crop can")
+    return published

@@ -147,6 +147,6 @@ def _listed_classes(path: str) -> list[str] | None:
         return None
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     for number, line in enumerate(lines):
-        if line.split()[:-1][:1] != [str(number)]:
+        if not re.match(rf"{number}\s", line):
             raise UserError(f"{listing} has {line!r} where {number} and a name are due: mend that.")
     return [line.split(maxsplit=1)[1] for line in lines]

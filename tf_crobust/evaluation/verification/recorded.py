@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tf_crobust.config import DataConfig
+from tf_crobust.data.pictures import WHITE_OF_16_BITS
 from tf_crobust.data.sources import open_split
 from tf_crobust.errors import UserError
 from tf_crobust.models import hub, shipped
@@ -62,7 +63,8 @@ def read_examples(found: Results, dataset: str | None) -> tuple[np.ndarray, np.n
     fields = {**data["source"], **({"dataset": dataset} if dataset else {})}
     if not fields:
         raise UserError("These results do not say where the examples are: give --dataset.")
-    config = records.build(DataConfig, fields)
+    # Earlier releases had no such setting, and took dark pictures as they were.
+    config = records.build(DataConfig, {"white_level": WHITE_OF_16_BITS, **fields})
     if not dataset and _imports_code(config):
         raise UserError(
             f"To read {config.dataset}, TFDS could import code that a stored record names. If you "

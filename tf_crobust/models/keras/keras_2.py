@@ -96,10 +96,10 @@ def _index(part: Any) -> Any:
     return slice(part["start"], part["stop"], part["step"]) if isinstance(part, dict) else part
 
 
-def _called(layer: Any, node: Any, values: dict[int, Any]) -> Any:
+def _called(layer: Any, node: Any, values: dict[int, Any], **defaults: Any) -> Any:
     given = node.call_args, node.call_kwargs
     arguments, keywords = tf.nest.map_structure(lambda part: values.get(id(part), part), given)
-    return layer(*arguments, **keywords)
+    return layer(*arguments, **defaults | keywords)
 
 
 def _copy_and_compare(old: Any, new: Any, node: Any) -> None:
@@ -111,7 +111,8 @@ def _copy_and_compare(old: Any, new: Any, node: Any) -> None:
     for tensor in node.keras_inputs:
         shape = [1, *(side or _TRIAL_SIDE for side in tensor.shape[1:])]
         trial[id(tensor)] = tf.constant(draws.normal(0, _TRIAL_SPREAD, shape), tf.float32)
+    mode = {"training": False} if old._expects_training_arg else {}
     with compat.in_float32(old), compat.in_float32(new if hasattr(new, "weights") else old):
-        theirs, ours = (np.asarray(_called(layer, node, trial)) for layer in (old, new))
+        theirs, ours = (np.asarray(_called(layer, node, trial, **mode)) for layer in (old, new))
     if not agree(theirs, ours):
         raise ValueError("its namesake gives other values")
