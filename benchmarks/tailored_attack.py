@@ -32,7 +32,7 @@ def climber(network: Any) -> Callable[..., Any]:
 
     @tf.function(jit_compile=True)
     def ink_range(images: tf.Tensor, shares: tf.Tensor) -> list[tf.Tensor]:
-        warped = warp.warp(images, shares * THREAT.limits)
+        warped = warp.warp(images, shares * THREAT.space.high)
         return [ramp(tf.clip_by_value(warped + way * THREAT.epsilon, 0, 1)) for way in (-1, 1)]
 
     @tf.function

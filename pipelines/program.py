@@ -14,6 +14,7 @@ from absl import flags
 from tqdm import tqdm
 
 from tf_crobust.errors import UserError
+from tf_crobust.runtime import cluster
 
 from . import flag_files
 
@@ -52,10 +53,15 @@ def running(values: flags.FlagValues) -> Iterator[Any]:
     try:
         # Each collection would walk all that the imports made, for seconds in all, and at exit too.
         gc.disable()
+        if "strategy" in values and values.strategy in ("auto", "multi_worker"):
+            cluster.take_own_gpu()
         _start_quietly()
         gc.freeze()
         gc.enable()
-        yield _set_up_devices(values.flag_values_dict())
+        from tf_crobust.runtime.hardware import explaining_lost_workers
+
+        with explaining_lost_workers():
+            yield _set_up_devices(values.flag_values_dict())
     except (UserError, OSError) as error:
         _fail(str(error), 1)
     except KeyboardInterrupt as stop:

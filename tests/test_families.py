@@ -121,7 +121,7 @@ def test_the_search_of_six_parameters_breaks_all_that_brute_force_does(convert):
 
     images, labels = support.digits()
     found = support.evaluate(model, ["standard"], CAMERA, threats=["rt"], effort=1)
-    rows = np.float32([*itertools.product(*np.linspace(-1, 1, 4) * CAMERA.limits[:, None])])
+    rows = np.float32([*itertools.product(*np.linspace(-1, 1, 4) * CAMERA.space.high[:, None])])
     stands = [
         (support.digit_logits(warped.numpy()).argmax(1) == label).all()
         for image, label in zip(np.float32(images / 255), labels, strict=True)

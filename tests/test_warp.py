@@ -59,7 +59,7 @@ def test_gradients_match_finite_differences_of_scipy(xla):
 @pytest.mark.parametrize(("spread", "at_a_limit"), [(1, 0), (2, 0.5), (4, 0.75)])
 def test_spread_draws_pile_up_at_the_limits(spread, at_a_limit):
     threat = ThreatModel(0, 20, 2)
-    shares = warp.sample_transforms(threat, [1, 2], 1000, 4, spread).numpy() / threat.limits
+    shares = warp.sample_transforms(threat, [1, 2], 1000, 4, spread).numpy() / threat.space.high
     assert np.abs(shares).max() <= 1
     assert np.mean(shares) == pytest.approx(0, abs=0.03)
     assert np.mean(np.abs(shares) == 1) == pytest.approx(at_a_limit, abs=0.02)
@@ -70,7 +70,7 @@ def test_blurring_transforms_stay_within_the_limits_and_halfway_between_pixels(t
     threat, chosen = ThreatModel(0, turn, shift), np.arange(20) % 2 == 0
     drawn = warp.sample_transforms(threat, [1, 2], 20, 3, 2.0).numpy()
     moved = np.asarray(warp.blurring(drawn, threat, chosen))
-    assert (np.abs(moved) <= threat.limits).all()
+    assert (np.abs(moved) <= threat.space.high).all()
     np.testing.assert_array_equal(moved[~chosen], drawn[~chosen])
     if shift < 0.5:
         np.testing.assert_array_equal(moved, drawn)

@@ -14,8 +14,8 @@ from tf_crobust.runtime import compat
 def test_a_narrow_weakness_within_wide_limits_is_found(turn, shift):
     """The model errs only near one transform of each image, between the paper's grid points."""
     images, threat = np.float32(support.digits("test", 6)[0] / 255), cr.ThreatModel(0, turn, shift)
-    weak = np.random.default_rng(0).uniform(-0.35, 0.35, (6, 3)) * threat.limits
-    weak += np.sign(weak) * 0.1 * threat.limits
+    weak = np.random.default_rng(0).uniform(-0.35, 0.35, (6, 3)) * threat.space.high
+    weak += np.sign(weak) * 0.1 * threat.space.high
     traps = np.float32([support.scipy_warp(*pair) for pair in zip(images, weak, strict=True)])
 
     def model(batch):

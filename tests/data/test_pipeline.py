@@ -31,7 +31,7 @@ def test_it_resumes_in_mid_epoch_with_the_same_draws():
 def test_both_places_for_the_warp_get_the_same_candidates():
     plain, warped = batches()[0], batches(warp_candidates=True)[0]
     assert plain["transforms"].shape == (8, 10, 3)
-    assert (np.abs(plain["transforms"]) <= THREAT.limits).all()
+    assert (np.abs(plain["transforms"]) <= THREAT.space.high).all()
     np.testing.assert_array_equal(plain["transforms"], warped["transforms"])
     expected = [support.scipy_warp(plain["images"][3], t) for t in plain["transforms"][3]]
     np.testing.assert_allclose(warped["warped"][3], expected, atol=1e-5)

@@ -20,7 +20,7 @@ THREAT = cr.ThreatModel(0.1, 10, 0.2)
 RANDOM = np.random.default_rng(5)
 IMAGES = RANDOM.random((COUNT, *SHAPE), np.float32)
 LABELS = RANDOM.integers(3, size=COUNT).astype(np.int32)
-TRANSFORMS = np.float32(RANDOM.uniform(-1, 1, (COUNT, 10, 3)) * THREAT.limits)
+TRANSFORMS = np.float32(RANDOM.uniform(-1, 1, (COUNT, 10, 3)) * THREAT.space.high)
 START = np.float32(30 * RANDOM.normal(size=SHAPE))
 WEIGHTS = [np.float32(RANDOM.normal(size=shape) / 2) for shape in [(12, 6), (6,), (6, 3), (3,)]]
 

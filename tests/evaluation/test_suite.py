@@ -44,7 +44,7 @@ def test_every_break_has_a_witness_that_holds(everything):
         broken = results.verdicts["clean"] & ~results.verdicts[attack]
         assert found.example.tolist() == np.flatnonzero(broken).tolist() != [], attack
         assert (support.digit_logits(found.image).argmax(axis=1) != labels[found.example]).all()
-        assert (np.abs(found.transform) <= THREAT.limits * (threat != "linf")).all()
+        assert (np.abs(found.transform) <= THREAT.space.high * (threat != "linf")).all()
         for example, transform, image in zip(*found, strict=True):
             noise_allowed = {"rt": False, "union": not transform.any()}.get(threat, True)
             noise = np.abs(image - support.scipy_warp(images[example] / 255, transform)).max()

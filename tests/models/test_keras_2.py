@@ -95,6 +95,12 @@ def test_what_keras_3_would_compute_otherwise_runs_in_keras_2(step, tmp_path):
     np.testing.assert_allclose(found.details["clean_margin"], margins, atol=1e-5)
 
 
+def test_hdf5_under_the_name_of_an_archive(tmp_path):
+    (model := functional()).save(tmp_path / "old.h5")
+    loaded = load((tmp_path / "old.h5").rename(tmp_path / "old.keras"))
+    np.testing.assert_allclose(loaded.network(IMAGES), model(IMAGES), rtol=1e-4, atol=1e-4)
+
+
 def test_an_old_file_is_fine_tuned(digits_npz, tmp_path):
     pixels = old.Input(support.SHAPE)
     inner = old.Sequential([L.Flatten(), L.Dense(24, "relu"), L.Dense(10)])

@@ -219,7 +219,7 @@ def test_a_proved_figure_without_proofs_fails(folder, tmp_path):
 
 def test_the_leaves_of_a_proof_hold_each_transform_once(folder):
     tree = max((a.tree for a in cr.Results.load(folder).proofs.attempts["composition"]), key=len)
-    points = np.random.default_rng(0).uniform(-1, 1, (300, 1, 3)) * THREAT.limits
+    points = np.random.default_rng(0).uniform(-1, 1, (300, 1, 3)) * THREAT.space.high
     leaves = support.leaves_of(tree, THREAT.space.ends)
     counts = sum((abs(points - c.centres) < c.radii).all(2).sum(1) for c in leaves)
     assert (counts == 1).all()

@@ -60,7 +60,7 @@ def load(model: Any, signature: str | None = None, output_key: str | None = None
 
 def load_shipped(name: str, fingerprint: str | None = None) -> Loaded:
     """One of the models that come with the package, or the earlier one of that fingerprint."""
-    loaded = keras_backend.of_network(shipped.load_earlier(fingerprint) or shipped.load(name))
+    loaded = keras_backend.of_network(shipped.load_as_evaluated(name, fingerprint))
     return dataclasses.replace(loaded, path=name, record=shipped.record(name))
 
 
@@ -105,7 +105,7 @@ def _load_path(path: str, signature: str | None, output_key: str | None) -> Load
         return hub.load(path)
     elif files.gfile.exists(files.join(path, saving.RUN_RECORD)):
         raise UserError(f"The run in {path} has not finished: resume it, or use `crobust export`.")
-    elif served := _served_versions(path):
+    elif served := [n for n in files.names_in(path) if _is_served(path, n)]:
         return _load_path(files.join(path, max(served, key=int)), signature, output_key)
     else:
         raise UserError(
@@ -133,10 +133,9 @@ def _load_onnx(path: str, output_key: str | None) -> Loaded:
     return onnx_backend.of_file(path, output_key)
 
 
-def _served_versions(path: str) -> list[str]:
+def _is_served(folder: str, name: str) -> bool:
     """TensorFlow Serving keeps each version in a numbered folder, and serves the highest."""
-    numbered = filter(str.isdecimal, files.names_in(path))
-    return [name for name in numbered if saving.is_saved_model(files.join(path, name))]
+    return name.isdecimal() and saving.is_saved_model(files.join(folder, name))
 
 
 def _listed_classes(path: str) -> list[str] | None:

@@ -4,9 +4,8 @@ import contextlib
 import functools
 import importlib.metadata
 import importlib.util
-import json
 import os
-import subprocess
+import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -15,21 +14,19 @@ import tensorflow as tf
 from tensorflow.python.framework import config as tf_config
 
 from tf_crobust.config import STRATEGIES
-from tf_crobust.errors import UserError, check_choice, first_line
+from tf_crobust.errors import UserError, check_choice
+from tf_crobust.runtime import cluster
 
 # Set to 0, it keeps XLA off, as --noxla does.
 XLA_VARIABLE = "CROBUST_XLA"
 # Keras 2 does not mark these as Keras 3 does.
 _LAYERS_WITHOUT_XLA = ("RandomRotation", "RandomTranslation", "RandomZoom")
+_JOBS = ("chief", "worker")
+_BFLOAT16_CAPABILITY = (8, 0)  # Ampere is the first GPU to compute in it.
 
 
 def configure(xla: bool = True, deterministic: bool = False) -> None:
-    """Sets this process up. Call it before TensorFlow runs any op.
-
-    Args:
-        xla: whether anything is compiled with XLA.
-        deterministic: use only ops that give the same bits on every run.
-    """
+    """Applies `--xla` and `--deterministic`. Call it before TensorFlow runs any op."""
     share_gpu_memory()
     if not xla:
         os.environ[XLA_VARIABLE] = "0"
@@ -58,13 +55,7 @@ def describe(tpu: str | None = None) -> str:
 
 def unused_gpu_warning() -> str | None:
     """A sentence if the driver lists a GPU that TensorFlow does not, and nobody hid it."""
-    if tf.config.list_physical_devices("GPU") or os.getenv("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return None
-    try:
-        listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=10).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return None
-    if not listed.startswith(b"GPU"):
+    if tf.config.list_physical_devices("GPU") or not cluster.gpus():
         return None
     return (
         "This host has an NVIDIA GPU that TensorFlow cannot use. Install the gpu extra "
@@ -82,8 +73,8 @@ def refuse_mixed_cuda() -> None:
         if len(builds) > 1:
             raise UserError(
                 f"{' and '.join(builds)} are both installed, and overwrite each other's files. In "
-                'a new environment, pip install ".[gpu,torch]" "tensorflow==2.20.*" "torch<2.11" '
-                "takes builds of TensorFlow and PyTorch that share CUDA 12."
+                'a new environment, pip install ".[gpu,hub,onnx]" "tensorflow==2.20.*" '
+                '"torch<2.11" takes builds of TensorFlow and PyTorch that share CUDA 12.'
             )
 
 
@@ -100,7 +91,7 @@ def get_strategy(name: str = "auto", tpu: str | None = None) -> tf.distribute.St
     """The strategy of that name. Call this before TensorFlow runs any op."""
     check_choice("strategy", name, STRATEGIES)
     if name == "auto":
-        if len(_cluster_workers()) > 1:
+        if len(cluster.workers()[0]) > 1:
             name = "multi_worker"
         elif tpu or tf.config.list_physical_devices("TPU"):
             name = "tpu"
@@ -112,18 +103,24 @@ def get_strategy(name: str = "auto", tpu: str | None = None) -> tf.distribute.St
         devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
         return tf.distribute.MirroredStrategy([device.name for device in devices])
     if name == "multi_worker":
-        if not _cluster_workers():
+        if not cluster.workers()[0]:
             raise UserError("--strategy=multi_worker needs the cluster described in TF_CONFIG.")
         return tf.distribute.MultiWorkerMirroredStrategy()
     return _tpu_strategy(tpu)
 
 
-def _cluster_workers() -> list[str]:
+@contextlib.contextmanager
+def explaining_lost_workers() -> Iterator[None]:
+    """TensorFlow tells of a worker's end by failing whichever op next waits for it."""
     try:
-        cluster = json.loads(os.environ.get("TF_CONFIG") or "{}").get("cluster", {})
-        return [*cluster.get("chief", ()), *cluster.get("worker", ())]
-    except (ValueError, AttributeError) as error:
-        raise UserError(f"TF_CONFIG is not a JSON object: {first_line(error)}.") from error
+        yield
+    except (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError) as error:
+        if len(cluster.workers()[0]) < 2 or not re.search("Collective|/job:", error.message):
+            raise
+        raise UserError(
+            "Another worker has stopped or cannot be reached, and its own output may say why. "
+            "Start the same command again on every worker to resume."
+        ) from error
 
 
 def _tpu_strategy(tpu: str | None) -> tf.distribute.Strategy:
@@ -154,11 +151,8 @@ def place_among_workers(strategy: tf.distribute.Strategy) -> tuple[int, int]:
     if not is_multi_worker(strategy):
         return 0, 1
     resolver = strategy.cluster_resolver
-    cluster = resolver.cluster_spec().as_dict()
-    chiefs = len(cluster.get("chief", ()))
-    return resolver.task_id + chiefs * (resolver.task_type == "worker"), chiefs + len(
-        cluster.get("worker", ())
-    )
+    chiefs, others = (len(resolver.cluster_spec().as_dict().get(job, ())) for job in _JOBS)
+    return resolver.task_id + chiefs * (resolver.task_type == "worker"), chiefs + others
 
 
 def is_multi_worker(strategy: tf.distribute.Strategy) -> bool:
@@ -245,7 +239,7 @@ def resolve_precision(precision: str, strategy: tf.distribute.Strategy) -> str:
         return "bfloat16"
     if gpus := tf.config.list_physical_devices("GPU"):
         details = [tf.config.experimental.get_device_details(gpu) for gpu in gpus]
-        native = all(detail.get("compute_capability", (0, 0)) >= (8, 0) for detail in details)
+        native = min(d.get("compute_capability", (0, 0)) for d in details) >= _BFLOAT16_CAPABILITY
     else:
         cpuinfo = Path("/proc/cpuinfo")
         features = set(cpuinfo.read_text().split()) if cpuinfo.exists() else set()

@@ -7,7 +7,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-_TERMINAL_SECONDS, _LOG_SECONDS = 0.2, 30.0
+_TERMINAL_SECONDS, _LOG_SECONDS = 0.2, 30.0  # Smooth to the eye, and few lines in a log file.
 
 
 class _LoggedBar(tqdm):

@@ -40,7 +40,7 @@ def vjp(
     slope_at: Callable[[tf.Tensor], tf.Tensor],
     inputs: Sequence[tf.Tensor],
 ) -> tuple[tf.Tensor, list[tf.Tensor]]:
-    """The logits, and a slope in them carried back to each input. A missing gradient is zero."""
+    """The logits, and their vector-Jacobian product for each input. A missing gradient is zero."""
     if tf.executing_eagerly():
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(inputs)

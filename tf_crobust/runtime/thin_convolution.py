@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from tf_crobust.runtime import hardware
 
-_LANES, _MOST_CHANNELS = 16, 4
+_LANES, _MOST_CHANNELS = 16, 4  # AVX-512 holds 16 floats, and a tile needs 2 × 2 pixels of them.
 _GRADIENT = "CrobustTiledConv2D"
 
 

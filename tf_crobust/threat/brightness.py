@@ -14,7 +14,7 @@ class Brightness(BuiltIn):
     labels = {"brightness": "Brightness"}
 
     def pixels_per_unit(self, side: int) -> Sequence[float]:
-        return [10]
+        return [10]  # A tenth of the grey scale counts as one pixel.
 
     def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
         return images + parameters[:, :, None, None]

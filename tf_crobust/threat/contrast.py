@@ -14,7 +14,7 @@ class Contrast(BuiltIn):
     labels = {"contrast": "Contrast"}
 
     def pixels_per_unit(self, side: int) -> Sequence[float]:
-        return [5]
+        return [5]  # Half of the brightness's, as it moves mid-grey half as far.
 
     def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
         return images * (1 + parameters[:, :, None, None])

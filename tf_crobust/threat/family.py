@@ -8,6 +8,9 @@ import numpy as np
 from tf_crobust.errors import UserError
 from tf_crobust.threat.late import Tensor, tf
 
+_OWN_RANGE_PIXELS = (
+    4  # Nothing is known of a user's parameter, so its range counts as a small shift.
+)
 Limits = Mapping[str, tuple[float, float]]
 # Two rows of three entries, each a number or a tensor, that act on (x, y, 1).
 Matrix = tuple[tuple[Any, Any, Any], tuple[Any, Any, Any]]
@@ -68,7 +71,7 @@ class Transform:
 
     def pixels_per_unit(self, side: int) -> Sequence[float]:
         """The shift in pixels that changes an image about as much as one unit of each parameter."""
-        return [4 / (high - low or 1) for low, high in self.limits.values()]
+        return [_OWN_RANGE_PIXELS / (high - low or 1) for low, high in self.limits.values()]
 
 
 class BuiltIn(Transform):

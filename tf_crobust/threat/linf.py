@@ -11,7 +11,7 @@ class Linf(Norm):
 
     name, symbol, order = "linf", "ℓ∞", np.inf
     wording = "change every pixel by up to {:.3g}, where black is 0 and white is 1"
-    pgd_step, square_step = 1 / 30, 2.0
+    pgd_step, square_step = 1 / 30, 2.0  # The paper's step, and one across the whole box.
 
     def steepest(self, gradient: Tensor) -> Tensor:
         return tf.sign(gradient)

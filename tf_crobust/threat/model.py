@@ -36,6 +36,7 @@ BUDGETS = {
         for family in (*ROTATION_AND_TRANSLATION, *OPTIONAL_FAMILIES)
     },
 }
+# Far past any image's side, and past what a search of so many parameters could cover.
 MAX_TRANSLATION, MAX_PARAMETERS = 10_000, 32
 
 
@@ -134,11 +135,6 @@ class ThreatModel(Settings):
     def own_limits(self) -> dict[str, tuple[float, float]]:
         """The limits of each parameter of the user's own transforms."""
         return {name: ends for family in self.transforms for name, ends in family.limits.items()}
-
-    @property
-    def limits(self) -> np.ndarray:
-        """The greatest value of each parameter, of which (θ, dx, dy) are the first."""
-        return self.space.high
 
     def grid(self, angles: int = 12, shifts: int = 5) -> np.ndarray:
         """Evenly spaced (θ, dx, dy). The default is the paper's 300 points.

@@ -58,5 +58,5 @@ class Norm(abc.ABC):
         return self.project(points + moved - centres, moved, epsilon)
 
     def gradient_at_centre(self, points: Tensor, centres: Tensor, epsilon: Budget) -> Tensor:
-        """The slope of `reproject_after_warp` in each pixel of the centres."""
+        """The derivative of `reproject_after_warp` by each pixel of the centres."""
         return tf.ones_like(points)

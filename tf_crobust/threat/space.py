@@ -9,6 +9,9 @@ import numpy as np
 
 from tf_crobust.threat.family import Geometric, Transform
 
+# Sobol's points are spread so much wider, to put many on the faces, where most worst cases lie.
+_WIDENING = 1.3
+
 
 class TransformSpace:
     """A transform is a row [P] with a value for each parameter, and a row of zeros does nothing.
@@ -85,11 +88,10 @@ class TransformSpace:
         signs = np.sign(draws)
         firsts = np.sort(np.unique(signs, axis=0, return_index=True)[1])[:corners]
         shares = self.identity(count)
-        # Widened, so that many points lie on a face of the box, where most worst cases do.
-        shares[:, varies] = np.vstack([signs[firsts], 1.3 * draws[: count - len(firsts)]])
+        shares[:, varies] = np.vstack([signs[firsts], _WIDENING * draws[: count - len(firsts)]])
         return self.clip(self.at(shares))
 
     def pixels_per_unit(self, image_shape: Sequence[int]) -> np.ndarray:
-        """How far one unit of each parameter moves the edge of the image, or as good as."""
+        """The shift in pixels that changes an image about as much as one unit of each parameter."""
         each = [family.pixels_per_unit(max(image_shape[:2])) for family in self.families]
         return np.concatenate(each, dtype=np.float32)

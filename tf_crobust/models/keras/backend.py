@@ -52,6 +52,8 @@ def of_run(folder: str) -> Loaded:
     if not digests >= set(map(files.fingerprint, network.get_weights())):
         raise UserError(f"{path} was replaced, as it has other weights than {exported}.")
     loaded, record = of_network(network), saving.record_of_model(folder)
+    if shape := (record or {}).get("data", {}).get("image_shape"):  # A wrapped network has none.
+        loaded = dataclasses.replace(loaded, spec=tf.TensorSpec([None, *shape]))
     return dataclasses.replace(loaded, path=folder, fingerprint=_digest(exported), record=record)
 
 

@@ -98,7 +98,9 @@ def with_bypasses(flat: Any) -> tuple[Any, list[str]] | None:
                 detour = _detour(op, place, lambda tensor: tensor.name in moving, open_way)
                 if detour is not None:
                     detours[output.name] = (detour, readers)
-                    kinds |= set() if _wraps_silu(op) else {op.type}
+                    # TensorFlow gives SiLU a custom gradient for that alone, so it hides nothing.
+                    saves_memory = op.type == "IdentityN" and is_silu(op.inputs[0].op)
+                    kinds |= set() if saves_memory else {op.type}
     if not detours:
         return None
     definition = flat.graph.as_graph_def()
@@ -110,11 +112,14 @@ def with_bypasses(flat: Any) -> tuple[Any, list[str]] | None:
     return imported(definition, flat.inputs[0], open_way(flat.outputs[0])), sorted(kinds)
 
 
-def _wraps_silu(op: tf.Operation) -> bool:
-    """TensorFlow gives SiLU a custom gradient only to save memory, so passing it is no news."""
-    product = op.inputs[0].op
-    gated = product.type == "Mul" and any(part.op.type == "Sigmoid" for part in product.inputs)
-    return op.type == "IdentityN" and gated
+def is_silu(op: tf.Operation) -> bool:
+    """Whether it is x · sigmoid(x), or x · sigmoid(1 · x) as TensorFlow writes it."""
+    if op.type != "Mul" or op.inputs[1].op.type != "Sigmoid":
+        return False
+    gate = op.inputs[1].op.inputs[0]
+    if gate.op.type == "Mul" and np.array_equal(tf.get_static_value(gate.op.inputs[0]), 1):
+        gate = gate.op.inputs[1]
+    return gate is op.inputs[0]
 
 
 def _detour(

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from tf_crobust.models.keras import graphs
@@ -30,7 +29,7 @@ def in_bfloat16(flat: Any) -> Any | None:
         if (follows or op.type in _CONVOLUTIONS) and is_float and op is not weighted[-1]:
             halved.add(op.name)
             nodes[op.name].attr["T"].type = tf.bfloat16.as_datatype_enum
-            if _is_silu(op):
+            if graphs.is_silu(op):
                 nodes[op.name].attr["_gradient_op_type"].s = _SILU_GRADIENT.encode()
         for place, tensor in enumerate(op.inputs):
             if tensor.dtype == tf.float32 and (tensor.op.name in halved) != (op.name in halved):
@@ -43,16 +42,6 @@ def in_bfloat16(flat: Any) -> Any | None:
                     ).as_datatype_enum
                 nodes[op.name].input[place] = cast.name
     return graphs.imported(definition, flat.inputs[0], flat.outputs[0]) if halved else None
-
-
-def _is_silu(op: tf.Operation) -> bool:
-    """Whether it is x · sigmoid(x), or x · sigmoid(1 · x) as TensorFlow writes it."""
-    if op.type != "Mul" or op.inputs[1].op.type != "Sigmoid":
-        return False
-    gate = op.inputs[1].op.inputs[0]
-    if gate.op.type == "Mul" and np.array_equal(tf.get_static_value(gate.op.inputs[0]), 1):
-        gate = gate.op.inputs[1]
-    return gate is op.inputs[0]
 
 
 @tf.RegisterGradient(_SILU_GRADIENT)

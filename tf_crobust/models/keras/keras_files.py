@@ -19,6 +19,10 @@ from tf_crobust.store import files
 Layout = dict[str, Any]
 # These load a SavedModel or a pickle, or hold a function's code.
 _RUNNING_CODE = ("Lambda", "__lambda__", "TFSMLayer", "TorchModuleWrapper")
+_OTHER_STOCK = (
+    "builtins.function",
+    *(f"{k.__module__}.{k.__name__}" for k in (CentredWindow, Logits)),
+)
 # Keras 3 writes the ops of `preprocess_input` into an `.h5` file, but looks for them among layers.
 _OPS = ("Add", "Subtract", "Multiply", "TrueDivide", "GetItem")
 
@@ -53,19 +57,16 @@ def load_network(path: files.PathLike) -> keras.Model:
 def load_whole(path: files.PathLike) -> Any:
     """The model in a file. Beside Keras 3, `tf_keras` opens one that Keras 2 wrote."""
     compat.refuse_other_backend()
-    is_archive = os.fspath(path).lower().endswith(".keras")
     content = files.read_bytes(path)
-    # Keras 2 would hand anything else to its HDF5 loader, which has no safe mode.
-    if is_archive and not content.startswith(b"PK"):
-        raise UserError(
-            f"{path} is no .keras archive. If it is an HDF5 file, give it the name .h5."
-        )
+    is_archive = content.startswith(b"PK")  # Before 2.13, Keras wrote HDF5 under either name.
     with files.scratch_folder() as scratch:
         local = os.path.join(scratch, "model.keras" if is_archive else "model.h5")
         with open(local, "wb") as file:
             file.write(content)
         try:
             return _load(local, *(_read_archive if is_archive else _read_hdf5)(local))
+        except UserError as error:
+            raise UserError(f"Keras {keras.__version__} cannot open {path}: {error}.") from error
         except Exception as error:
             raise UserError(
                 f"Cannot open {path}: {first_line(error)}. If you trust it, load it in a function "
@@ -121,7 +122,7 @@ def _load(path: str, layout: Layout, version: str) -> Any:
     elif compat.KERAS_3:
         stand_ins |= {f"op>{op}": getattr(keras.src.ops.numpy, op) for op in _OPS}
     else:
-        raise ValueError(f"Keras {version} wrote it, and this is Keras {keras.__version__}")
+        raise UserError(f"Keras {version} wrote it, so export it there as a SavedModel")
     return library.models.load_model(path, stand_ins, compile=False, safe_mode=True)
 
 
@@ -141,13 +142,7 @@ def _is_registered(entry: Layout) -> bool:
 
 def _refuse_code(entry: Layout) -> Layout:
     kind, module = entry.get("class_name"), str(entry.get("module") or "keras")
-    is_keras = module.split(".")[0] in ("keras", "tf_keras") or (module, kind) == (
-        "builtins",
-        "function",
-    )
-    is_ours = (module, kind) in [
-        (ours.__module__, ours.__name__) for ours in (CentredWindow, Logits)
-    ]
-    if kind in _RUNNING_CODE or not (is_keras or is_ours):
+    is_keras = module.split(".")[0] in ("keras", "tf_keras")
+    if kind in _RUNNING_CODE or not (is_keras or f"{module}.{kind}" in _OTHER_STOCK):
         raise ValueError(f"its {kind} would run code from the file")
     return entry

@@ -24,13 +24,14 @@ def load(name: str) -> keras.Model:
     cr.models.load("mnist_certified").predict(images / 255)
     """
     check_choice("The model's name", name, names())
-    return keras_files.load_network(_FOLDER / f"{name}.keras")
+    return load_as_evaluated(name, None)
 
 
-def load_earlier(fingerprint: str | None) -> keras.Model | None:
-    """The network that an earlier release shipped with that fingerprint, if one did."""
-    name = legacy.EARLIER_MODELS.get(fingerprint)
-    return name and keras_files.load_network(_FOLDER / f"{name}.keras")
+def load_as_evaluated(name: str, fingerprint: str | None) -> keras.Model:
+    """The network of that name, or the one that an earlier release had with that fingerprint."""
+    return keras_files.load_network(
+        _FOLDER / f"{legacy.EARLIER_MODELS.get(fingerprint, name)}.keras"
+    )
 
 
 def card(name: str) -> dict[str, Any]:
