@@ -1,5 +1,7 @@
 """A folder's figures are never handed back for another model."""
 
+from unittest import mock
+
 import keras
 import numpy as np
 import pytest
@@ -88,6 +90,15 @@ def test_work_that_knows_a_run_by_either_file_is_kept(opened, tmp_path, caplog):
     with caplog.at_level("INFO", "tf_crobust"):
         evaluate(run, output_dir=tmp_path / "results")
     assert "already finished" in caplog.text
+    with (
+        mock.patch.object(cr.Results, "save", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        evaluate(run / opened, output_dir=tmp_path / "stopped")
+    with caplog.at_level("INFO", "tf_crobust"):
+        evaluate(run, output_dir=tmp_path / "stopped")
+    assert "afresh" not in caplog.text
+    assert cr.verify(tmp_path / "stopped", None, *support.digits())
 
 
 def test_a_run_with_a_lambda_is_proved_through_its_saved_model(tmp_path):

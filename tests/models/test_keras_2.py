@@ -66,6 +66,7 @@ def adapted():
         ("caffe.h5", lambda: functional(old.applications.resnet.preprocess_input)),
         ("normalised.keras", adapted),
         ("new.h5", lambda: functional(keras.applications.xception.preprocess_input, library=keras)),
+        ("bgr.h5", lambda: functional(keras.applications.resnet.preprocess_input, library=keras)),
     ],
 )
 def test_a_file_gives_its_authors_scores_and_a_network_that_saves(name, build, tmp_path):

@@ -13,6 +13,7 @@ from tf_crobust.config import ATTACK_VERSION
 from tf_crobust.errors import UserError
 from tf_crobust.evidence.witnesses import Witnesses
 from tf_crobust.findings import Finding
+from tf_crobust.models import identity
 from tf_crobust.proofs.record import Proofs
 from tf_crobust.results import arrays as checks
 from tf_crobust.results import classes, search_findings
@@ -266,10 +267,10 @@ class Results:
             is_free = Results.load(folder, arrays=False)._record() == own
         elif files.gfile.exists(job):
             begun = records.read(job)
-            is_free = begun["settings"]["threat"] == own["settings"]["threat"] and all(
-                begun["fingerprints"][name] == own["fingerprints"][name]
-                for name in ("model_fingerprint", "examples_fingerprint")
-            )
+            theirs, ours = begun["fingerprints"], own["fingerprints"]
+            is_free = begun["settings"]["threat"] == own["settings"]["threat"]
+            is_free &= theirs["examples_fingerprint"] == ours["examples_fingerprint"]
+            is_free &= identity.same_model(theirs, ours, "model") is not False
         else:
             is_free = not files.gfile.exists(files.join(folder, COMPARISON))
         if not is_free:

@@ -24,7 +24,8 @@ _OTHER_STOCK = (
     *(f"{k.__module__}.{k.__name__}" for k in (CentredWindow, Logits)),
 )
 # Keras 3 writes the ops of `preprocess_input` into an `.h5` file, but looks for them among layers.
-_OPS = ("Add", "Subtract", "Multiply", "TrueDivide", "GetItem")
+_OPS = ("Add", "Subtract", "Multiply", "TrueDivide", "GetItem", "Stack")
+_ELLIPSIS = json.dumps({"class_name": "__ellipsis__", "config": {}})  # It also decodes this twice.
 
 
 class _SavedDefense(keras.Model):
@@ -102,14 +103,16 @@ def _read_hdf5(path: str) -> tuple[Layout, str]:
         for entry in _objects(layout) if version >= "3" else ():
             if entry["class_name"] in _OPS and "trainable" not in entry["config"]:
                 entry["class_name"] = f"op>{entry['class_name']}"
-        content.attrs["model_config"] = json.dumps(layout)
+        content.attrs["model_config"] = json.dumps(layout).replace(_ELLIPSIS, '"op>..."')
     return layout, version
 
 
 def _load(path: str, layout: Layout, version: str) -> Any:
     name = layout.get("registered_name", layout["class_name"])
     is_defense = name and "network" in layout["config"] and "threat" in layout["config"]
-    stand_ins = dict.fromkeys((name, layout["class_name"]) if is_defense else (), _SavedDefense)
+    stand_ins: Any = dict.fromkeys(
+        (name, layout["class_name"]) if is_defense else (), _SavedDefense
+    )
     library = keras
     if version < "3":
         objects = _objects(layout["config"] if is_defense else layout)
@@ -120,10 +123,11 @@ def _load(path: str, layout: Layout, version: str) -> Any:
         for entry in unregistered:
             keras_2.refuse_code(entry, library)
     elif compat.KERAS_3:
-        stand_ins |= {f"op>{op}": getattr(keras.src.ops.numpy, op) for op in _OPS}
+        stand_ins |= {f"op>{op}": getattr(keras.src.ops.numpy, op) for op in _OPS} | {"op>...": ...}
     else:
         raise UserError(f"Keras {version} wrote it, so export it there as a SavedModel")
-    return library.models.load_model(path, stand_ins, compile=False, safe_mode=True)
+    with library.utils.custom_object_scope(stand_ins):
+        return library.models.load_model(path, compile=False, safe_mode=True)
 
 
 def _objects(part: Any) -> list[Layout]:
