@@ -12,7 +12,7 @@ from keras import layers
 import tf_crobust as cr
 from benchmarks.record import RESULTS, Record
 from tf_crobust.runtime import compat
-from tf_crobust.study.fine_tuning import FOLDER, before_and_after
+from tf_crobust.workflows.before_and_after import FOLDER, before_and_after
 
 THREAT = cr.ThreatModel(2 / 255, 10, 2)
 SCALES: dict[str, dict[str, Any]] = {

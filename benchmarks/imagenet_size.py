@@ -18,7 +18,7 @@ from sklearn.datasets import load_sample_images
 
 from benchmarks import commands
 from benchmarks.record import RESULTS, Record
-from tf_crobust.data.label_table import wordnet_ids
+from tf_crobust.data.classes import wordnet_ids
 from tf_crobust.data.pictures import decode
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

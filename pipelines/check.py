@@ -12,13 +12,17 @@ FLAGS = shared_flags.Flags()
 FLAGS.define("results_dir", str, None, "The --output_dir of an evaluation.")
 FLAGS.define_repeated("at_least", "The least fraction of each, as in composition:0.4,clean:0.98.")
 FLAGS.define("baseline", str, None, "Earlier results; no figure may be clearly below theirs.")
-FLAGS.define("compared", list[str], "", "The figures to hold against the baseline; all if unset.")
+FLAGS.define_repeated("compared", "The figures to hold against the baseline; all if unset.")
 FLAGS.define("json", bool, False, "Print the verdict as JSON.")
+
+
+def _items(flag: str) -> list[str]:
+    return [item.strip() for value in FLAGS[flag].value or () for item in value.split(",")]
 
 
 def _thresholds() -> dict[str, float]:
     thresholds: dict[str, float] = {}
-    for item in ",".join(FLAGS.at_least).split(",") if FLAGS.at_least else ():
+    for item in _items("at_least"):
         name, _, text = (part.strip() for part in item.partition(":"))
         if name in thresholds:
             raise UserError(f"--at_least names {name} twice.")
@@ -39,7 +43,7 @@ def run() -> None:
     with program.running(FLAGS):
         from tf_crobust.results.gate import check
 
-        verdict = check(FLAGS.results_dir, thresholds, FLAGS.baseline, FLAGS.compared)
+        verdict = check(FLAGS.results_dir, thresholds, FLAGS.baseline, _items("compared"))
         print(json.dumps(verdict.record(), indent=1) if FLAGS.json else verdict)
     if not verdict:
         sys.exit(_DOES_NOT_PASS)

@@ -17,7 +17,7 @@ def run() -> None:
         sizes = FLAGS.epochs, FLAGS.train_examples, FLAGS.num_examples
     with program.running(FLAGS):
         from tf_crobust.store import files
-        from tf_crobust.study import demo
+        from tf_crobust.workflows import demo
 
         logging.getLogger("tf_crobust.training").setLevel(logging.WARNING)  # Bars, but no epochs.
         found = demo.run_demo(FLAGS.output_dir, *sizes)

@@ -4,6 +4,7 @@ import dataclasses
 import shlex
 import sys
 
+from tf_crobust import config
 from tf_crobust.config import CLASS_ORDERS, SAMPLES, SPLITS, AttackConfig, DataConfig, ModelConfig
 from tf_crobust.errors import UserError
 
@@ -22,10 +23,12 @@ FLAGS.define(
 FLAGS.define("output_dir", str, None, "Where to write the results, the witnesses and the page.")
 FLAGS.define("split", str, "test", "validation is what training held out.", choices=SPLITS)
 FLAGS.define("num_examples", int, None, "Take only so many examples.", least=1)
-FLAGS.define("sample", str, "first", "Take the first ones, or draw by --seed.", choices=SAMPLES)
+FLAGS.define(
+    "sample", str, "auto", "auto is first, but spreads over data in class order.", choices=SAMPLES
+)
 FLAGS.define("indices", str, None, "A file with the indices of the examples to take, from 0.")
-FLAGS.define("class_names", list[str], None, "The model's classes in order, or a file of them.")
-FLAGS.define("class_order", str, None, "How numbered folders were sorted.", choices=CLASS_ORDERS)
+FLAGS.define("class_names", list[str], None, config.CLASS_NAMES_HELP)
+FLAGS.define("class_order", str, None, config.CLASS_ORDER_HELP, choices=CLASS_ORDERS)
 FLAGS.define("adversarial", str, None, "An .npz or .npy of another tool's images, to check.")
 FLAGS.define("surrogate", str, None, "Another model, whose gradients the attacks also try.")
 

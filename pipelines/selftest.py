@@ -13,7 +13,7 @@ def run() -> None:
     with program.reading_flags(__doc__, FLAGS):
         pass
     with program.running(FLAGS):
-        from tf_crobust.study.selftest import selftest
+        from tf_crobust.workflows.selftest import selftest
 
         agrees, table = selftest()
         print(table)

@@ -28,7 +28,7 @@ def run() -> None:
         if files.exists(drop_in := files.join(folder, saving.DROP_IN_FILE)):
             print(f"{drop_in} takes and returns what the original does.")
         if config.init_from and FLAGS.compare_examples:
-            from tf_crobust.study.fine_tuning import before_and_after
+            from tf_crobust.workflows.before_and_after import before_and_after
 
             print("\n" + before_and_after(config, folder, FLAGS.compare_examples, strategy))
 

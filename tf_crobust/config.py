@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 import re
 from typing import Any
 
@@ -32,9 +33,11 @@ KERAS_SUFFIXES = (".keras", ".h5", ".hdf5")
 WIDE_RESNET = re.compile(r"wrn[-_](\d+)[-_](\d+)", re.IGNORECASE)
 STRATEGIES = ("auto", "mirrored", "multi_worker", "tpu")
 AAA_SCHEDULES = ("auto", "first", "second")
-SAMPLES = ("first", "random")
+SAMPLES = ("auto", "first", "random")
 SPLITS = ("test", "validation")
 CLASS_ORDERS = ("numeric", "text")
+CLASS_NAMES_HELP = "The model's classes in order, or a file of them."
+CLASS_ORDER_HELP = "How the model's training sorted numbered folders."
 MAX_IMAGE_SIDE = 1024
 MAX_CLASSES = 10_000
 MAX_STUDY_ROWS = 1000
@@ -48,7 +51,7 @@ GRID_SETTINGS = ("defenses", "betas", "seeds", "shard")
 # It rises whenever `standard` or one of its attacks changes; see docs/attacks.md.
 ATTACK_VERSION = 6
 PAPER_ATTACKS = ("aaa", "pgd", "rt", "aaa_union_rt", "pgd_union_rt", "aaa_comp_rt", "pgd_comp_rt")
-STUDY_ATTACKS = (*PAPER_ATTACKS, "pgd_comp_rt_kl", "joint")
+STUDY_ATTACKS = (*PAPER_ATTACKS, "pgd_comp_rt_kl", "joint", "standard")
 # The threat that each named attack stays within. Flags are checked against it before TensorFlow
 # loads; `attacks/registry.py` has the attacks themselves.
 ATTACK_THREATS = {
@@ -173,7 +176,7 @@ class TrainConfig(Settings):
         None, "Fills what is unset: fast, or fine_tuning with --init_from.", choices=_RECIPES
     )
     network: str | None = setting(None, f"{_NETWORK_NAMES}.")
-    init_from: str | None = setting(None, "A finished run, or a .keras or .h5 file, to fine-tune.")
+    init_from: str | None = setting(None, "A run, a Keras file or module:function, to fine-tune.")
     epochs: int | None = setting(None, "Passes over the training images.", 1)
     batch_size: int | None = setting(None, "Images per step, over all replicas.", 1)
     learning_rate: float | None = setting(None, "The highest learning rate.", 0)
@@ -210,6 +213,8 @@ class TrainConfig(Settings):
     output_key: str | None = same_as(ModelConfig, "output_key")
     channels_first: bool = same_as(ModelConfig, "channels_first")
     background_class: bool = same_as(ModelConfig, "background_class")
+    class_names: tuple[str, ...] | None = setting(None, CLASS_NAMES_HELP)
+    class_order: str | None = setting(None, CLASS_ORDER_HELP, choices=CLASS_ORDERS)
 
     @property
     def model_config(self) -> ModelConfig:
@@ -219,6 +224,8 @@ class TrainConfig(Settings):
     def __post_init__(self) -> None:
         for name in ("input_mean", "input_std"):
             object.__setattr__(self, name, getattr(self.model_config, name))
+        if isinstance(self.class_names, str | os.PathLike):
+            object.__setattr__(self, "class_names", (os.fspath(self.class_names),))
         super().__post_init__()
         _check_name("defense", self.defense, DEFENSES)
         check_cell_shares(self.noiseless_share or 0, self.upright_share or 0)
@@ -306,12 +313,14 @@ class StudyConfig(Settings):
     betas: tuple[float, ...] = setting((1.0, 3.0, 6.0), "The values of β.", 0)
     seeds: tuple[int, ...] = setting((0,), "Each row's seeds; if unset, --seed's.", 0, MAX_SEED)
     shard: str = setting("1/1", "I/N works on the I-th of every N rows, counting from 1.")
-    num_examples: int | None = setting(None, "Attack only the first so many test images.", 1)
+    num_examples: int | None = setting(None, "Attack only so many test images.", 1)
     effort: float = same_as(AttackConfig, "effort")
     attack_pgd_steps: int = same_as(AttackConfig, "pgd_steps")
     attack_pgd_step_size: float | None = same_as(AttackConfig, "pgd_step_size")
     stability_examples: int = setting(128, "Images for the figures; 0 draws none.", 0, 4096)
-    attacks: tuple[str, ...] | None = setting(None, "Names; paper,pgd_comp_rt_kl,joint if unset.")
+    attacks: tuple[str, ...] | None = setting(
+        None, "If unset: paper,pgd_comp_rt_kl,joint,standard."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -8,7 +8,7 @@ from typing import Any
 class Severity(enum.StrEnum):
     """A `note` says how the model was read, and a `warning` that a figure may mislead.
 
-    The gate passes none of the figures that a `blocking` finding names.
+    The gate passes none of the figures that a `blocking` finding is about.
     """
 
     NOTE, WARNING, BLOCKING = "note", "warning", "blocking"
@@ -20,7 +20,7 @@ class Finding:
 
     Args:
         kind: a short name, which stays the same when the wording changes.
-        figures: those that it is about, under the names of their verdicts.
+        figures: those that it is about, under the names of their verdicts; all if it is empty.
     """
 
     kind: str

@@ -7,7 +7,7 @@ from PIL import Image
 import tf_crobust as cr
 from tests import support
 from tests.data.test_folder import save
-from tf_crobust.data import label_table, sampling
+from tf_crobust.data import index_files, label_table
 
 
 def pictures(folder, names):
@@ -88,14 +88,14 @@ def test_labels_from_one_are_noticed_and_the_flag_mends_them(kind, digits, tmp_p
 )
 def test_lists_of_places(text, tmp_path):
     (tmp_path / "places.csv").write_text(text)
-    assert sampling.given_places(tmp_path / "places.csv", 10_000).tolist() == [3, 17, 1204]
+    assert index_files.given_places(tmp_path / "places.csv", 10_000).tolist() == [3, 17, 1204]
 
 
 @pytest.mark.parametrize("last", ["1,204", "1.000", "1 204"])
 def test_a_place_that_can_be_read_in_two_ways_is_refused(last, tmp_path):
     (tmp_path / "places.csv").write_text(f"index\n3\n17\n{last}\n")
     with pytest.raises(cr.UserError, match="two ways"):
-        sampling.given_places(tmp_path / "places.csv", 10_000)
+        index_files.given_places(tmp_path / "places.csv", 10_000)
 
 
 @pytest.mark.parametrize(

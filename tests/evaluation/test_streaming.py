@@ -10,7 +10,7 @@ from PIL import Image
 import tf_crobust as cr
 from tests import support
 from tests.support import THREAT, digit_logits, evaluate
-from tf_crobust.data import sampling
+from tf_crobust.data import index_files
 from tf_crobust.evaluation import plan
 from tf_crobust.store import files, spool
 
@@ -107,7 +107,7 @@ def test_a_random_sample_and_given_indices_are_recorded_and_verify(digits_npz, t
 def test_a_faulty_file_of_indices_is_refused(text, message, tmp_path):
     (tmp_path / "indices").write_text(text)
     with pytest.raises(cr.UserError, match=message):
-        sampling.given_places(tmp_path / "indices", 40)
+        index_files.given_places(tmp_path / "indices", 40)
 
 
 def test_folders_named_by_wordnet_id_take_imagenets_numbers(tmp_path):

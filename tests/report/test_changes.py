@@ -1,11 +1,13 @@
 """Before and after, and the gate that rests on the same paired test."""
 
 import dataclasses
+import html
 import json
 import re
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
@@ -92,9 +94,55 @@ def test_a_baseline_fails_only_a_clear_loss_or_results_that_do_not_compare(found
         assert (bool(verdict), verdict.checks[0]["kind"]) == (False, "comparable")
 
 
-def test_the_command_exits_with_0_or_3_and_prints_json(found, tmp_path):
+def test_a_threat_that_only_named_attacks_searched_passes_under_their_names_alone():
+    weak = support.evaluate(attacks=["pgd"])
+    assert cr.check(weak, {"pgd": 0.1})
+    assert not cr.check(weak, {"linf": 0.1})
+    later = dataclasses.replace(weak, seconds=-1)
+    assert [c["figure"] for c in cr.check(later, baseline=weak).checks] == ["pgd", "clean"]
+    assert not cr.check(later, baseline=weak, compared=["linf"])
+
+
+def test_stability_is_no_accuracy_and_falls_where_the_answers_change(found):
+    settings = found.settings | {"own_answers": True}
+    old = dataclasses.replace(found, settings=settings, seconds=-1)
+    assert not cr.check(old, {"linf": 0.1})
+    assert cr.check(old, {"stability_linf": 0.1})
+    assert cr.check(dataclasses.replace(old, seconds=-2), baseline=old)
+    verdicts = found.verdicts | {"label": (found.verdicts["label"] + 1) % 10}
+    assert not cr.check(dataclasses.replace(old, seconds=-2, verdicts=verdicts), baseline=old)
+
+
+def test_a_baseline_must_be_other_results_and_able_to_show_a_fall(found, tmp_path):
+    for name in "ab":
+        found.save(tmp_path / name)
+    assert "these results themselves" in str(cr.check(tmp_path / "a", baseline=tmp_path / "b"))
+    assert not cr.check(tmp_path / "a", baseline=tmp_path / "a")
+    standing = found.verdicts["robust_linf"].sum()
+    five, none = (with_verdicts(found, left - standing) for left in (5, 0))
+    assert not cr.check(none, baseline=five)
+    assert cr.check(five, baseline=none)
+    assert cr.check(found, baseline=five)
+
+
+def test_the_terminal_the_record_the_page_and_the_gate_list_the_same_findings(tmp_path):
+    found = support.evaluate(lambda x: tf.nn.softmax(support.digit_logits(x)), ["aaa"])
     found.save(tmp_path)
-    flags = [f"--results_dir={tmp_path}", f"--baseline={tmp_path}"]
-    assert Verb("check", *flags, "--at_least=linf:10%, clean:0.5").finish()[0] == 0
-    code, printed = Verb("check", *flags, "--at_least=linf:1", "--json").finish()
+    kinds = {"head": "note", "weak_attacks": "blocking", "low_effort": "warning"}
+    assert {finding.kind: finding.severity for finding in found.findings} == kinds
+    stored = json.loads((tmp_path / "results.json").read_bytes())
+    gated = json.loads(json.dumps(cr.check(tmp_path, {"clean": 0}).record()))
+    assert stored["findings"] == gated["findings"]
+    assert stored["warnings"] == gated["warnings"] == found.warnings
+    for shown in (found.summary(), html.unescape((tmp_path / "report.html").read_text("utf-8"))):
+        assert all(text in " ".join(shown.split()) for text in found.warnings)
+
+
+def test_the_command_exits_with_0_or_3_and_prints_json(found, tmp_path):
+    found.save(tmp_path / "old")
+    with_verdicts(found, -6).save(tmp_path / "new")
+    flags = [f"--results_dir={tmp_path}/new", f"--baseline={tmp_path}/old"]
+    thresholds = "--at_least=linf:10%, clean:0.5"
+    assert Verb("check", *flags, "--compared=clean", thresholds).finish()[0] == 0
+    code, printed = Verb("check", *flags, "--compared=linf", "--compared=clean", "--json").finish()
     assert (code, json.loads(printed[printed.index("{") :])["passed"]) == (3, False)

@@ -3,6 +3,7 @@
 To keep the folders of another release, run this file in that release: it takes the archive's name.
 0.1.0 has no proofs or attack objects. 0.2.0 also has `v3_results`, measured with `standard_v3`, and
 `retired_results`, with `AAA(set_size=6)` and `Joint(from_grey=True)`; both used `SMALL`.
+The folders of `write_own_model` begin with 0.4.0.
 """
 
 import contextlib
@@ -12,6 +13,10 @@ import sys
 import tempfile
 from pathlib import Path
 from unittest import mock
+
+import keras
+import pandas as pd
+from PIL import Image
 
 import tf_crobust as cr
 from tests import support
@@ -23,6 +28,9 @@ from tf_crobust.training.run import run_plan
 from tf_crobust.tuning.hypermodel import BetaHyperModel
 
 RUN = support.train_config("digits.npz", defense="linf")
+HARDENING = support.train_config(
+    "photos", defense="linf", network=None, init_from="team.keras", validation_examples=20
+)
 ATTACKS = cr.AttackConfig(["pgd", "rt", "standard"], effort=0.05, curves=["epsilon"])
 PROVING = cr.AttackConfig(effort=0.05, certify=True, cells=20_000)
 OBJECTS = cr.AttackConfig([AAA()], effort=0.05)
@@ -50,6 +58,24 @@ def stopped_at(owner, method, call):
         yield
 
 
+def write_own_model():
+    """A user's model, hardened on a folder that is not split, and measured on that and Parquet."""
+    images, labels = support.digits("train", 120)
+    for number, (image, label) in enumerate(zip(images, labels, strict=True)):
+        Path(f"photos/{label}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image[..., 0]).save(f"photos/{label}/{number}.png")
+    paths = sorted(Path("photos").rglob("*.png"))
+    rows = [{"image": path.read_bytes(), "label": path.parent.name} for path in paths]
+    pd.DataFrame(rows).to_parquet("photos.parquet")
+    support.digit_network([keras.layers.Rescaling(1 / 255)]).save("team.keras")
+    cr.train(HARDENING, "hardened")
+    plan = make_plan(HARDENING)
+    run_plan(plan, plan.build_model(), "stopped_hardening", stop_epoch=1)
+    for folder, dataset in (("folder_results", "photos"), ("parquet_results", "photos.parquet")):
+        given = {"dataset": dataset}, records.plain(support.THREAT), cr.AttackConfig(["pgd"])
+        cr.evaluate_dataset("hardened/drop_in.keras", *given, num_examples=30, output_dir=folder)
+
+
 def write_all():
     support.save_digits("digits.npz")
     cr.train(RUN, "run")
@@ -65,6 +91,7 @@ def write_all():
     with stopped_at(BetaHyperModel, "build", 2):
         cr.tune(RUN, SEARCH, "stopped_search")
     cr.run_study(RUN, STUDY, "study")
+    write_own_model()
 
 
 if __name__ == "__main__":

@@ -14,9 +14,9 @@ import tf_crobust as cr
 from tests import support
 from tf_crobust.store import files, legacy, saving
 from tf_crobust.store.ownership import OwnedFolder
-from tf_crobust.study import demo
 from tf_crobust.training.plan import make_plan
 from tf_crobust.training.run import run_plan
+from tf_crobust.workflows import demo
 
 BYSTANDERS = [
     *(".git/HEAD", ".env", ".lock", ".chapter1.draft", ".notes.20261228.draft"),

@@ -20,7 +20,7 @@ from tf_crobust.training.run import RUN
 needs_keras_3 = pytest.mark.skipif(not compat.KERAS_3, reason="They were written under Keras 3")
 
 
-ATTACK_VERSIONS = {"0.1.0": 2, "0.2.0": 4}
+ATTACK_VERSIONS = {"0.1.0": 2, "0.2.0": 4, "0.4.0": 6}
 
 
 def only(release):
@@ -43,7 +43,12 @@ def edit(path, change):
 def open_and_verify(folder):
     stored, found = json.loads(Path(folder, "results.json").read_text()), cr.Results.load(folder)
     for name in stored.keys() - {"format", "settings", "fingerprints"}:
-        assert getattr(found, name) == stored[name]
+        if name == "warnings":
+            assert set(stored[name]) <= set(found.warnings)
+        elif name in found.derived():
+            assert json.loads(json.dumps(found.derived()[name])) == stored[name]
+        else:
+            assert getattr(found, name) == stored[name]
     stored["settings"]["threat"]["norm"] = "linf"
     assert stored["settings"].items() <= found.settings.items()
     verification = cr.verify(folder, None if compat.KERAS_3 else found.settings["model"])
@@ -144,6 +149,22 @@ def test_a_finished_run_is_kept_and_a_stopped_one_ends_as_it_did():
     np.testing.assert_allclose(ours, resumed(images), atol=0.05)
 
 
+@only("0.4.0")
+@needs_keras_3
+def test_a_hardening_resumes_and_its_results_and_proofs_verify():
+    for folder in ("folder_results", "parquet_results", "proved_results"):
+        open_and_verify(folder)
+    resumed = cr.train(released.HARDENING, "stopped_hardening").get_weights()
+    support.assert_same_arrays(resumed, support.weights_of("hardened"), atol=1e-3)
+    edit("hardened/saved_model/assets.extra/config.json", move_photos_here)
+    job = {"dataset": "photos"}, {"epsilon": 0.1}, cr.AttackConfig(["none"])
+    assert cr.evaluate_dataset("hardened/drop_in.keras", *job).num_examples == 20
+
+
+def move_photos_here(record):
+    record["settings"]["data"]["dataset"] = str(Path("photos").absolute())
+
+
 @pytest.mark.slow
 @needs_keras_3
 def test_a_finished_search_keeps_its_winner_and_a_stopped_one_scores_its_trials_again(
@@ -152,7 +173,7 @@ def test_a_finished_search_keeps_its_winner_and_a_stopped_one_scores_its_trials_
     stored = json.loads(Path("search/winner.json").read_text())["trial"]
     winner = cr.tune(released.RUN, released.SEARCH, "search")
     assert stored.items() <= dataclasses.asdict(winner.trial).items()
-    version = "an earlier version" if release == "0.1.0" else "version 4"
+    version = "an earlier version" if release == "0.1.0" else f"version {ATTACK_VERSIONS[release]}"
     assert f"{version} of the attacks" in caplog.text
     resumed = cr.tune(released.RUN, released.SEARCH, "stopped_search")
     assert [trial.attack_version for trial in resumed.trials] == [config.ATTACK_VERSION] * 2

@@ -1,5 +1,7 @@
 import json
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import numpy as np
@@ -10,9 +12,10 @@ from tests import support
 from tests.processes import Verb, free_port
 from tf_crobust.evaluation import measurement
 from tf_crobust.runtime import hardware
+from tf_crobust.store.jobs import JobKind, refuse_differing_workers
 
 
-def on_two_workers(verb, flags_of):
+def on_two_workers(verb, flags_of, code=0):
     cluster = {"worker": [f"127.0.0.1:{free_port()}" for _ in range(2)]}
     workers = [
         Verb(
@@ -29,7 +32,7 @@ def on_two_workers(verb, flags_of):
     ]
     try:
         codes, printed = zip(*map(Verb.finish, workers), strict=True)
-        assert codes == (0, 0), printed
+        assert codes == (code, code), printed
         return printed
     finally:
         for worker in workers:
@@ -57,6 +60,40 @@ def test_two_workers_and_two_devices_evaluate_as_one_does(finished_run, tmp_path
     )
     np.testing.assert_equal(cr.Results.load(tmp_path / "0").verdicts, alone.verdicts)
     np.testing.assert_equal(mirrored.verdicts, alone.verdicts)
+
+
+@pytest.mark.slow
+def test_workers_with_other_models_stop_before_any_work(digits_npz, tmp_path):
+    for index in range(2):
+        (network := support.digit_network()).layers[-1].bias.assign_add(np.full(10, index, "f"))
+        network.save(tmp_path / f"{index}.keras")
+    flags = [f"--dataset={digits_npz}", "--epsilon=0.1", f"--output_dir={tmp_path / 'results'}"]
+    printed = on_two_workers("evaluate", lambda n: [*flags, f"--model={tmp_path}/{n}.keras"], 1)
+    assert all("The workers differ in their model" in text for text in printed)
+    assert not (tmp_path / "results").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [({"settings": {"threat": {"epsilon": 0.2}}}, "epsilon"), ({"data": {"size": 2}}, "size")],
+)
+def test_workers_name_the_setting_in_which_they_differ(change, named, monkeypatch):
+    ours = {"settings": {"threat": {"epsilon": 0.1}}, "data": {"size": 1}}
+    kind, meeting, values = JobKind("", ("settings", "data"), ()), threading.Barrier(2), [0, 0]
+
+    def span(worker, value):
+        values[worker] = value
+        meeting.wait(10)
+        ends = min(values), max(values)
+        meeting.wait(10)
+        return ends
+
+    monkeypatch.setattr(hardware, "span_over_workers", span)
+    monkeypatch.setattr(hardware, "is_multi_worker", lambda worker: True)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(refuse_differing_workers, (0, 1), (kind, kind), (ours, ours)))
+        with pytest.raises(cr.UserError, match=f"differ in their {named}"):
+            list(pool.map(refuse_differing_workers, (0, 1), (kind, kind), (ours, ours | change)))
 
 
 @pytest.mark.slow

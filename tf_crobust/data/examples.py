@@ -3,12 +3,13 @@
 import abc
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tf_crobust.data import classes
 from tf_crobust.errors import UserError
 from tf_crobust.store import files, spool
 
@@ -94,6 +95,24 @@ class Source(abc.ABC):
     def notes(self, split: str) -> list[str]:
         """What a reader of figures on `test` or `validation` should know about the examples."""
         return []
+
+    def renumber(self, class_names: Sequence[str]) -> None:
+        """Labels each example by the place of its class among these names, spelt as its own."""
+        self.class_names, self.num_classes = list(class_names), len(class_names)
+
+    def numbers_of(self, own: Sequence[str]) -> np.ndarray:
+        """The label of each class that it has written so."""
+        places = {classes.normal(name): n for n, name in enumerate(self.class_names or ())}
+        if unknown := [name for name in own if name not in places]:
+            raise UserError(
+                f"{self.name} has a class {unknown[0]!r}, which is not among "
+                f"{classes.listed(list(places))}: rename or remove it."
+            )
+        return np.array([places[name] for name in own], np.int32)
+
+    def labels(self, split: str) -> np.ndarray | None:
+        """Those of a whole split, or None if only reading all of its images would give them."""
+        return None
 
     def stream(self, stop: int) -> Examples:
         """The first `stop` training examples, which are too many to hold in memory."""

@@ -1,7 +1,6 @@
 """A folder whose pictures are labelled by a `labels.csv`, and a file of class names."""
 
 import csv
-import importlib.util
 import json
 import logging
 import os
@@ -10,11 +9,11 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 
 import pandas as pd
 
 from tf_crobust.data import pictures
+from tf_crobust.data.classes import normal
 from tf_crobust.data.text_files import read_text, split_cells
 from tf_crobust.errors import UserError
 from tf_crobust.store import files
@@ -22,18 +21,17 @@ from tf_crobust.store import files
 log = logging.getLogger(__name__)
 
 _TINY_IMAGENET = "val_annotations.txt"  # It has no header, and a box after each label.
-FILES = ("labels.csv", "labels.tsv", "labels.txt", "val.txt", _TINY_IMAGENET)
-_LABEL_HEADERS = (
+_METADATA = "metadata.csv"  # Hugging Face's. Roboflow writes _classes.csv.
+FILES = (
+    *("labels.csv", "labels.tsv", "labels.txt", "val.txt"),
+    *(_TINY_IMAGENET, _METADATA, "_classes.csv"),
+)
+LABEL_HEADERS = (
     *("label", "labels", "class", "class name", "class_name", "category", "target"),
     *("truelabel", "predictionstring"),
 )
 _ONE, _ZERO = re.compile(r"1([.,]0+)?|true", re.I), re.compile(r"0([.,]0+)?|false|", re.I)
 _NAME_HEADERS = ("label", "labels", "class", "classes", "class name", "class_name", "name")
-
-
-def normal(name: str) -> str:
-    """macOS spells accents as two code points, and other systems as one."""
-    return unicodedata.normalize("NFC", name)
 
 
 def files_by_class(table: str, paths: Sequence[str]) -> dict[str, list[str]]:
@@ -61,6 +59,14 @@ def files_by_class(table: str, paths: Sequence[str]) -> dict[str, list[str]]:
     return {name: listed.get(name, []) for name in classes}
 
 
+def overrides_folders(table: str) -> bool:
+    """Whether it is a `metadata.csv` with a column of labels, whatever folders lie beside it."""
+    if not table.lower().endswith(_METADATA):
+        return False
+    header = read_text(table).partition("\n")[0].lower()
+    return any(title.strip(' "') in LABEL_HEADERS for title in re.split("[,;\t]", header))
+
+
 def read_class_names(given: Sequence[str] | files.PathLike) -> list[str]:
     """The listed names. A single entry is the path of a file that holds them."""
     names = [str(given)] if isinstance(given, str | os.PathLike) else list(map(str, given))
@@ -69,14 +75,6 @@ def read_class_names(given: Sequence[str] | files.PathLike) -> list[str]:
     if repeated := [name for name, count in Counter(map(normal, names)).items() if count > 1]:
         raise UserError(f"--class_names lists {repeated[0]!r} twice: give each class its own name.")
     return names
-
-
-def wordnet_ids() -> list[str]:
-    """ImageNet's 1,000 classes in the order of every pretrained model, from the list in TFDS."""
-    tfds = importlib.util.find_spec("tensorflow_datasets")  # Importing it takes seconds.
-    assert tfds is not None and tfds.origin is not None
-    path = Path(tfds.origin).with_name("datasets") / "imagenet2012" / "labels.txt"
-    return path.read_text(encoding="utf-8").split()
 
 
 def _refuse(table: str, faulty: pd.Series, fault: str) -> None:
@@ -192,7 +190,7 @@ def _columns(
 ) -> tuple[int, list[int]]:
     """The column of the pictures, and that of the labels or else one column for each class."""
     filled = list(rows.columns[rows.ne("").any()])
-    named = [column for column in filled if header[column].lower() in _LABEL_HEADERS]
+    named = [column for column in filled if header[column].lower() in LABEL_HEADERS]
 
     def fit(column: int) -> tuple[int, int]:
         # Row numbers and class numbers can pass for the stems of names such as 3.png.

@@ -51,10 +51,17 @@ class ArraySource(Source):
     def size(self, split: str) -> int:
         return len(self._pair(split)[1])
 
+    def labels(self, split: str) -> np.ndarray:
+        labels = self._pair(split)[1]
+        if self.class_names:
+            labels = self.numbers_of([*map(str, range(labels.max() + 1))])[labels]
+        return labels[self._order(split)]
+
     def read(self, split: str, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-        images, labels = self._pair(split)
-        rows = mixed_order(len(labels))[start:stop] if split == "train" else slice(start, stop)
-        return images[rows], labels[rows]
+        return self._pair(split)[0][self._order(split)[start:stop]], self.labels(split)[start:stop]
+
+    def _order(self, split: str) -> np.ndarray:
+        return (mixed_order if split == "train" else np.arange)(self.size(split))
 
     def _load_pair(self, split: str) -> tuple[np.ndarray, np.ndarray]:
         x, y = (f"x_{split}", f"y_{split}") if self.is_split else ("x", "y")

@@ -15,57 +15,45 @@ from pyarrow import parquet
 
 from tf_crobust.config import DataConfig
 from tf_crobust.data.arrays import clean_labels
+from tf_crobust.data.classes import in_order, normal
 from tf_crobust.data.examples import mixed_order
-from tf_crobust.data.label_table import normal
+from tf_crobust.data.label_table import LABEL_HEADERS
 from tf_crobust.data.npz import MAX_ARRAY_BYTES
 from tf_crobust.data.picture_source import MAX_FILES, SPLIT_NAMES, PictureSource
 from tf_crobust.data.pictures import Embedded
 from tf_crobust.errors import UserError, first_line
 from tf_crobust.store import files
 
-_LABEL_COLUMNS = ("label", "labels", "fine_label", "class")
+_LABEL_COLUMNS = ("label", "labels", "fine_label", *LABEL_HEADERS)
+# Columns that only say which picture a row is, or how large.
+_NO_LABELS = re.compile(
+    r"(.*_)?(id|index|path|url|filename)|file_name|width|height|__index.*", re.I
+)
+_SHARD = re.compile(r"([-_./](part[-_]?)?\d+(-of-\d+(-\w+)?)?)?\.parquet$")
 _UNLABELLED = -1
 
 
 class ParquetSource(PictureSource):
-    """One file, which serves as either split, or a folder of files that are named for theirs.
-
-    Args:
-        class_names: the classes of the model at hand. Where the file's classes have names that are
-            all among them, they decide the labels.
-    """
+    """One file, which serves as either split, or a folder of files that are named for theirs."""
 
     def __init__(
-        self,
-        config: DataConfig,
-        paths: Sequence[str],
-        split: str,
-        class_names: Sequence[str] | None,
-        background: float,
+        self, config: DataConfig, paths: Sequence[str], split: str, background: float
     ) -> None:
         self.name, self._first_label = config.dataset, config.first_label
         self._rows = functools.cache(_Rows)
-        by_name: dict[str, list[str]] = {}
-        for path in paths if files.gfile.isdir(self.name) else ():
-            for word in set(re.split("[^a-z]+", posixpath.relpath(path, self.name).lower())):
-                by_name.setdefault(word, []).append(path)
+        by_split = _by_split(self.name, paths) if files.gfile.isdir(self.name) else {}
         self._paths = {
             ours: max(found, key=lambda paths: self._rows(paths).labels is not None)
-            for ours, names in SPLIT_NAMES.items()
-            if (found := [tuple(by_name[name]) for name in names if name in by_name])
+            for ours, found in by_split.items()
         }
         self.is_split = bool(self._paths)
         self._paths = self._paths or dict.fromkeys(SPLIT_NAMES, tuple(paths))
         rows = self._rows_of(split)
         self.has_labels = rows.labels is not None
-        own = self._rows(self._paths.get("train", self._paths[split])).names
-        by_names = bool(class_names and own) and set(own) <= set(map(normal, class_names or ()))
-        self.class_names = list(class_names or own) if by_names or not own else own
-        if class_names and not by_names and rows.are_text:
-            raise UserError(f"{self.name} has classes that are not among those of the model.")
+        trained = self._rows(self._paths.get("train", self._paths[split])).names
+        self.class_names = _all_names([trained, rows.names]) if rows.names else None
         super().__init__(config, split, background)
-        self.num_classes = len(self.class_names) or int(self._listing(split)[1].max()) + 1
-        self.class_names = self.class_names or None
+        self.num_classes = len(self.class_names or ()) or int(self.labels(split).max()) + 1
 
     def _rows_of(self, split: str) -> "_Rows":
         if split not in self._paths:
@@ -79,16 +67,12 @@ class ParquetSource(PictureSource):
         if rows.labels is None and self.has_labels:
             raise UserError(f"The {split} split of {self.name} has no labels.")
         labels = np.zeros(len(rows.pictures), np.int32) if rows.labels is None else rows.labels
-        if rows.names and self.has_labels:
-            places = {normal(name): place for place, name in enumerate(self.class_names or ())}
-            if rows.names != self.class_names:
-                if unknown := [name for name in rows.names if name not in places]:
-                    raise UserError(f"The {split} split of {self.name} alone has {unknown[0]!r}.")
-                labels = np.array([places[name] for name in rows.names], np.int32)[labels]
-        elif self.has_labels:
+        if self.has_labels and not rows.names:
             if labels.min() < self._first_label:
                 raise UserError(f"{self.name} has a label 0: leave out --first_label.")
             labels = labels - self._first_label
+        if self.has_labels and self.class_names:
+            labels = self.numbers_of(rows.names or [*map(str, range(labels.max() + 1))])[labels]
         if split != "train":
             return rows.pictures, labels
         rows.keep_in_memory()
@@ -101,13 +85,35 @@ def files_of(name: str) -> list[str]:
     if not files.gfile.isdir(name):
         return [name] * (name.lower().endswith(".parquet") and files.gfile.exists(name))
     inner = [files.join(name, entry) for entry in files.names_in(name)]
-    folders = [
-        path
-        for path in inner
-        if posixpath.basename(path) in ("data", *sum(SPLIT_NAMES.values(), ()))
-    ]
-    inner += [files.join(folder, entry) for folder in folders for entry in files.names_in(folder)]
+    inner += [files.join(folder, entry) for folder in inner for entry in files.names_in(folder)]
     return [path for path in inner if path.lower().endswith(".parquet")]
+
+
+def _by_split(folder: str, paths: Sequence[str]) -> dict[str, list[tuple[str, ...]]]:
+    """For each of our splits, the sets of shards that could be it, best first."""
+    shards: dict[str, list[str]] = {}
+    for path in paths:
+        shards.setdefault(_SHARD.sub("", posixpath.relpath(path, folder).lower()), []).append(path)
+    by_split: dict[str, list[tuple[str, ...]]] = {}
+    for ours, names in SPLIT_NAMES.items():
+        # mnist_test is a test split, but test_corrupted is not where there is a plain one.
+        for separators in ("/", "[^a-z]+"):
+            for name in () if ours in by_split else names:
+                stems = [stem for stem in shards if name in re.split(separators, stem)]
+                if len({stem.partition(f"{name}/")[0] for stem in stems}) > 1:
+                    raise UserError(
+                        f"{folder} has several {name} splits, {' and '.join(stems[:2])}: name the "
+                        "subfolder or the file of one with --dataset."
+                    )
+                if stems:
+                    by_split.setdefault(ours, []).append(sum((tuple(shards[s]) for s in stems), ()))
+    return by_split
+
+
+def _all_names(lists: Sequence[list[str]]) -> list[str]:
+    """The longest list of classes if that has them all, and otherwise all of them, sorted."""
+    longest, names = max(lists, key=len), {name for names in lists for name in names}
+    return longest if names <= set(longest) else in_order(list(names))
 
 
 class _Rows:
@@ -115,24 +121,25 @@ class _Rows:
 
     Attributes:
         names: of the classes, if the files give them.
-        are_text: whether the labels are stored as those names.
     """
 
     def __init__(self, paths: Sequence[str]) -> None:
         self._lock, self._group = threading.Lock(), functools.lru_cache(2)(_read_group)
         self.pictures: list[Embedded] = []
-        self._bytes, self._name, cells, self.names = 0, paths[0], list[Any](), list[str]()
+        self._bytes, self._name, cells, listed = 0, paths[0], list[Any](), list[list[str]]()
         for path in paths:
             with _opened(path) as file:
                 if len(self.pictures) + file.metadata.num_rows > MAX_FILES:
                     raise UserError(f"{path} has over {MAX_FILES:,} images, the limit: use TFDS.")
-                image, label, self.names = _columns(path, file.schema_arrow)
-                cells += file.read([label]).column(0).to_pylist() if label else []
+                image, label, names = _columns(path, file.schema_arrow)
+                cells += _written(path, file.read([label]).column(0), names) if label else []
+                listed.append(names)
                 self._add_pictures(path, image, file.metadata)
         if not self.pictures:
             raise UserError(f"{paths[0]} has no rows.")
-        self.are_text = any(isinstance(cell, str) for cell in cells)
-        self.labels = None if set(cells) <= {_UNLABELLED, None} else self._as_labels(cells)
+        texts = {cell for cell in cells if isinstance(cell, str)}
+        self.names = _all_names([*listed, in_order(list(texts))]) if texts else []
+        self.labels = None if set(cells) <= {None} else self._as_labels(cells)
 
     def keep_in_memory(self) -> None:
         """For reading in a mixed order, which would read each group again and again."""
@@ -154,19 +161,32 @@ class _Rows:
     def _read(self, path: str, column: str, group: int, row: int) -> bytes:
         with self._lock:
             cell = self._group(path, column, group)[row].as_py()
-        return (cell["bytes"] if isinstance(cell, dict) else cell) or b""
+        if not (content := cell["bytes"] if isinstance(cell, dict) else cell):
+            raise UserError(
+                f"{path} does not embed all its pictures, as when `to_parquet` keeps their paths "
+                "alone: give --dataset the pictures' own folder, or embed their bytes."
+            )
+        return content
 
     def _as_labels(self, cells: list[Any]) -> np.ndarray:
         if None in cells or len(cells) != len(self.pictures):
             raise UserError(f"Some rows of {self._name} have no label: leave those rows out.")
-        if self.are_text:
-            cells = [normal(cell) for cell in cells]
-            self.names = sorted(set(cells), key=int if all(map(str.isdecimal, cells)) else None)
-            cells = list(map({name: label for label, name in enumerate(self.names)}.get, cells))
-        labels = clean_labels(cells, len(cells), f"The labels of {self._name}")
-        if self.names and labels.max() >= len(self.names):
-            raise UserError(f"{self._name} has a label {labels.max()}, which names no class.")
-        return labels
+        places = {name: label for label, name in enumerate(self.names)}
+        if places and not all(cell in places for cell in cells):
+            raise UserError(f"Only some of the files beside {self._name} name their classes.")
+        labels = [places.get(cell, cell) for cell in cells]
+        return clean_labels(labels, len(cells), f"The labels of {self._name}")
+
+
+def _written(path: str, column: Any, names: list[str]) -> list[Any]:
+    """Each row's class by name, as shards may number them apart; or else its number, or None."""
+    if pa.types.is_nested(column.type):
+        raise UserError(f"{path} gives each picture a list of labels: give each one class.")
+    cells = [None if cell == _UNLABELLED else cell for cell in column.to_pylist()]
+    spelt = dict[Any, str](enumerate(names))
+    if names and (odd := {cell for cell in cells if isinstance(cell, int)} - spelt.keys()):
+        raise UserError(f"{path} has a label {max(odd)}, which names no class.")
+    return [normal(cell) if isinstance(cell, str) else spelt.get(cell, cell) for cell in cells]
 
 
 @contextlib.contextmanager
@@ -199,10 +219,15 @@ def _columns(path: str, schema: pa.Schema) -> tuple[str, str | None, list[str]]:
     images = [field.name for field in schema if is_image(field.type)]
     images = ["image"] if "image" in images else images
     labels = [n for wanted in _LABEL_COLUMNS for n in schema.names if n.lower() == wanted][:1]
-    if len(images) != 1 or len(labels := labels or classed) > 1:
+    labels = labels or classed
+    unread = [
+        name for name in schema.names if name not in images and not _NO_LABELS.fullmatch(name)
+    ]
+    if len(images) != 1 or len(labels) > 1 or (unread and not labels):
         raise UserError(
             f"{path} has the columns {', '.join(schema.names)}. It needs one of encoded pictures, "
-            "named image, and its classes in one named label."
+            "named image, and its classes in one named label. If it has no labels, keep the "
+            "pictures alone."
         )
     names = features[labels[0]]["names"] if labels and labels[0] in classed else []
     return images[0], labels[0] if labels else None, [normal(str(name)) for name in names]

@@ -59,6 +59,13 @@ class PictureSource(Source):
     def size(self, split: str) -> int:
         return len(self._listing(split)[0])
 
+    def renumber(self, class_names: Sequence[str]) -> None:
+        super().renumber(class_names)
+        self._listing.cache_clear()
+
+    def labels(self, split: str) -> np.ndarray:
+        return self._listing(split)[1]
+
     def read(self, split: str, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         return self._decoded(split, np.arange(start, stop))
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tf_crobust.config import DataConfig
-from tf_crobust.data import parquet
+from tf_crobust.data import classes, parquet
 from tf_crobust.data.examples import Source
 from tf_crobust.data.folder import FolderSource, pictures_below
 from tf_crobust.data.npz import npy_files, open_mnist_5k, open_npy, open_npz
@@ -32,10 +32,25 @@ def open_source(
 
     Args:
         split: `train` or `test`, whichever must be there.
-        class_names: the classes of the model at hand, by which a folder is labelled.
+        class_names: the classes of the model at hand, to which the data's are matched by name.
         background: what shows through transparent pixels.
     """
-    source = _open(config, split, class_names, background)
+    source = _labelled(_open(config, split, background))
+    if class_names:
+        found = classes.match(source.class_names, class_names, lambda: len(class_names))
+        if found.written:
+            source.renumber(found.written)
+    return source
+
+
+def open_split(config: DataConfig, split: str, background: float) -> Source:
+    """The source of any split, with its classes as written. `test` need have no labels."""
+    if split == "test":
+        return _open(config, split, background)
+    return _labelled(_open(config, "train", background))
+
+
+def _labelled(source: Source) -> Source:
     if not source.has_labels:
         raise UserError(
             f"{source.name} has no labels, which this needs. A folder gives them by class folders, "
@@ -44,9 +59,7 @@ def open_source(
     return source
 
 
-def _open(
-    config: DataConfig, split: str, class_names: Sequence[str] | None, background: float
-) -> Source:
+def _open(config: DataConfig, split: str, background: float) -> Source:
     name = config.dataset
     if name == "mnist_5k":
         return open_mnist_5k(config, split)
@@ -56,12 +69,12 @@ def _open(
         return open_npy(config, split)
     is_tfds = files.exists(name, "dataset_info.json")
     if not is_tfds and (paths := parquet.files_of(name)) and not _holds_pictures(name):
-        return parquet.ParquetSource(config, paths, split, class_names, background)
+        return parquet.ParquetSource(config, paths, split, background)
     if files.gfile.isdir(name):
         if _holds_arrays(name):
             return open_npy(config, split)
         if not is_tfds:
-            return FolderSource(config, split, class_names, background)
+            return FolderSource(config, split, background)
     elif files.gfile.exists(name):
         way_out = (
             _FROM_CSV.format(path=name) if name.lower().endswith(".csv") else "Check --dataset."
@@ -83,13 +96,6 @@ def _open(
         ) from error
 
     return TfdsSource(config, background)
-
-
-def open_split(config: DataConfig, split: str, names: list[str] | None, fill: float) -> Source:
-    """The source that holds `test` or `validation`. The test split need have no labels."""
-    if split == "test":
-        return _open(config, split, names, fill)
-    return open_source(config, "train", names, fill)
 
 
 def _holds_pictures(folder: str) -> bool:

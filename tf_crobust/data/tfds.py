@@ -15,6 +15,7 @@ from tensorflow_datasets.core.download import downloader
 
 from tf_crobust.config import DataConfig
 from tf_crobust.data.arrays import check_image_shape
+from tf_crobust.data.classes import normal
 from tf_crobust.data.examples import Examples, Source, Streamed
 from tf_crobust.errors import UserError, first_line
 from tf_crobust.store import files
@@ -34,7 +35,9 @@ class TfdsSource(Source):
         self._image_key = self._feature_key(tfds.features.Image, 0)
         self._label_key = self._feature_key(tfds.features.ClassLabel, 1)
         self._image, label = info.features[self._image_key], info.features[self._label_key]
-        self.class_names, self.num_classes = list(label.names), label.num_classes
+        self.num_classes = label.num_classes
+        self._own_names = list(map(normal, label.names))
+        self.class_names = self._own_names
         size = config.final_size or self._image.shape[:2]
         if None in size:
             raise UserError(f"The images of {self.name} differ in size: give --image_size.")
@@ -74,7 +77,7 @@ class TfdsSource(Source):
     def notes(self, split: str) -> list[str]:
         if split != "test" or self._own_name(split) == split:
             return []
-        return [f"{self.name} has no labelled test split, so its validation split was used."]
+        return ["The data set has no labelled test split, so its validation split was used."]
 
     def _own_name(self, split: str) -> str:
         splits = self._builder.info.splits
@@ -129,7 +132,9 @@ class TfdsSource(Source):
         image = self._image.decode_example(record[self._image_key])
         if self._config.crop or image.dtype != tf.uint8 or image.shape != self.image_shape:
             image = self._convert(tf.image.convert_image_dtype(image, tf.float32))
-        return image, tf.cast(record[self._label_key], tf.int32)
+        # A withheld label is −1, and stays so.
+        labels = np.array([-1, *self.numbers_of(self._own_names)], np.int32)
+        return image, tf.gather(labels, record[self._label_key] + 1)
 
     def _convert(self, image: tf.Tensor) -> tf.Tensor:
         height, width, channels = self.image_shape

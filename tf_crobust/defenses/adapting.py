@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -10,10 +9,11 @@ import numpy as np
 import tensorflow as tf
 
 from tf_crobust.config import ModelConfig
-from tf_crobust.errors import UserError, first_line
+from tf_crobust.errors import UserError
+from tf_crobust.models.adapter import Adapter
 from tf_crobust.models.classifier import kind_of_head
-from tf_crobust.models.keras import graphs
-from tf_crobust.models.outputs import could_be_scores, name_of_scores
+from tf_crobust.models.keras import backend
+from tf_crobust.models.outputs import by_key, key_of_scores
 from tf_crobust.networks import Logits, with_input_scale
 from tf_crobust.networks.input_scale import stated_for
 from tf_crobust.networks.logits import input_shape_of
@@ -21,6 +21,7 @@ from tf_crobust.networks.logits import input_shape_of
 log = logging.getLogger(__name__)
 
 _ADAPTED = "adapted_for_training"
+_ANY_SIDE = 64  # For trying a network that takes images of any size.
 
 
 def adapted(
@@ -42,12 +43,14 @@ def adapted(
         is_soft = isinstance(last, keras.layers.Softmax) or activation in ("softmax", "sigmoid")
         is_flat = declared is not None and len(declared) == 1
         return Logits(network, is_soft) if is_soft or is_flat else network
-    inner = _as_logits(network, config, image_shape)
-    if not (config.states_scale or stated_for(network).states_scale):
-        spec = tf.TensorSpec([None, *image_shape])
-        call = tf.function(lambda images: inner(images, training=False), autograph=False)
-        if graphs.divides_by_255(call.get_concrete_function(spec)):
-            scale["input_range"] = 255
+    sides = tuple(side or _ANY_SIDE for side in image_shape)
+    pixels = np.random.default_rng(0).random((2, *sides), np.float32)
+    adapter = Adapter.fitted(backend.of_network(network), config, pixels)
+    inner = _as_logits(network, adapter, pixels)
+    call = tf.function(lambda images: inner(images, training=False), autograph=False)
+    graph = call.get_concrete_function(tf.TensorSpec([None, *image_shape]))
+    if not stated_for(network).states_scale and adapter.lacks_255(graph):
+        scale["input_range"] = 255
     if inner is network and not (any(scale.values()) or config.channel_order):
         return network
     options = {**scale, "channel_order": config.channel_order}
@@ -69,6 +72,16 @@ def as_given(network: keras.Model, logits: tf.Tensor) -> tf.Tensor:
     return scores[:, 1:] if head.has_one_score else scores
 
 
+def all_outputs(network: keras.Model, images: tf.Tensor) -> tuple[dict[Any, tf.Tensor], Any]:
+    """The original's outputs in inference mode and the key of its scores, if it has several."""
+    head = _behind_scaling(network)
+    if not isinstance(head, Logits) or head.output_key is None:
+        return {}, None
+    for layer in network.layers[1:-1] if head is not network else ():
+        images = layer(images)
+    return by_key(head.original_outputs(images)), head.output_key
+
+
 def _behind_scaling(network: keras.Model) -> keras.Model:
     return network.layers[-1] if network.name == _ADAPTED else network
 
@@ -83,39 +96,23 @@ def _image_shape(declared: tuple[Any, ...] | None, config: ModelConfig) -> tuple
     return None if declared[2] is None else declared
 
 
-def _as_logits(network: keras.Model, config: ModelConfig, shape: tuple[Any, ...]) -> keras.Model:
-    declared, sides = input_shape_of(network), tuple(side or 64 for side in shape)
-    first = (sides[2], *sides[:2])
-    fits = declared is None or tf.TensorShape(declared).is_compatible_with(sides)
-    channels_first = config.channels_first or (not fits and declared == first)
-    given = first if channels_first and fits else sides if fits else declared
-    pixels = np.random.default_rng(0).random((2, math.prod(sides)), np.float32)
-    try:
-        outputs = network(pixels.reshape(2, *given or ()), training=False)
-    except Exception as error:
+def _as_logits(network: keras.Model, adapter: Adapter, pixels: np.ndarray) -> keras.Model:
+    if adapter.input_dtype.is_integer:
         raise UserError(
-            f"The network cannot take images of shape {sides} ({first_line(error)}): "
-            "see --image_size and --channels."
-        ) from error
-    key: Any = None
-    if isinstance(outputs, Mapping | tuple | list):
-        keys = list(outputs) if isinstance(outputs, Mapping) else range(len(outputs))
-        names = [str(key) for key in keys]
-        key = keys[
-            names.index(name_of_scores({str(k): outputs[k] for k in keys}, config.output_key))
-        ]
-        outputs = outputs[key]
-    if not could_be_scores(outputs):
-        raise UserError(f"The network must return a score for each class; got {outputs.shape}.")
-    scores = np.asarray(outputs, np.float32).reshape(2, -1)
+            f"The network takes {adapter.input_dtype.name}, through which no gradient passes: "
+            "build it with an Input of floats."
+        )
+    outputs, config, key = adapter.outputs(pixels), adapter.config, None
+    if keyed := by_key(outputs):
+        outputs = keyed[key := key_of_scores(keyed, config.output_key)]
+    scores = np.asarray(outputs, np.float32).reshape(-1, adapter.num_outputs)
     # One column that happens to lie from 0 to 1 may well be a logit.
     is_soft = hasattr(outputs, "_keras_logits") or (
         scores.shape[1] > 1 and kind_of_head(scores) == "probabilities"
     )
-    head = is_soft, key, channels_first, config.background_class
-    is_plain = (
-        fits and key is None and not any(head) and outputs.shape[1:] == scores.shape[1:] != (1,)
-    )
+    head = is_soft, key, adapter.layout.channels_first, config.background_class
+    is_plain = key is None and not any(head) and adapter.layout.shape == adapter.image_shape
+    is_plain &= outputs.shape[1:] == scores.shape[1:] != (1,)
     return network if is_plain else Logits(network, *head)
 
 

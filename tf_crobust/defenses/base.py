@@ -8,7 +8,8 @@ import tensorflow as tf
 
 from tf_crobust import losses, warp
 from tf_crobust.config import ModelConfig, TrainConfig, largest_step
-from tf_crobust.defenses import adapting, network_check
+from tf_crobust.data.selection import MOST_SAMPLED
+from tf_crobust.defenses import adapting, network_check, other_outputs
 from tf_crobust.defenses.inputs import (
     as_batch,
     as_pixels,
@@ -25,6 +26,7 @@ from tf_crobust.defenses.recipes import (
 )
 from tf_crobust.defenses.search import Batch, Search
 from tf_crobust.errors import UserError, check_range
+from tf_crobust.models.keras import backend
 from tf_crobust.runtime import compat, hardware
 from tf_crobust.settings import check_values
 from tf_crobust.store import files, saving
@@ -101,7 +103,10 @@ class Defense(keras.Model):
         check_range("pgd_step_size", pgd_step_size, 0, largest_step(threat))
         check_range("rt_draws", rt_draws, 1)
         check_range("epsilon_ramp_steps", epsilon_ramp_steps, 0)
-        self.network = network = adapting.adapted(network, config)
+        given = network
+        self.network = network = adapting.adapted(given, config)
+        self._given = lambda: (backend.of_network(given), config)  # Keras tracks no function.
+        self._drift_penalty: other_outputs.Penalty | None = None
         self.num_classes = (getattr(network, "output_shape", None) or [None])[-1]
         self.threat = threat or ThreatModel(0, 0, 0)
         self.has_threat = threat is not None
@@ -172,12 +177,20 @@ class Defense(keras.Model):
         """As Keras's. The first call checks the network on some of the examples."""
         given = inspect.signature(super().fit).bind(*args, **kwargs).arguments
         if self.network.built and self.seen_shape is None:
-            sample = sample_of(given.get("x"), given.get("y"), network_check.EXAMPLES)
-            if sample is not None:
-                network_check.refuse_unfit(self.network, *sample)
-            adapting.warn_if_frozen(self.network)
+            sample = sample_of(given.get("x"), given.get("y"), MOST_SAMPLED)
+            if sample is None:
+                adapting.warn_if_frozen(self.network)
+            else:
+                original = network_check.refuse_unfit(*self._given(), sample)
+                network_check.refuse_unadapted(self.network, original)
+                if original.sample_fit().has_learnt:
+                    self.keep_other_outputs(sample[0].shape[1:])
         with naming_bad_input():
             return super().fit(**with_arrays_as_datasets(given))
+
+    def keep_other_outputs(self, image_shape: tuple[int, ...]) -> None:
+        """From now on, holds any outputs besides the class scores to what they are now."""
+        self._drift_penalty = other_outputs.penalty_on_drift(self.network, image_shape)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         """As Keras's. For a robust accuracy, use `cr.evaluate`."""
@@ -243,6 +256,8 @@ class Defense(keras.Model):
         layer_seed = self._seed(_LAYERS, step, replica)
         with compat.seeded_layers(self.network, layer_seed), tf.GradientTape() as tape:
             loss, logits = self.example_losses(batch, perturbed)
+            if self._drift_penalty:
+                loss += self._drift_penalty(batch.images)
             if batch.weights is not None:
                 loss *= batch.weights
             penalty = sum(tf.cast(term, tf.float32) for term in self.network.losses)

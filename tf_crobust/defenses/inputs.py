@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.ops import control_flow_util
 
+from tf_crobust.data.selection import evenly_by_class
 from tf_crobust.defenses.search import Batch
 from tf_crobust.errors import UserError
 from tf_crobust.runtime import compat
@@ -72,7 +73,8 @@ def as_batch(data: Any, num_classes: int | None) -> Batch:
 def sample_of(x: Any, y: Any, count: int) -> tuple[np.ndarray, np.ndarray] | None:
     """Up to `count` of the examples that `fit` was given. None if reading would use them up."""
     if y is not None and hasattr(x, "shape") and len(x) == len(y) > 0:
-        rows = np.linspace(0, len(x) - 1, min(count, len(x))).astype(int)
+        kinds = np.unique(np.reshape(y, (len(x), -1)), axis=0, return_inverse=True)[1]
+        rows = evenly_by_class(kinds.ravel(), count)
         batches: Any = [(np.asarray(x)[rows], np.asarray(y)[rows])]
     elif isinstance(x, tf.data.Dataset):
         batches = x

@@ -1,35 +1,45 @@
 """Check a user's network before training: the wrong pixels or labels would ruin its weights."""
 
+import dataclasses
+
 import keras
 import numpy as np
 
+from tf_crobust.config import ModelConfig
+from tf_crobust.data.classes import Classes
+from tf_crobust.defenses import adapting
 from tf_crobust.errors import UserError
-from tf_crobust.models import conventions
 from tf_crobust.models.classifier import Classifier
-from tf_crobust.models.loading import load
+from tf_crobust.models.examination import examined
+from tf_crobust.models.protocol import Loaded
 from tf_crobust.networks.input_scale import stated_for
 
-EXAMPLES = 256
-_IN_PYTHON = "In Python, a defence takes the same options."
+
+def refuse_unfit(
+    model: Loaded,
+    config: ModelConfig,
+    sample: tuple[np.ndarray, np.ndarray],
+    classes: Classes | None = None,
+    may_be_untrained: bool = True,
+) -> Classifier:
+    """As an evaluation would, but a wrong order of classes stops it even if that was stated."""
+    assert model.network is not None
+    stated = {name: value for name, value in vars(stated_for(model.network)).items() if value}
+    if not model.record and not (config.states_scale or config.channel_order):
+        config = dataclasses.replace(config, **stated)
+    classifier = examined(model, config, *sample, classes, may_be_untrained=may_be_untrained)
+    for finding in classifier.findings:
+        if finding.kind == "permuted_classes":
+            raise UserError(f"{finding.text} Training would undo what it has learnt.")
+    adapting.warn_if_frozen(model.network)
+    return classifier
 
 
-def refuse_unfit(network: keras.Model, images: np.ndarray, labels: np.ndarray) -> None:
-    """Stops unless the network takes pixels from 0 to 1, and gives logits for these labels."""
-    stated = stated_for(network)
-    classifier = Classifier(load(network), stated, images, labels)
-    if classifier.adapter.input_dtype.is_integer:
-        raise UserError(
-            f"The network takes {classifier.adapter.input_dtype.name}, through which no gradient "
-            "passes: build it with an Input of floats."
-        )
-    if classifier.head == "probabilities":
+def refuse_unadapted(network: keras.Model, original: Classifier) -> None:
+    """Without an Input, a network could not be examined when its defence was made."""
+    if original.head == "probabilities" and adapting.original_of(network) is network:
         raise UserError("The network's probabilities went unnoticed: build it with an Input.")
-    if classifier.config != stated:
+    if original.config.input_range == 255 and not stated_for(network).states_scale:
         raise UserError(
             "The network first divides by 255, but its shape is unknown: build it with an Input."
         )
-    if better := classifier.better_convention(may_be_untrained=True):
-        flags, finding = better
-        if flags.startswith(("--input", "--channel_order", "--background", "--channels")):
-            raise UserError(f"{finding} {conventions.remedy(flags)} {_IN_PYTHON}")
-        raise UserError(f"{finding} Training would undo what it has learnt: renumber the labels.")

@@ -10,12 +10,6 @@ from tf_crobust.attacks.given import OUTSIDE
 from tf_crobust.findings import Finding
 from tf_crobust.models.protocol import VERDICT_DRAWS, WRONG_SHARE
 
-UNCHECKED_SCALE = Finding(
-    "unchecked_scale",
-    "Without labels, nothing shows that the model takes pixels from 0 to 1. State its scale with "
-    "--input_range, --input_mean and --input_std.",
-)
-
 
 def of_clean_pass(pool: Pool, labels: np.ndarray, accuracy: float) -> Iterator[Finding]:
     """Warns of a randomised model, and of clean figures that say little."""

@@ -1,7 +1,7 @@
 """What an evaluation is asked to do, and the checks of that before any long work."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,10 @@ import numpy as np
 from tf_crobust.attacks.given import Given
 from tf_crobust.config import AttackConfig, ModelConfig
 from tf_crobust.data.arrays import as_unit
+from tf_crobust.data.classes import Classes
 from tf_crobust.errors import UserError, check_choice
-from tf_crobust.findings import Finding
+from tf_crobust.findings import Finding, Severity
+from tf_crobust.models.examination import training_images
 from tf_crobust.models.protocol import Loaded
 from tf_crobust.proofs.certification import refuse_huge_limits
 from tf_crobust.store import spool
@@ -27,8 +29,8 @@ class Job:
         labels: None to take the model's own answers.
         data: where the examples came from, for `verify` to find them again.
         findings: about the data.
-        class_orders: for the flag of each other likely order, the new number of each class.
         command: the command line that asked for it.
+        sample: examples of every class of the data, if the job has only some of it.
     """
 
     model: Loaded
@@ -38,18 +40,25 @@ class Job:
     config: AttackConfig
     model_config: ModelConfig
     surrogate: Loaded | None = None
-    class_names: list[str] | None = None
+    classes: Classes = Classes()
     data: dict[str, Any] | None = None
     findings: Sequence[Finding] = ()
-    class_orders: Mapping[str, np.ndarray] | None = None
     command: str | None = None
+    sample: tuple[np.ndarray, np.ndarray] | None = None
+
+
+def of_training_images(job: Job) -> Iterator[Finding]:
+    """Examples that the user picked one by one stay, even if they trained the model."""
+    trained_on = training_images(job.model)
+    if trained_on and (count := trained_on.holds(job.images).sum()):
+        text = f"{count:,} of these examples trained the model, so the figures are too high."
+        yield Finding("training_images", text, Severity.BLOCKING)
 
 
 def refuse_misfits(job: Job, attacks: dict[str, Any]) -> None:
+    """Refuses settings that do not go with each other, or with the examples."""
     if "l2" in job.config.threats and job.threat.norm != "l2":
         raise UserError("The threat l2 needs a budget in that norm: give --norm=l2 and --epsilon.")
-    if job.model.scales_pixels and job.model_config.states_scale:
-        raise UserError(f"{job.model.path} scales its own pixels: leave out the --input flags.")
     for name in job.config.curves:
         check_choice("curves", name, [*BUDGETS, *job.threat.own_limits])
         if name in BUDGETS and name not in ("epsilon", "rotation") and not job.threat.budget(name):

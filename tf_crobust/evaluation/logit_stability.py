@@ -14,7 +14,7 @@ from tf_crobust.attacks.engine.slots import Slots, Start, StepRule, Tensors, per
 from tf_crobust.config import AttackConfig, ModelConfig
 from tf_crobust.data.arrays import clean_examples
 from tf_crobust.models.attacked import model_for_attacks
-from tf_crobust.models.classifier import Classifier
+from tf_crobust.models.examination import examined
 from tf_crobust.models.loading import load
 from tf_crobust.results.stability import Stability
 from tf_crobust.runtime import hardware
@@ -41,10 +41,9 @@ def measure_stability(
     images, labels = clean_examples(images, labels)
     with hardware.full_precision():
         config = ModelConfig(**options)
-        classifier = Classifier(
+        classifier = examined(
             load(model, config.signature, output_key=config.output_key), config, images, labels
         )
-        classifier.refuse_other_conventions()
         pool = Pool(model_for_attacks(classifier, threat), slots_for(128, images.shape))
         warnings = tuple(finding.text for finding in classifier.findings)
         for sentence in warnings:

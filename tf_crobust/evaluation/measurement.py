@@ -22,7 +22,7 @@ from tf_crobust.attacks.standard import STANDARD, served_by
 from tf_crobust.config import ATTACK_VERSION
 from tf_crobust.data.arrays import as_unit
 from tf_crobust.evaluation import certification, diagnostics, guidance
-from tf_crobust.evaluation.job import Job, refuse_misfits
+from tf_crobust.evaluation.job import Job, of_training_images, refuse_misfits
 from tf_crobust.evaluation.journal import Journal
 from tf_crobust.evaluation.merge import merge
 from tf_crobust.evaluation.part import Methods, Part, measure
@@ -31,6 +31,7 @@ from tf_crobust.evaluation.sharing import shared_parts
 from tf_crobust.models import identity, surrogates
 from tf_crobust.models.attacked import model_for_attacks
 from tf_crobust.models.classifier import Classifier
+from tf_crobust.models.examination import examined
 from tf_crobust.models.protocol import Passes
 from tf_crobust.proofs.certification import prover_for
 from tf_crobust.report import Results
@@ -71,6 +72,7 @@ class Measurement:
         fields = merge(plan, parts, pool, job.images, self.classifier.labels)
         fields["noticed"] = [
             *job.findings,
+            *of_training_images(job),
             *diagnostics.of_levels(config.pixel_levels),
             *self.classifier.findings,
             *surrogates.findings_of(self.surrogate),
@@ -81,7 +83,7 @@ class Measurement:
             **self.identity,
             num_examples=len(job.images),
             passes={"forward": pool.passes.forward, "gradient": pool.passes.gradient},
-            class_names=job.class_names,
+            class_names=job.classes.names,
             training=job.model.training,
             versions={
                 "tf_crobust": __version__,
@@ -165,18 +167,14 @@ def examine(job: Job, strategy: tf.distribute.Strategy) -> Measurement:
     """Checks the model against the examples and the settings, before any long work."""
     began, (attacks, own) = time.monotonic(), registry.resolve(job.config)
     refuse_misfits(job, attacks)
-    data = job.images, job.labels, job.config.batch_size, Passes()
-    classifier, prove = Classifier(job.model, job.model_config, *data), None
+    data = job.images, job.labels, job.classes, job.config.batch_size, Passes()
+    classifier, prove = examined(job.model, job.model_config, *data, sample=job.sample), None
     if job.config.certify:
         prover = prover_for(classifier)
         prove = functools.partial(certification.prove_examples, classifier, prover)
-    if job.labels is not None:
-        classifier.refuse_other_conventions(job.class_orders)
-    elif not (job.model.record or classifier.config.states_scale):
-        classifier.findings.append(diagnostics.UNCHECKED_SCALE)
-    data = (job.images, classifier.labels, *data[2:])
+    sample = (job.images, classifier.labels, *data[3:])
     surrogate = (
-        surrogates.classifier_of(job.surrogate, classifier, *data) if job.surrogate else None
+        surrogates.classifier_of(job.surrogate, classifier, *sample) if job.surrogate else None
     )
     named = [name for name in job.config.attacks if isinstance(name, str) and ":" not in name]
     settings = {

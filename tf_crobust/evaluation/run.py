@@ -8,16 +8,19 @@ import tensorflow as tf
 
 from tf_crobust.config import AttackConfig, ModelConfig
 from tf_crobust.data.arrays import clean_inputs
+from tf_crobust.data.classes import Classes
 from tf_crobust.errors import UserError
-from tf_crobust.evaluation.folder import measure_in
+from tf_crobust.evaluation.folder import EVALUATION, measure_in
 from tf_crobust.evaluation.job import Job
 from tf_crobust.evaluation.measurement import examine
 from tf_crobust.models import surrogates
+from tf_crobust.models.identity import ROLES
 from tf_crobust.models.loading import load
 from tf_crobust.proofs.record import Proofs
 from tf_crobust.report import Results
 from tf_crobust.runtime import hardware
 from tf_crobust.store import files, records
+from tf_crobust.store.jobs import refuse_differing_workers
 from tf_crobust.threat import THREATS, ThreatModel
 
 log = logging.getLogger(__name__)
@@ -78,7 +81,8 @@ def job_of(
         raise UserError(f"threat must be a ThreatModel; got {threat!r}.")
     images, labels = clean_inputs(images, labels)
     guide = None if surrogate is None else surrogates.load_like(surrogate, model_config)
-    return Job(loaded, images, labels, threat, config, model_config, guide, loaded.class_names)
+    classes = Classes(loaded.class_names)
+    return Job(loaded, images, labels, threat, config, model_config, guide, classes)
 
 
 def certify(
@@ -121,9 +125,23 @@ def run_job(
     strategy = strategy or tf.distribute.get_strategy()
     with hardware.full_precision():
         measurement = examine(job, strategy)
+        refuse_differing_workers(strategy, EVALUATION, _known_by(measurement.identity))
         if hardware.is_multi_worker(strategy) and not output_dir:
             log.warning("Workers share their work through --output_dir, so each does all of it.")
         found = measure_in(output_dir, measurement) if output_dir else measurement.run()
         # A worker that left now would look to the others like a failure.
         hardware.barrier(strategy)
         return found
+
+
+def _known_by(identity: dict[str, Any]) -> dict[str, Any]:
+    """A folder compares its model apart, but workers must have the very same."""
+    prints = identity["fingerprints"]
+    # The name of a loop in a graph is arbitrary.
+    exact = [
+        prints[f"{role}_{part}"]
+        for role in ROLES
+        for part in ("fingerprint", "graph")
+        if not str(prints[f"{role}_{part}"]).startswith("with-loops")
+    ]
+    return {**identity, "model": exact}

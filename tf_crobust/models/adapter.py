@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from tf_crobust.config import ModelConfig
 from tf_crobust.errors import UserError, first_line
+from tf_crobust.models.keras import graphs
 from tf_crobust.models.outputs import agree, class_scores, could_be_scores
 from tf_crobust.models.protocol import Loaded
 
@@ -34,6 +35,7 @@ class Adapter:
     config: ModelConfig
     image_shape: tuple[int, ...]
     layout: Layout
+    num_outputs: int = 0
 
     @classmethod
     def fitted(cls, model: Loaded, config: ModelConfig, sample: np.ndarray) -> "Adapter":
@@ -44,13 +46,13 @@ class Adapter:
                 adapter = cls(variant, config, sample.shape[1:], layout)
                 inputs = adapter._feed(adapter._batch_of(sample))
                 try:
-                    adapter._scores(inputs, fixed_rows=True)
+                    scores = adapter._scores(inputs, fixed_rows=True)
                 except Exception as error:
                     if isinstance(error, UserError) and not isinstance(error, _NotScoresError):
                         raise
                     failures.append(error)
                 else:
-                    return adapter
+                    return dataclasses.replace(adapter, num_outputs=scores.shape[1])
         if wrong_outputs := [error for error in failures if isinstance(error, _NotScoresError)]:
             raise wrong_outputs[0]
         raise UserError(
@@ -69,6 +71,16 @@ class Adapter:
     def input_dtype(self) -> tf.DType:
         """The type of pixel that the model takes."""
         return tf.float32 if self.model.spec is None else self.model.spec.dtype
+
+    def outputs(self, sample: np.ndarray) -> Any:
+        """All that the model returns for a batch of these images."""
+        return self.model.call(self._feed(self._batch_of(sample)))
+
+    def lacks_255(self, graph: Any | None) -> bool:
+        """Whether the model takes pixels from 0 to 255 and no flag says so, going by its graph."""
+        if self.config.states_scale or self.model.record is not None:
+            return False
+        return self.input_dtype.is_integer or (graph is not None and graphs.divides_by_255(graph))
 
     def trace(self, sample: np.ndarray) -> Any:
         """A concrete function. Python that a graph cannot hold is called back from inside it."""

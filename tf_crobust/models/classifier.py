@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,10 +10,13 @@ from scipy import special, stats
 
 from tf_crobust.config import ModelConfig
 from tf_crobust.data.arrays import as_unit
+from tf_crobust.data.classes import COUNTING_FROM_ONE
+from tf_crobust.data.selection import evenly_by_class, sample_size
 from tf_crobust.errors import UserError
 from tf_crobust.findings import Finding, note
-from tf_crobust.models import conventions, identity
+from tf_crobust.models import identity
 from tf_crobust.models.adapter import Adapter
+from tf_crobust.models.fit import Fit
 from tf_crobust.models.keras import graphs
 from tf_crobust.models.outputs import agree
 from tf_crobust.models.protocol import VERDICT_DRAWS, Loaded, Model, Passes
@@ -22,7 +24,6 @@ from tf_crobust.runtime.batching import in_batches
 from tf_crobust.store import files, spool
 
 _PROBED, _PROBED_PIXELS = 16, 1 << 20
-_FIT_PROBED, _FEWEST_FIT_PROBED = 256, 32
 TINY, _FAR_BELOW = 1e-37, -1e30
 _SCALED_UP = note("scaled_up", "The model takes pixels from 0 to 255, so they were scaled up.")
 
@@ -32,6 +33,7 @@ class Classifier:
 
     Attributes:
         labels: those that were given, or else the model's own answers.
+        fit_sample: images and labels from each class in turn, on which to judge conventions.
         head: what it returns: `logits`, `probabilities` or `log_probabilities`.
         graph: the traced model, and `flat` the same with its weights as constants, if it can be.
         findings: what a reader of the figures should know about the model.
@@ -45,6 +47,7 @@ class Classifier:
         labels: np.ndarray | None,
         batch_size: int = 128,
         passes: Passes | None = None,
+        fit_sample: tuple[np.ndarray, np.ndarray] | None = None,
     ) -> None:
         self.findings, has_labels = list[Finding](), labels is not None
         labels = np.zeros(len(images), np.int32) if labels is None else labels
@@ -53,12 +56,12 @@ class Classifier:
             passes or Passes(),
             min(batch_size, max(2, _PROBED_PIXELS // pixels)),
         )
-        count = min(len(labels), _FIT_PROBED, max(_FEWEST_FIT_PROBED, _PROBED_PIXELS // pixels))
+        count = min(len(labels), sample_size(images.shape[1:]))
         spaced = np.linspace(0, len(labels) - 1, count).astype(int)
-        self._images = as_unit(spool.read(images, spaced))
-        self.sample = self._images[: min(_PROBED, max(2, _PROBED_PIXELS // pixels))]
+        spaced = spaced[: min(_PROBED, max(2, _PROBED_PIXELS // pixels))]
+        self.sample = as_unit(spool.read(images, spaced))
         self._trace(Adapter.fitted(model, config, self.sample))
-        if not config.states_scale and self._takes_255():
+        if self.adapter.lacks_255(self.flat):
             self.findings.append(_SCALED_UP)
             scaled = dataclasses.replace(config, input_range=255)
             self._trace(dataclasses.replace(self.adapter, config=scaled))
@@ -66,17 +69,19 @@ class Classifier:
         self.randomised = not agree(scores, self.run(self.graph, self.sample), 1e-5)
         self.num_outputs, self.num_classes = scores.shape[1], max(2, scores.shape[1])
         self.head = kind_of_head(scores)
-        if labels.max() + config.background_class >= self.num_classes:
+        highest = max(labels.max(), fit_sample[1].max() if fit_sample else 0)
+        if highest + config.background_class >= self.num_classes:
             raise UserError(
-                f"The labels go up to {labels.max()}, but the model has {self.num_classes} "
+                f"The labels go up to {highest}, but the model has {self.num_classes} "
                 f"classes, numbered from 0 to {self.num_classes - 1}."
-                + f" {conventions.COUNTING_FROM_ONE}"
+                + f" {COUNTING_FROM_ONE}"
                 * bool(labels.min())
             )
         self._refuse_training_mode(scores)
         self.labels = labels if has_labels else self._answers(images)
-        self._labels = self.labels[spaced]
-        self.sample_labels = self._labels[: len(self.sample)]
+        self.sample_labels, even = self.labels[spaced], evenly_by_class(self.labels, count)
+        fit_sample = fit_sample or (spool.read(images, even), self.labels[even])
+        self.fit_sample = as_unit(spool.read(fit_sample[0], slice(None))), fit_sample[1]
         if self.randomised and (layers := graphs.augmentations(self.graph)):
             self.findings.append(
                 Finding(
@@ -103,28 +108,16 @@ class Classifier:
 
     def sample_logits(self) -> tuple[np.ndarray, np.ndarray]:
         """A few of the images, and the model's logits or log-probabilities on them."""
-        return self.sample, self._sample_logits(self.sample)
+        return self.sample, self.logits_of(self.sample)
 
-    def sample_fit(self) -> conventions.Fit:
+    def sample_fit(self) -> Fit:
         """How well the model does on a sample of the examples."""
-        return conventions.Fit.of(self._sample_logits(self._images), self._labels)
+        return Fit.of(self.logits_of(self.fit_sample[0]), self.fit_sample[1])
 
-    def refuse_other_conventions(
-        self, class_orders: Mapping[str, np.ndarray] | None = None
-    ) -> None:
-        """Stops if a stranger's model does clearly better with a flag that was not given."""
-        if self.adapter.model.record is None and (better := self.better_convention(class_orders)):
-            raise UserError(f"{better[1]} {conventions.remedy(better[0])}")
-
-    def better_convention(
-        self, class_orders: Mapping[str, np.ndarray] | None = None, may_be_untrained: bool = False
-    ) -> tuple[str, str] | None:
-        """The flags with which it does clearly better, and a sentence that says so."""
-        layout, sample = self.adapter.layout, (self._images, self._labels)
-        is_flat = max(layout.shape) == self._images[0].size and not layout.channels_first
-        return conventions.better_convention(
-            self._sample_logits, *sample, self.config, class_orders or {}, is_flat, may_be_untrained
-        )
+    def is_constant_on(self, images: np.ndarray) -> bool:
+        """Whether it gives one answer to all of them. A few images mostly settle that."""
+        first, tried = self._answers(self.sample[:1]), (self.sample, self.fit_sample[0], images)
+        return all((self._answers(part) == first).all() for part in tried)
 
     def decide(self, images: tf.Tensor) -> tf.Tensor:
         """The model's own scores, with a second class added to a single output."""
@@ -145,7 +138,8 @@ class Classifier:
             answers.append(stats.mode(votes).mode)
         return np.concatenate(answers).astype(np.int32)
 
-    def _sample_logits(self, images: np.ndarray) -> np.ndarray:
+    def logits_of(self, images: np.ndarray) -> np.ndarray:
+        """Its logits, or the logarithms of its probabilities."""
         scores = self.run(self.decide, images)
         return np.log(np.maximum(scores, TINY)) if self.head == "probabilities" else scores
 
@@ -177,12 +171,6 @@ class Classifier:
     def _trace(self, adapter: Adapter) -> None:
         self.adapter, self.graph = adapter, adapter.trace(self.sample)
         self.flat = graphs.frozen(self.graph)
-
-    def _takes_255(self) -> bool:
-        if self.adapter.input_dtype.is_integer:
-            return True
-        foreign = self.adapter.model.record is None
-        return foreign and self.flat is not None and graphs.divides_by_255(self.flat)
 
     def _refuse_training_mode(self, scores: np.ndarray) -> None:
         if self.randomised or len(scores) < 2:

@@ -10,12 +10,22 @@ from tf_crobust.errors import UserError
 
 def class_scores(outputs: Any, key: str | None) -> Any:
     """The output that `key` names, or that alone can be meant."""
+    keyed = by_key(outputs)
+    return keyed[key_of_scores(keyed, key)] if keyed else outputs
+
+
+def by_key(outputs: Any) -> dict[Any, Any]:
+    """Several outputs by their names or places; nothing for a single tensor."""
     if isinstance(outputs, tuple | list):
         outputs = outputs._asdict() if hasattr(outputs, "_asdict") else dict(enumerate(outputs))
-    if not isinstance(outputs, Mapping):
-        return outputs
-    outputs = {str(name): output for name, output in outputs.items() if output is not None}
-    return outputs[name_of_scores(outputs, key)]
+    items = outputs.items() if isinstance(outputs, Mapping) else ()
+    return {key: output for key, output in items if output is not None}
+
+
+def key_of_scores(outputs: Mapping[Any, Any], name: str | None) -> Any:
+    """As `name_of_scores`, where the keys may be places."""
+    keys = {str(key): key for key in outputs}
+    return keys[name_of_scores({text: outputs[key] for text, key in keys.items()}, name)]
 
 
 def name_of_scores(outputs: Mapping[str, Any], key: str | None) -> str:

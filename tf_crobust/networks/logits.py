@@ -36,13 +36,17 @@ class Logits(keras.Model):
         self.channels_first, self.background_class = channels_first, background_class
         self.built, self.has_one_score = network.built, False
 
-    def call(self, images: tf.Tensor, training: bool = False) -> tf.Tensor:
-        """The logits, in float32."""
+    def original_outputs(self, images: tf.Tensor, training: bool = False) -> Any:
+        """All that the shared model returns."""
         images = tf.transpose(images, [0, 3, 1, 2]) if self.channels_first else images
         wanted = input_shape_of(self.network)
         if wanted and None not in wanted and tuple(images.shape[1:]) != wanted:
             images = tf.reshape(images, [-1, *wanted])
-        scores = self.network(images, training=training)
+        return self.network(images, training=training)
+
+    def call(self, images: tf.Tensor, training: bool = False) -> tf.Tensor:
+        """The logits, in float32."""
+        scores = self.original_outputs(images, training)
         scores = scores if self.output_key is None else scores[self.output_key]
         # Keras's softmax and sigmoid keep their input, whose gradients do not saturate.
         logits = getattr(scores, "_keras_logits", None) if self.probabilities else scores

@@ -56,7 +56,7 @@ class Pair:
     def changes(self) -> dict[str, paired.Change]:
         """Each of those figures' change, by its title."""
         return {
-            title: paired.Change.of(self.before.verdicts[name], self.after.verdicts[name])
+            title: paired.Change.between(self.before, self.after, name)
             for name, title in self.columns.items()
         }
 

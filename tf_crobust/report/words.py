@@ -163,9 +163,10 @@ def data(found: Results) -> str:
     count, origin = f"{found.num_examples:,}", found.settings["data"] or {}
     if not (dataset := (origin.get("source") or {}).get("dataset")):
         return f"{count} images, handed over in Python"
-    which = {"random": f"{count} random", "indices": f"{count} chosen"}.get(
-        origin.get("sample", ""), f"The first {count}"
+    how = {"indices": "chosen", "spread": "evenly spaced"}.get(
+        sample := origin.get("sample", ""), sample
     )
+    which = f"{count} {how}" if how else f"The first {count}"
     split = "" if found.measure == "stability" else f"{origin['split']} "
     return f"{which} {split}images of {os.path.basename(dataset)}"
 

@@ -7,10 +7,12 @@ from typing import Any
 
 from tf_crobust.config import ATTACK_THREATS, THREAT_KEYS
 from tf_crobust.errors import UserError, check_choice, check_range
+from tf_crobust.findings import Finding, Severity
 from tf_crobust.results import paired
 from tf_crobust.results.record import RECORD, Results
 from tf_crobust.store import files
 
+_STABILITY = "stability_"
 _COLUMNS = {
     "clean": "clean",
     **{threat: f"robust_{threat}" for threat in THREAT_KEYS},
@@ -25,23 +27,29 @@ class Verdict:
     Args:
         checks: for each, its `kind`, the `figure`, whether it `passed`, and the `reason` in a
             sentence. One that could be made also has its numbers.
-        warnings: those of the results.
+        findings: those of the results.
     """
 
     checks: list[dict[str, Any]]
-    warnings: list[str]
+    findings: list[Finding]
+
+    @property
+    def warnings(self) -> list[str]:
+        """The text of each finding."""
+        return [finding.text for finding in self.findings]
 
     def __bool__(self) -> bool:
         return all(check["passed"] for check in self.checks)
 
     def __str__(self) -> str:
         lines = [f"{'pass' if c['passed'] else 'FAIL'}  {c['reason']}" for c in self.checks]
-        lines += [f"Warning: {sentence}" for sentence in self.warnings]
+        lines += map(str, self.findings)
         return "\n".join([*lines, "The results pass." if self else "The results do not pass."])
 
     def record(self) -> dict[str, Any]:
         """What `crobust check --json` prints."""
-        return {"format": 1, "passed": bool(self), **dataclasses.asdict(self)}
+        fields = {**dataclasses.asdict(self), "warnings": self.warnings}
+        return {"format": 1, "passed": bool(self), **fields}
 
 
 def check(
@@ -57,6 +65,7 @@ def check(
     Args:
         results: an evaluation's folder, or the results themselves.
         at_least: the least fraction for `clean`, a threat, `proved_THREAT`, or a named attack.
+            Results without labels pass only `stability_` and one of those.
         baseline: results on the same images, by the same search. A figure fails if a paired test
             finds it lower.
         compared: the figures to hold against the baseline; by default all that the baseline has.
@@ -69,14 +78,19 @@ def check(
     attacks = [name for each in (found, earlier) if each for name in each.settings["own_attacks"]]
     columns = {name: name for name in (*ATTACK_THREATS, *attacks)} | _COLUMNS
     compared = [compared] if isinstance(compared, str) else compared
-    for name in (*(at_least or ()), *compared):
+    plain = {name: name.removeprefix(_STABILITY) for name in at_least or ()}
+    for name in (*plain.values(), *compared):
         check_choice("A figure's name", name, columns)
-    checks = [_threshold(found, name, columns[name], low) for name, low in (at_least or {}).items()]
+    checks = [
+        _threshold(found, name, columns[plain[name]], low) for name, low in (at_least or {}).items()
+    ]
     if earlier is not None:
         given = {*earlier.figures, *earlier.withheld}
+        # The attacks that ran are compared under their own names.
+        given -= {name for f in earlier.findings if f.kind == "weak_attacks" for name in f.figures}
         names = compared or [name for name, column in columns.items() if column in given]
         checks += _against(found, earlier, {name: columns[name] for name in names})
-    return Verdict(checks, found.warnings)
+    return Verdict(checks, found.findings)
 
 
 def _opened(given: Results | files.PathLike) -> Results:
@@ -92,6 +106,9 @@ def _lack(found: Results, column: str, whose: str) -> str | None:
         return f"it is withheld in {whose}. {found.withheld[column]['cause']}"
     if column not in found.figures:
         return f"it is missing from {whose}."
+    for finding in found.findings:
+        if finding.severity is Severity.BLOCKING and column in (finding.figures or [column]):
+            return f"it cannot be relied on in {whose}. {finding.text}"
     if (
         column not in found.verdicts
         or abs(found.verdicts[column].mean() - found.figures[column]) > 1e-9
@@ -104,8 +121,9 @@ def _threshold(found: Results, name: str, column: str, least: float) -> dict[str
     check_range(f"The least {name}, as a fraction,", -1 if least is None else least, 0, 1)
     entry = {"kind": "at_least", "figure": name, "least": least}
     lack = _lack(found, column, "the results")
-    if found.measure == "stability" and name == "clean":
+    if found.measure == "stability" and (column == "clean" or not name.startswith(_STABILITY)):
         lack = "the images had no labels, so the results have no accuracy."
+        lack += f" For their stability, ask for {_STABILITY}{name}." * (column != "clean")
     if lack:
         return entry | {"passed": False, "reason": f"{name}: {lack}"}
     value = found.figures[column]
@@ -115,8 +133,13 @@ def _threshold(found: Results, name: str, column: str, least: float) -> dict[str
 
 
 def _against(found: Results, earlier: Results, columns: dict[str, str]) -> Iterator[dict[str, Any]]:
-    if unlike := paired.differences(found, earlier):
-        reason = f"The results and the baseline differ in {', and in '.join(unlike)}."
+    unlike = paired.differences(found, earlier)
+    if unlike or _are_one(found, earlier):
+        reason = (
+            f"The results and the baseline differ in {', and in '.join(unlike)}."
+            if unlike
+            else "The baseline is these results themselves, or a copy of them."
+        )
         yield {"kind": "comparable", "figure": None, "passed": False, "reason": reason}
         return
     for name, column in columns.items():
@@ -124,9 +147,18 @@ def _against(found: Results, earlier: Results, columns: dict[str, str]) -> Itera
         if lack := _lack(found, column, "the results") or _lack(earlier, column, "the baseline"):
             yield entry | {"passed": False, "reason": f"{name}: {lack}"}
             continue
-        change = paired.Change.of(earlier.verdicts[column], found.verdicts[column])
+        change = paired.Change.between(earlier, found, column)
         reason = (
             f"{name}: {change.after:.2%} against the baseline's {change.before:.2%}, with "
             f"{change.gained} gained and {change.lost} lost. {change.finding}"
         )
-        yield entry | {"passed": change.outcome != "worse", **change._asdict(), "reason": reason}
+        is_blind = change.outcome == "unclear" and paired.hides_any_fall(earlier.verdicts[column])
+        reason += " Too few images stand in the baseline to show any fall: take more." * is_blind
+        passed = change.outcome != "worse" and not is_blind
+        yield entry | {"passed": passed, **change._asdict(), "reason": reason}
+
+
+def _are_one(found: Results, earlier: Results) -> bool:
+    """A second evaluation of the same model is a true baseline, and has times of its own."""
+    stamps = ("fingerprints", "date", "seconds", "stages", "command", "figures")
+    return all(getattr(found, name) == getattr(earlier, name) for name in stamps)

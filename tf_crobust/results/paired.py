@@ -9,6 +9,7 @@ from scipy import stats
 from tf_crobust.results.record import Results
 
 SIGNIFICANCE = 0.05
+_SLIGHT = 0.02  # A figure this low has next to nothing to lose.
 _SEARCH_SETTINGS = (
     *("attacks", "own_attacks", "threats", "effort", "pgd_steps", "pgd_step_size"),
     *("aaa_schedule", "eot_samples", "pixel_levels"),
@@ -36,6 +37,12 @@ class Change(NamedTuple):
         p_value = stats.binomtest(gained, gained + lost).pvalue if gained + lost else 1.0
         return cls(float(before.mean()), float(after.mean()), gained, lost, float(p_value))
 
+    @classmethod
+    def between(cls, before: Results, after: Results, column: str) -> "Change":
+        """Of one figure. Without labels, an image is lost if its answer has changed."""
+        same_answer = before.verdicts["label"] == after.verdicts["label"]
+        return cls.of(before.verdicts[column], after.verdicts[column] & same_answer)
+
     @property
     def outcome(self) -> str:
         """`better`, `worse`, or `unclear` if chance could explain it."""
@@ -57,6 +64,12 @@ class Change(NamedTuple):
             return f"Too close to call: chance alone could give this (p = {self.p_value:.2f})."
         chance = "p < 0.001" if self.p_value < 0.001 else f"p = {self.p_value:.3f}"
         return f"{self.outcome.capitalize()}, by more than chance explains ({chance})."
+
+
+def hides_any_fall(before: np.ndarray) -> bool:
+    """Whether the test would not show even the loss of every image, though that would matter."""
+    loss_of_all = Change.of(before, np.zeros_like(before))
+    return loss_of_all.before > _SLIGHT and loss_of_all.outcome != "worse"
 
 
 def search_settings(found: Results) -> dict[str, str]:

@@ -16,7 +16,7 @@ from tf_crobust.findings import Finding
 from tf_crobust.models import identity
 from tf_crobust.proofs.record import Proofs
 from tf_crobust.results import arrays as checks
-from tf_crobust.results import classes, search_findings
+from tf_crobust.results import classes, paths, search_findings
 from tf_crobust.store import files, records
 from tf_crobust.store.ownership import OwnedFolder
 from tf_crobust.threat import THREATS, ThreatModel
@@ -172,7 +172,9 @@ class Results:
     def findings(self) -> list[Finding]:
         """All that a reader should know, each with its `kind`, `text` and `severity`."""
         of_search = search_findings.of_search(self.settings, self.attack_version, self.searched)
-        return [*self.noticed, *of_search]
+        is_explained = any(finding.kind == "permuted_classes" for finding in self.noticed)
+        noticed = [f for f in self.noticed if not (is_explained and f.kind == "near_chance")]
+        return [*noticed, *of_search]
 
     @property
     def warnings(self) -> list[str]:
@@ -196,7 +198,7 @@ class Results:
         for name, content in arrays.items():
             owned.write_arrays(name, content)
         keys = _STABILITY_KEYS if self.measure == "stability" else {}
-        record = {keys.get(name, name): value for name, value in self._record().items()}
+        record = {keys.get(name, name): value for name, value in self._record(folder).items()}
         owned.write_json(RECORD, record | self.derived())
 
     @classmethod
@@ -207,7 +209,7 @@ class Results:
             raise UserError(f"{folder} holds no finished evaluation: it has no {RECORD}.")
         with records.naming_damage(path):
             unread: dict[str, Any] = {name: {} for name in _ARRAY_FIELDS}
-            record = records.read(path)
+            record = paths.resolved(records.read(path), folder)
             record |= {name: record[key] for name, key in _STABILITY_KEYS.items() if key in record}
             stored = map(Finding.from_record, record["findings"])
             record["noticed"] = [each for each in stored if each.kind not in search_findings.KINDS]
@@ -254,17 +256,17 @@ class Results:
             checks.check_set_name(name)
             checks.check_witnesses(name, witnesses.as_arrays(), count, width)
 
-    def _record(self) -> dict[str, Any]:
+    def _record(self, folder: files.PathLike) -> dict[str, Any]:
         left_out = (*_ARRAY_FIELDS, "proofs", "noticed")
         fields = {name: value for name, value in vars(self).items() if name not in left_out}
         fields |= {"findings": [*map(vars, self.findings)], "warnings": self.warnings}
-        return json.loads(json.dumps({"format": FORMAT, **fields}))
+        return paths.made_relative(json.loads(json.dumps({"format": FORMAT, **fields})), folder)
 
     def _refuse_other_work(self, folder: files.PathLike) -> None:
         """Allows overwriting only identical results, or the unfinished run of this evaluation."""
-        own, job = self._record(), files.join(folder, UNFINISHED)
+        own, job = self._record(folder), files.join(folder, UNFINISHED)
         if files.gfile.exists(files.join(folder, RECORD)):
-            is_free = Results.load(folder, arrays=False)._record() == own
+            is_free = Results.load(folder, arrays=False)._record(folder) == own
         elif files.gfile.exists(job):
             begun = records.read(job)
             theirs, ours = begun["fingerprints"], own["fingerprints"]

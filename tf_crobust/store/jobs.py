@@ -2,12 +2,16 @@
 
 import contextlib
 import dataclasses
+import json
 import os
 from collections.abc import Collection, Iterator
+from typing import Any
 
 import filelock
 
+from tf_crobust import __version__
 from tf_crobust.errors import UserError
+from tf_crobust.runtime import hardware
 from tf_crobust.store import files, records
 from tf_crobust.store.ownership import LEDGER, OwnedFolder
 from tf_crobust.store.records import Record
@@ -53,7 +57,8 @@ class JobFolder(OwnedFolder):
         if self.stored is None:
             refuse_taken(root, kind.products)
             return
-        for entry in kind.compared:
+        # An entry that is null is one that an earlier release did not record.
+        for entry in (name for name in kind.compared if self.stored.get(name, {}) is not None):
             pair = self.stored.get(entry), record[entry]
             if difference := next(records.differences(entry, *pair, kind.ignored), None):
                 raise UserError(
@@ -110,6 +115,34 @@ def locked(folder: files.PathLike, wait: bool = False) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def refuse_differing_workers(strategy: Any, kind: JobKind, record: Record) -> None:
+    """Stops all workers unless they have the same release, model, data and settings."""
+    entries = {"release": __version__, "model": record.get("model")}
+    entries |= {entry: record[entry] for entry in kind.compared}
+
+    def flattened(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+        if not isinstance(value, dict):
+            yield name, value
+        for key in value.keys() - set(kind.ignored) if isinstance(value, dict) else ():
+            yield from flattened(key, value[key])
+
+    def differ(value: Any) -> bool:
+        digest = int(files.fingerprint(json.dumps(value))[:15], 16)
+        return len(set(hardware.span_over_workers(strategy, digest))) > 1
+
+    if not hardware.is_multi_worker(strategy):
+        return
+    pairs = sorted((pair for item in entries.items() for pair in flattened(*item)), key=str)
+    if differ(pairs):
+        names = sorted({name for name, _ in pairs})
+        # Workers that list other settings could not take turns to compare them.
+        odd = (name for name in names if differ([pair for pair in pairs if pair[0] == name]))
+        what = "settings" if differ(names) else next(odd).replace("_fingerprint", "")
+        raise UserError(
+            f"The workers differ in their {what}: give each the same command and the same files."
+        )
 
 
 def refuse_taken(folder: files.PathLike, products: Collection[str]) -> None:

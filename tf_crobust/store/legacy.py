@@ -105,6 +105,10 @@ def update(record: Record, path: files.PathLike) -> None:
             for text in record["warnings"]
             if not text.startswith("The attacks ran at ")  # It is worked out from the settings.
         ]
+    if name in ("config.json", "search.json", "study.json") and "settings" in record:
+        given = dict(record["settings"])
+        record.setdefault("starting_weights", None)
+        record.setdefault("drop_in", vars(config.ModelConfig.taken_from(given)))
     _fill(record, json.loads(json.dumps(_defaults_of_file(name))))
 
 

@@ -4,7 +4,9 @@ import contextlib
 import io
 import json
 import os
-from collections.abc import Sequence
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -29,8 +31,9 @@ def export_saved_model(
     path: files.PathLike,
     image_shape: Sequence[int | None],
     record: dict[str, Any],
+    extras: Mapping[str, bytes] | None = None,
 ) -> None:
-    """Writes float32 logits in inference mode, for any batch size, with `record` inside."""
+    """Writes float32 logits in inference mode, for any batch size, with the record and extras."""
     is_file = files.gfile.exists(path) and not files.gfile.isdir(path)
     is_crowded = files.names_in(path) and not is_saved_model(path) and not _is_ours(path)
     if is_file or is_crowded:
@@ -43,8 +46,9 @@ def export_saved_model(
         with contextlib.redirect_stdout(io.StringIO()):
             archive.write_out(local, tf.saved_model.SaveOptions(**hardware.io_options()))
         os.makedirs(os.path.join(local, _EXTRAS))
-        with open(os.path.join(local, _EXTRAS, RUN_RECORD), "w", encoding="utf-8") as file:
-            json.dump(record, file, indent=1)
+        contents = {RUN_RECORD: json.dumps(record, indent=1).encode(), **(extras or {})}
+        for name, content in contents.items():
+            Path(local, _EXTRAS, name).write_bytes(content)
 
 
 def _is_ours(path: files.PathLike) -> bool:
@@ -54,10 +58,24 @@ def _is_ours(path: files.PathLike) -> bool:
     return in_run or OwnedFolder(path).owns(_GRAPH)
 
 
-def save_keras(network: keras.Model, path: files.PathLike) -> None:
-    """Writes a float32 `.keras` file."""
-    with compat.in_float32(network), files.staged(claim_file(path)) as local:
+def save_keras(network: keras.Model, path: files.PathLike, extras: Mapping[str, bytes]) -> None:
+    """Writes a `.keras` file. Keras passes over the `extras`, which are further files in it."""
+    with files.staged(claim_file(path)) as local:
         network.save(local)
+        with zipfile.ZipFile(local, "a") as archive:
+            for name, content in extras.items():
+                archive.writestr(f"{_EXTRAS}/{name}", content)
+
+
+def read_extra(path: files.PathLike, name: str) -> bytes | None:
+    """One of the extras of a `.keras` file, a SavedModel or a run, if it has that one."""
+    if os.fspath(path).lower().endswith(".keras") and files.gfile.exists(path):
+        with zipfile.ZipFile(io.BytesIO(files.read_bytes(path))) as archive:
+            member = f"{_EXTRAS}/{name}"
+            return archive.read(member) if member in archive.namelist() else None
+    places = [(_EXTRAS, name), (SAVED_MODEL, _EXTRAS, name)] if files.gfile.isdir(path) else []
+    found = [files.join(path, *place) for place in places if files.exists(path, *place)]
+    return files.read_bytes(found[0]) if found else None
 
 
 def is_saved_model(path: files.PathLike) -> bool:

@@ -75,7 +75,7 @@ def _evaluation_seconds(study: Study) -> tuple[float, float]:
     gradient = _FORWARDS_PER_GRADIENT * forward
     points = len(threat.grid())
     gradients = 3 * grid.attack_pgd_steps + grid.effort * _GRADIENTS_PER_SURVIVOR
-    plotted = min(grid.stability_examples, study.test.size("test"))
+    plotted = min(grid.stability_examples, plan.source.size("test"))
     return (
         study.test_size * (2 * points * forward + gradients * gradient),
         plotted * points * (2 * forward + PGD_STEPS * gradient),

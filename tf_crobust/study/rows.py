@@ -1,14 +1,12 @@
 """The rows of a study, and what each still lacks in its folder."""
 
 import dataclasses
-import sys
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tf_crobust import report, results
 from tf_crobust.config import GRID_SETTINGS, ROW_SETTINGS, WITHOUT_BETA, StudyConfig, TrainConfig
-from tf_crobust.data.sources import open_source
 from tf_crobust.results import stability
 from tf_crobust.store import files, legacy, records, saving
 from tf_crobust.store.jobs import JobFolder, JobKind
@@ -18,7 +16,7 @@ from tf_crobust.training.run import RUN
 
 STUDY = JobKind(
     "study.json",
-    compared=("settings", "data", "attacks"),
+    compared=("settings", "data", "attacks", "starting_weights"),
     products=(*RUN.products, *report.PRODUCTS),
     ignored=RUN.ignored,
     shared=True,
@@ -67,15 +65,13 @@ class Study:
         self.grid, self.folder = grid, folder
         config = legacy.with_stored_defaults(config, folder) if config.init_from else config
         self._given, self.plan = config, make_plan(config, strategy)
-        self.test = open_source(
-            self.plan.config.data, "test", self.plan.source.class_names, config.threat.fill
-        )
         # Test images that are missing should be refused before any training.
-        self.test_size = min(self.test.size("test"), grid.num_examples or sys.maxsize)
+        self.test_size = len(self.plan.select("test", grid.num_examples).places)
         trained = self.plan.record()
         self.record = {
             "settings": _without(trained["settings"], ROW_SETTINGS),
             "data": trained["data"],
+            "starting_weights": trained["starting_weights"],
             "attacks": _without(records.plain(grid), GRID_SETTINGS),
         }
         if JobFolder(STUDY, folder, self.record).stored is None:

@@ -67,5 +67,5 @@ def _finish(study: Study, row: Row, checkpoint_seconds: float) -> None:
             strategy=plan.strategy,
         )
     if row.needs_stability and hardware.is_chief(plan.strategy):
-        examples = study.test.first("test", grid.stability_examples)
+        examples = plan.select("test", grid.stability_examples)[:2]
         measure_stability(row.folder, *examples, plan.config.threat).save(row.folder)

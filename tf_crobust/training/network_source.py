@@ -2,16 +2,25 @@
 
 import inspect
 import os
+from typing import Any
 
 import keras
 import numpy as np
 
 from tf_crobust import networks, user_code
-from tf_crobust.config import KERAS_SUFFIXES, WIDE_RESNET, TrainConfig
+from tf_crobust.config import (
+    KERAS_SUFFIXES,
+    WIDE_RESNET,
+    ModelConfig,
+    TrainConfig,
+    is_users_network,
+)
 from tf_crobust.defenses import named
 from tf_crobust.defenses.adapting import adapted
 from tf_crobust.errors import UserError
 from tf_crobust.models.keras import keras_files
+from tf_crobust.models.loading import load
+from tf_crobust.models.protocol import Loaded
 from tf_crobust.runtime import compat
 from tf_crobust.store import files, saving
 from tf_crobust.training import recipes
@@ -25,10 +34,12 @@ def make_network(
     Args:
         trained: give it the weights of `init_from`.
     """
-    network = _bare_network(config, image_shape, num_classes)
-    if trained and config.init_from and keras_file_of(config.init_from) != config.network:
-        copy_weights(keras_file_of(config.init_from), network, named(config.defense).revives_units)
-    network = adapted(network, config.model_config, image_shape)
+    network = bare_network(config, image_shape, num_classes)
+    if trained and config.init_from and (start := source_of(config.init_from)) != config.network:
+        copy_weights(start, network, named(config.defense).revives_units)
+    # One of our runs holds the scaling of the model that it began from.
+    is_ours = saving.record_of_model(str(config.network))
+    network = adapted(network, ModelConfig() if is_ours else config.model_config, image_shape)
     if (count := network(np.zeros((1, *image_shape), np.float32)).shape[1]) < num_classes:
         raise UserError(
             f"{config.network} returns {count} scores, but the data has {num_classes} classes."
@@ -36,38 +47,54 @@ def make_network(
     return compat.with_precision(network, "float32")
 
 
-def drop_in(config: TrainConfig, network: keras.Model) -> keras.Model | None:
-    """The user's own model that the run began from, if any, with the weights of this network."""
-    if (path := users_file(config)) is None:
+def users_model(config: TrainConfig) -> Loaded | None:
+    """The model that a run starts from, unless that is built to suit the data."""
+    name = source_of(config.init_from) if config.init_from else str(config.network)
+    if not is_users_network(name) or (not config.init_from and _takes_shape(name)):
         return None
-    original = keras_files.load_network(path)
+    keras.utils.set_random_seed(0)  # A function may draw some weights, which identify the model.
+    model = load(name)
+    if model.network is None:
+        cause = model.why_no_network or "it is no Keras model"
+        raise UserError(f"{name} can be evaluated, but not trained: {cause}.")
+    return model
+
+
+def drop_in_source(config: TrainConfig) -> str | None:
+    """The file or the function of the user's own model, which the run gives back in its form."""
+    name = str(config.network)
+    if not is_users_network(name) or _takes_shape(name):
+        return None
+    if not saving.record_of_model(name):
+        return name
+    earlier = files.join(os.path.dirname(name), saving.DROP_IN_FILE)
+    return earlier if files.gfile.exists(earlier) else None
+
+
+def drop_in_flags(config: TrainConfig) -> ModelConfig:
+    """What that model takes and returns."""
+    earlier = saving.record_of_model(str(config.network))
+    return ModelConfig(**earlier["drop_in"]) if earlier else config.model_config
+
+
+def drop_in(name: str, network: keras.Model) -> keras.Model:
+    """The user's own model, with the weights of this network."""
+    original = _keras_model(name)
     # The layers that convert pixels come first.
     original.set_weights(network.get_weights()[-len(original.weights) :])
     return original
 
 
-def users_file(config: TrainConfig) -> str | None:
-    """The Keras file of that model."""
-    path = str(config.network)
-    if not path.endswith(KERAS_SUFFIXES):
-        return None
-    if not saving.record_of_model(path):
-        return path
-    earlier = files.join(os.path.dirname(path), saving.DROP_IN_FILE)
-    return earlier if files.gfile.exists(earlier) else None
-
-
-def _bare_network(
+def bare_network(
     config: TrainConfig, image_shape: tuple[int, ...], num_classes: int
 ) -> keras.Model:
+    """The config's network as its author made it."""
     compat.refuse_other_backend()
     name, threat = str(config.network), config.threat
     # The interval networks flatten pixels within ε of black or white, which helps only under ℓ∞.
     epsilon = threat.epsilon if threat.norm == "linf" else 0.0
-    if name.endswith(KERAS_SUFFIXES):
-        network = keras_files.load_network(name)
-    elif user_code.NAME.fullmatch(name):
-        network = _call_factory(name, image_shape, num_classes)
+    if is_users_network(name):
+        network = _keras_model(name, *(image_shape, num_classes) * _takes_shape(name))
     elif size := WIDE_RESNET.fullmatch(name):
         network = networks.wide_resnet(image_shape, num_classes, *map(int, size.groups()))
     elif name == "small_cnn":
@@ -82,17 +109,25 @@ def _bare_network(
     return network
 
 
-def keras_file_of(model: str) -> str:
-    """The `.keras` file for an `--init_from`, which names that file or a finished run."""
+def source_of(model: str) -> str:
+    """The Keras file or the function for an `--init_from`, which may also name a finished run."""
+    if user_code.NAME.fullmatch(model) and not files.gfile.exists(model):
+        return model
     path = model if model.endswith(KERAS_SUFFIXES) else files.join(model, saving.KERAS_FILE)
     if not files.gfile.exists(path):
-        raise UserError(f"--init_from needs a Keras file or a finished run, and {path} is missing.")
+        cause = (
+            "a SavedModel has no layers" if saving.is_saved_model(model) else f"{path} is missing"
+        )
+        raise UserError(
+            f"Cannot fine-tune {model}, as {cause}. --init_from takes a finished run, a Keras "
+            "file, or a module:function that builds a Keras model and loads its weights."
+        )
     return path
 
 
 def copy_weights(path: str, network: keras.Model, may_widen: bool) -> None:
-    """Starts a network from a `.keras` file. With `may_widen`, its extra units start dead."""
-    weights, wanted = keras_files.load_network(path).get_weights(), network.get_weights()
+    """Starts a network from another. With `may_widen`, its extra units start dead."""
+    weights, wanted = _keras_model(path).get_weights(), network.get_weights()
     both_end_dense = all([a.ndim for a in part[-4:]] == [2, 1, 2, 1] for part in (weights, wanted))
     if widens := may_widen and both_end_dense and len(wanted[-2]) > len(weights[-2]):
         weights = _with_dead_units(weights, len(wanted[-2]))
@@ -115,11 +150,17 @@ def _with_dead_units(weights: list[np.ndarray], units: int) -> list[np.ndarray]:
     return [*earlier, *widened, last_bias]
 
 
-def _call_factory(name: str, image_shape: tuple[int, ...], num_classes: int) -> keras.Model:
-    factory = user_code.imported(name, "network")
-    network = (
-        factory(image_shape, num_classes) if inspect.signature(factory).parameters else factory()
-    )
+def _takes_shape(name: str) -> bool:
+    """Whether it is a function of the images' shape and the number of classes."""
+    if name.endswith(KERAS_SUFFIXES):
+        return False
+    return bool(inspect.signature(user_code.imported(name, "network")).parameters)
+
+
+def _keras_model(name: str, *arguments: Any) -> keras.Model:
+    if name.endswith(KERAS_SUFFIXES):
+        return keras_files.load_network(name)
+    network = user_code.imported(name, "network")(*arguments)
     if not isinstance(network, keras.Model):
         raise UserError(f"{name} must return a Keras model; got {type(network).__name__}.")
     return network

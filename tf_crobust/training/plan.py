@@ -1,7 +1,8 @@
 """From a config to everything that a run needs: its data, its settings and its model."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -10,14 +11,27 @@ import tensorflow as tf
 
 from tf_crobust import __version__, defenses, warp
 from tf_crobust.config import KERAS_SUFFIXES, TrainConfig, is_users_network
-from tf_crobust.data import Examples, Pipeline, Source, open_source
+from tf_crobust.data import Examples, Pipeline, Source
 from tf_crobust.data.arrays import as_unit
-from tf_crobust.defenses import adapting, network_check
+from tf_crobust.data.classes import Classes
+from tf_crobust.data.label_table import read_class_names
+from tf_crobust.data.selection import Selection, class_sample, select
+from tf_crobust.data.training_images import TrainingImages
+from tf_crobust.defenses import network_check
 from tf_crobust.errors import UserError
+from tf_crobust.models import examination
+from tf_crobust.models.loading import load
+from tf_crobust.models.protocol import Loaded
 from tf_crobust.runtime import compat, hardware
-from tf_crobust.store import files, records, saving
+from tf_crobust.store import files, records
 from tf_crobust.training import recipes
-from tf_crobust.training.network_source import keras_file_of, make_network
+from tf_crobust.training.network_source import (
+    bare_network,
+    drop_in_flags,
+    make_network,
+    source_of,
+    users_model,
+)
 from tf_crobust.training.revival import revive_dead_units
 from tf_crobust.warp_checks import check_own_transforms
 
@@ -28,13 +42,21 @@ _OPTIONAL_SETTINGS = {name for kind in defenses.BY_NAME.values() for name in kin
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """A config whose every setting has been filled in, and its data."""
+    """A config whose every setting has been filled in, and its data.
+
+    Args:
+        start: the user's model that the run starts from, if there is one.
+        training_images: gives all that will have trained the model, in this run and earlier ones.
+    """
 
     config: TrainConfig
     strategy: tf.distribute.Strategy
     source: Source
     examples: Examples
     monitored: tuple[np.ndarray, np.ndarray] | None
+    start: Loaded | None
+    classes: Classes
+    training_images: Callable[[], TrainingImages]
 
     def with_settings(self, **changes: Any) -> "Plan":
         """The plan with other fields in its config, on the same data."""
@@ -81,10 +103,12 @@ class Plan:
             "data": {
                 "image_shape": self.source.image_shape,
                 "num_classes": self.source.num_classes,
-                "class_names": self.source.class_names,
+                "class_names": self.source.class_names or self.config.class_names,
                 "train_size": self.examples.size,
                 "data_fingerprint": self.examples.fingerprint,
             },
+            "starting_weights": self.start and self.start.fingerprint,
+            "drop_in": vars(drop_in_flags(self.config)),
             "total_steps": self.total_steps,
             "started_with": {
                 "tf_crobust": __version__,
@@ -101,26 +125,40 @@ class Plan:
         assert config.learning_rate is not None
         keras.utils.set_random_seed(config.seed)
         with self.strategy.scope():
-            network = self._starting_network()
+            network = self.starting_network()
             if config.init_from and self.defense.revives_units:
                 revive_dead_units(network, self._warped_sample(), config.seed)
             model = self.wrap(compat.with_precision(network, self.precision))
+            if config.init_from:
+                model.keep_other_outputs(self.source.image_shape)
             recipe = recipes.recipe_of(config)
             model.compile(recipe.optimizer(config.learning_rate, colour, self.total_steps))
         return model
 
     def refuse_unfit(self) -> None:
-        """Refuses a user's network that expects other pixels or labels. Our own runs are exempt."""
-        config = self.config
-        origin = keras_file_of(config.init_from) if config.init_from else str(config.network)
-        if origin.endswith(".keras") and saving.record_of_model(origin):
-            return
-        if is_users_network(origin):
-            sample = self.source.read("train", 0, min(network_check.EXAMPLES, self.examples.size))
-            network_check.refuse_unfit(network := self._starting_network(), *sample)
-            adapting.warn_if_frozen(network)
+        """Examines a user's network as an evaluation does, before training can spoil it."""
+        config, source, model = self.config, self.source, self.start
+        if not model and is_users_network(str(config.network)):
+            model = load(bare_network(config, source.image_shape, source.num_classes))
+        if model:
+            known = config.model_config, class_sample(source, "train"), self.classes
+            network_check.refuse_unfit(model, *known, may_be_untrained=not config.init_from)
 
-    def _starting_network(self) -> keras.Model:
+    @property
+    def has_test_split(self) -> bool:
+        """Whether the data has labelled test images apart from those for training."""
+        try:
+            return self.source.is_split and len(self.source.first("test", 1)[1]) > 0
+        except UserError:
+            return False
+
+    def select(self, split: str, count: int | None, sample: str = "auto") -> Selection:
+        """Examples on which to measure the run's model, as an evaluation would choose them."""
+        held_out, trained_on = self.config.validation_examples, self.training_images()
+        return select(self.source, split, held_out, count, sample, trained_on=trained_on)
+
+    def starting_network(self) -> keras.Model:
+        """A float32 network of the run's kind, with the weights of step 0."""
         return make_network(self.config, self.source.image_shape, self.source.num_classes, True)
 
     def new_network(self) -> keras.Model:
@@ -160,9 +198,12 @@ def refuse_unused_settings(config: TrainConfig, names: Sequence[str]) -> None:
 def make_plan(config: TrainConfig, strategy: tf.distribute.Strategy | None = None) -> Plan:
     """Loads the data and fills in the recipe."""
     strategy = strategy or tf.distribute.get_strategy()
-    config = _with_absolute_paths(config)
+    config = _resolved(config)
     defenses.named(config.defense)  # A mistake in its name should not wait for the data.
-    source = open_source(config.data, "train", background=config.threat.fill)
+    start, given = users_model(config), (config.class_names, config.class_order)
+    source, classes = examination.open_matched(
+        start, config.model_config, config.data, "validation", config.threat.fill, *given
+    )
     if source.num_classes < 2:
         raise UserError(f"{source.name} has one class; training needs two or more.")
     if config.threat.transforms:
@@ -180,13 +221,22 @@ def make_plan(config: TrainConfig, strategy: tf.distribute.Strategy | None = Non
         )
     config = dataclasses.replace(config, batch_size=batch_size, validation_examples=held_out)
     monitored = source.first("validation", _MONITORED_EXAMPLES, held_out) if held_out else None
-    return Plan(config, strategy, source, examples, monitored)
+
+    @functools.cache
+    def training_images() -> TrainingImages:
+        own = TrainingImages.of(examples, source.class_names or classes.names)
+        return own.after(examination.training_images(start) if start else None)
+
+    return Plan(config, strategy, source, examples, monitored, start, classes, training_images)
 
 
-def _with_absolute_paths(config: TrainConfig) -> TrainConfig:
+def _resolved(config: TrainConfig) -> TrainConfig:
+    """With whole paths, and with the names that a file of classes holds."""
     init_from = config.init_from and files.absolute(config.init_from)
-    network = config.network or (init_from and keras_file_of(init_from))
+    network = config.network or (init_from and source_of(init_from))
     if network and network.endswith(KERAS_SUFFIXES):
         network = files.absolute(network)
     data = dataclasses.replace(config.data, dataset=files.absolute(config.data.dataset))
-    return dataclasses.replace(config, data=data, init_from=init_from, network=network)
+    names = tuple(read_class_names(config.class_names)) if config.class_names else None
+    changes: dict[str, Any] = {"init_from": init_from, "network": network, "class_names": names}
+    return dataclasses.replace(config, data=data, **changes)

@@ -1,22 +1,21 @@
-"""A run's folder: begin or resume it, and export from it."""
+"""A run's folder: begin or resume it."""
 
 import logging
-from typing import Any
 
 import keras
 import tensorflow as tf
 
-from tf_crobust.config import WITHOUT_BETA, DataConfig, TrainConfig
+from tf_crobust.config import WITHOUT_BETA, TrainConfig
+from tf_crobust.data import training_images
 from tf_crobust.defenses import Defense
 from tf_crobust.errors import UserError
 from tf_crobust.models.keras import keras_files
 from tf_crobust.runtime import hardware
-from tf_crobust.store import files, legacy, records, saving
-from tf_crobust.store.jobs import JobKind, job_folder
-from tf_crobust.store.ownership import claim_file
-from tf_crobust.threat import ThreatModel
+from tf_crobust.store import files, legacy, saving
+from tf_crobust.store.jobs import JobKind, job_folder, refuse_differing_workers
 from tf_crobust.training import checkpoints, history
-from tf_crobust.training.network_source import drop_in, make_network, users_file
+from tf_crobust.training.exports import trained, write_models
+from tf_crobust.training.network_source import drop_in_source
 from tf_crobust.training.plan import Plan, make_plan, refuse_unused_settings
 from tf_crobust.training.trainer import Trainer
 
@@ -24,7 +23,7 @@ log = logging.getLogger(__name__)
 
 RUN = JobKind(
     saving.RUN_RECORD,
-    compared=("settings", "data"),
+    compared=("settings", "data", "starting_weights"),
     products=(
         saving.RUN_RECORD,
         saving.SAVED_MODEL,
@@ -32,6 +31,7 @@ RUN = JobKind(
         checkpoints.FOLDER,
         history.CSV_FILE,
         history.LOG_FOLDER,
+        training_images.FILE,
         "results.json",
         "search.json",
     ),
@@ -72,15 +72,18 @@ def run_plan(
 ) -> keras.Model:
     """As `train`. With `stop_epoch` it pauses there, on the schedule of the whole run."""
     is_chief, record = hardware.is_chief(plan.strategy), plan.record()
+    refuse_differing_workers(plan.strategy, RUN, record)
     with job_folder(RUN, output_dir, record, writes=is_chief) as folder:
         folder.refuse_foreign(
-            saving.KERAS_FILE, *[saving.DROP_IN_FILE] * bool(users_file(plan.config))
+            saving.KERAS_FILE, *[saving.DROP_IN_FILE] * bool(drop_in_source(plan.config))
         )
         if folder.stored:
             _refuse_other_keras(output_dir, folder.stored["started_with"]["keras"])
         else:
             plan.refuse_unfit()
         folder.begin()
+        if is_chief and not (folder.has(training_images.FILE) or folder.has(saving.KERAS_FILE)):
+            folder.write_bytes(training_images.FILE, plan.training_images().as_bytes())
         trainer = Trainer(plan, model, output_dir, checkpoint_seconds)
         trainer.restore()
         is_exported = folder.has(saving.KERAS_FILE)
@@ -91,57 +94,16 @@ def run_plan(
         trainer.run_to(min(last_step, plan.total_steps))
         network = trainer.float32_model.network
         if is_chief and trainer.progress.step == plan.total_steps and not is_exported:
-            write_models(plan.config, network, output_dir, _trained(record, trainer.progress))
+            write_models(plan, network, output_dir, trained(record, trainer.progress))
         # A worker that left now would look to the others like a failure.
         hardware.barrier(plan.strategy)
         return network
-
-
-def export_run(run_dir: files.PathLike, output_dir: files.PathLike) -> int:
-    """Writes the latest checkpoint of a run, finished or not, as a SavedModel. Returns its step."""
-    if not files.exists(run_dir, saving.RUN_RECORD):
-        raise UserError(f"{run_dir} is not a run's folder: it has no {saving.RUN_RECORD}.")
-    if files.names_in(output_dir):
-        raise UserError(f"{output_dir} is not empty: choose another --output_dir.")
-    record = records.read(files.join(run_dir, saving.RUN_RECORD))
-    checkpoint = checkpoints.load_latest(run_dir)
-    if checkpoint is None:
-        raise UserError(f"{run_dir} has no whole checkpoint yet.")
-    config, data = _config_of(record["settings"]), record["data"]
-    shape = tuple(data["image_shape"])
-    network = make_network(config, shape, data["num_classes"])
-    network.set_weights(checkpoint.weights)
-    saving.export_saved_model(network, output_dir, shape, _trained(record, checkpoint.progress))
-    return checkpoint.progress.step
-
-
-def _config_of(settings: dict[str, Any]) -> TrainConfig:
-    parts = {"data": DataConfig, "threat": ThreatModel}
-    built = {name: records.build(kind, settings[name]) for name, kind in parts.items()}
-    return records.build(TrainConfig, settings | built)
-
-
-def write_models(
-    config: TrainConfig, network: keras.Model, folder: files.PathLike, record: dict[str, Any]
-) -> None:
-    """Writes the SavedModel, any drop-in, and last `model.keras`, which marks the run's end."""
-    if original := drop_in(config, network):
-        with files.staged(claim_file(files.join(folder, saving.DROP_IN_FILE))) as local:
-            original.save(local)
-    shape = record["data"]["image_shape"]
-    saving.export_saved_model(network, files.join(folder, saving.SAVED_MODEL), shape, record)
-    saving.save_keras(network, files.join(folder, saving.KERAS_FILE))
 
 
 def _refuse_other_keras(run_dir: files.PathLike, began: str) -> None:
     """Checkpoints list their arrays in Keras's order, which a major version may change."""
     if began.split(".")[0] != keras.__version__.split(".")[0]:
         raise UserError(f"{run_dir} was begun under Keras {began}: go on with it there.")
-
-
-def _trained(record: dict[str, Any], progress: checkpoints.Progress) -> dict[str, Any]:
-    """The record that an exported model carries."""
-    return {**record, "trained": {"steps": progress.step, "seconds": round(progress.seconds, 1)}}
 
 
 def describe(plan: Plan) -> str:

@@ -58,13 +58,12 @@ class BetaHyperModel(keras_tuner.HyperModel):
         config = legacy.with_stored_defaults(config, directory)
         self.plan, self.search = make_plan(config, strategy), search or TuneConfig()
         self.directory, self._checkpoint_seconds = directory, checkpoint_seconds
-        source, held_out = self.plan.source, self.plan.config.validation_examples or 0
-        self.has_test_split = _has_test_split(source)
+        plan, count = self.plan, self.search.num_examples
+        held_out = plan.config.validation_examples or 0
         # Without a test split, half of the validation split is kept back for the winner.
-        self.searched = min(self.search.num_examples, held_out // (1 if self.has_test_split else 2))
-        if not self.searched:
+        if not (searched := min(count, held_out // (1 if plan.has_test_split else 2))):
             raise UserError("A search needs validation images: raise --validation_examples.")
-        self._validation = source.first("validation", self.searched, held_out)
+        self.validation = plan.select("validation", searched)
 
     def declare_hyperparameters(self, hp: keras_tuner.HyperParameters) -> None:
         """Tells keras-tuner the space, without building a model."""
@@ -130,7 +129,7 @@ class BetaHyperModel(keras_tuner.HyperModel):
                 trial = Trial(**vars(candidate), status="diverged", score=trials.DIVERGED_SCORE)
             else:
                 stored = self.stored_trial(candidate)
-                trial = stored or self._scored(candidate, self.attack(network, *self._validation))
+                trial = stored or self._scored(candidate, self._attack(network))
             trial.save(self.directory)
         return trial
 
@@ -140,44 +139,30 @@ class BetaHyperModel(keras_tuner.HyperModel):
         plan = self.plan_of(candidate)
         return run_plan(plan, model, run_dir, self._checkpoint_seconds, candidate.epochs)
 
-    def attack(
-        self,
-        model: Any,
-        images: np.ndarray,
-        labels: np.ndarray,
-        data: dict[str, Any] | None = None,
-        output_dir: str | None = None,
-    ) -> Results:
-        """`standard` on the objective's threat, at the full budget."""
-        search, plan = self.search, self.plan
-        attacks = AttackConfig(
-            threats=(search.objective,), effort=search.effort, seed=plan.config.seed
-        )
-        job = Job(
-            load(model), images, labels, plan.config.threat, attacks, ModelConfig(input_range=1)
-        )
-        job = dataclasses.replace(job, class_names=plan.source.class_names, data=data)
-        return run_job(job, output_dir, plan.strategy)
+    @property
+    def attacks(self) -> AttackConfig:
+        """`standard` on the objective's threat."""
+        search, seed = self.search, self.plan.config.seed
+        return AttackConfig(threats=(search.objective,), effort=search.effort, seed=seed)
+
+    def _attack(self, network: keras.Model) -> Results:
+        plan = self.plan
+        model = dataclasses.replace(load(network), record=plan.record())
+        examples = self.validation.images, self.validation.labels
+        job = Job(model, *examples, plan.config.threat, self.attacks, ModelConfig())
+        return run_job(job, None, plan.strategy)
 
     def _scored(self, candidate: Candidate, found: Results) -> Trial:
-        # A network that has collapsed to one answer gets no figure, and must not win.
         clean = found.accuracy["clean"]
         robust = found.searched.get(found.threat.key(self.search.objective), 0.0)
+        # On unbalanced data, a network that has collapsed to one answer would otherwise win.
+        is_constant = any(finding.kind == "constant_answer" for finding in found.findings)
         shortfall = self.search.min_clean_accuracy - clean
         status, score = ("below_floor", -shortfall) if shortfall > 0 else ("scored", robust)
+        status, score = ("collapsed", trials.DIVERGED_SCORE) if is_constant else (status, score)
         tried = candidate.beta, candidate.learning_rate, candidate.epochs
         return Trial(*tried, status, score, clean, robust, found.warnings)
 
 
 def _rounded(value: float) -> float:
     return float(f"{value:.3g}")
-
-
-def _has_test_split(source: Any) -> bool:
-    if not source.is_split:
-        return False
-    try:
-        source.first("test", 1)
-    except UserError:
-        return False
-    return True

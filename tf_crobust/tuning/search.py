@@ -2,19 +2,23 @@
 
 import dataclasses
 import logging
+import os
 import tempfile
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tf_crobust.config import TrainConfig, TuneConfig
+from tf_crobust.data import training_images
 from tf_crobust.errors import UserError
+from tf_crobust.evaluation import evaluate_dataset
 from tf_crobust.report import Results, figures, tables, words
 from tf_crobust.runtime import hardware
 from tf_crobust.store import files, records, saving
 from tf_crobust.store.jobs import JobFolder, JobKind, job_folder
 from tf_crobust.store.ownership import OwnedFolder
-from tf_crobust.training import run
+from tf_crobust.training import exports, run
 from tf_crobust.training.plan import refuse_unused_settings
 from tf_crobust.tuning import heartbeats, trials, tuner
 from tf_crobust.tuning.hypermodel import BetaHyperModel
@@ -22,10 +26,10 @@ from tf_crobust.tuning.trials import Candidate, Trial
 
 log = logging.getLogger(__name__)
 
-TABLE, PLOT, BEST, WINNER = "trials.csv", "trials.png", "best", "winner.json"
+TABLE, PLOT, BEST, WINNER = "trials.csv", "trials.png", exports.WINNER_FOLDER, "winner.json"
 SEARCH = JobKind(
     "search.json",
-    compared=("settings", "search", "data"),
+    compared=("settings", "search", "data", "starting_weights"),
     products=(TABLE, PLOT, BEST, WINNER, trials.FOLDER, tuner.PROPOSALS, *run.RUN.products),
     ignored=run.RUN.ignored,
 )
@@ -115,8 +119,10 @@ def _conclude(hypermodel: BetaHyperModel, folder: OwnedFolder) -> Winner:
     if not best_dir.has(saving.KERAS_FILE):
         best_dir.write_json(saving.RUN_RECORD, plan.record())
         network = hypermodel.train(best, plan.build_model())
-        run.write_models(plan.config, network, best_dir.root, plan.record())
-    found = _score_on_unseen(hypermodel, best_dir.root)
+        best_dir.write_bytes(training_images.FILE, plan.training_images().as_bytes())
+        exports.write_models(plan, network, best_dir.root, plan.record())
+    results_dir = best_dir.path("results")
+    found = Results.load(results_dir) if folder.has(WINNER) else _score(hypermodel, results_dir)
     summary = {"format": 1, "trial": dataclasses.asdict(best), "results": f"{BEST}/results"}
     folder.write_json(WINNER, summary)
     folder.remove(heartbeats.FOLDER)
@@ -143,6 +149,10 @@ def _choose(hypermodel: BetaHyperModel, folder: OwnedFolder) -> Trial:
     threat = words.THREAT_NAMES[hypermodel.search.objective]
     folder.write_bytes(PLOT, figures.trade_off(betas, clean, robust, threat))
     best = max(whole, key=lambda trial: (trial.score, trial.clean_accuracy))
+    if best.status == "collapsed":
+        raise UserError(
+            "Every full trial gives one answer to all images: lower β, or train longer."
+        )
     if best.status == "below_floor":
         raise UserError(
             f"No trial reached --min_clean_accuracy; the best had {best.clean_accuracy:.1%}. "
@@ -153,14 +163,19 @@ def _choose(hypermodel: BetaHyperModel, folder: OwnedFolder) -> Trial:
     return best
 
 
-def _score_on_unseen(hypermodel: BetaHyperModel, best_dir: str) -> Results:
+def _score(hypermodel: BetaHyperModel, results_dir: str) -> Results:
+    """The winner, on images that neither training nor the search has seen."""
     plan, count = hypermodel.plan, hypermodel.search.num_examples
-    data: dict[str, Any] | None = None
-    if hypermodel.has_test_split:
-        images, labels = plan.source.first("test", count)
-        data = {"source": records.plain(plan.config.data), "split": "test", "held_out": None}
-    else:
-        seen = hypermodel.searched
-        both = plan.source.first("validation", seen + count, plan.config.validation_examples)
-        images, labels = (part[seen:] for part in both)
-    return hypermodel.attack(best_dir, images, labels, data, files.join(best_dir, "results"))
+    chosen: dict[str, Any] = {"num_examples": count}
+    if not plan.has_test_split:
+        unseen = np.setdiff1d(plan.select("validation", None).places, hypermodel.validation.places)
+        chosen = {"split": "validation", "indices": unseen[:count].tolist()}
+    return evaluate_dataset(
+        os.path.dirname(results_dir),
+        records.plain(plan.config.data),
+        vars(plan.config.threat),
+        hypermodel.attacks,
+        output_dir=results_dir,
+        strategy=plan.strategy,
+        **chosen,
+    )

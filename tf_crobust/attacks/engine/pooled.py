@@ -14,7 +14,7 @@ from tf_crobust.attacks.engine.strongest import Strongest
 from tf_crobust.config import AttackConfig, ModelConfig
 from tf_crobust.data.arrays import clean_examples
 from tf_crobust.models.attacked import model_for_attacks
-from tf_crobust.models.classifier import Classifier
+from tf_crobust.models.examination import examined
 from tf_crobust.models.loading import load
 from tf_crobust.models.protocol import Model
 from tf_crobust.threat import ThreatModel
@@ -58,8 +58,7 @@ class PooledAttack(Attack):
         """As any attack's. It also takes any model and images that `cr.evaluate` does."""
         images, labels = clean_examples(images, labels)
         if not isinstance(model, Model):
-            classifier = Classifier(load(model), ModelConfig(), images, labels)
-            classifier.refuse_other_conventions()
+            classifier = examined(load(model), ModelConfig(), images, labels)
             model = model_for_attacks(classifier, threat)
         config, best = AttackConfig(), Strongest(images, len(threat.space.names))
         pool = Pool(model, slots_for(config.batch_size, images.shape))

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tf_crobust.config import DataConfig
+from tf_crobust.data import classes
 from tf_crobust.data.pictures import WHITE_OF_16_BITS
 from tf_crobust.data.sources import open_split
 from tf_crobust.errors import UserError
@@ -71,7 +72,9 @@ def read_examples(found: Results, dataset: str | None) -> tuple[np.ndarray, np.n
             "trust it, name it again with --dataset."
         )
     names, split = data.get("class_names", found.class_names), data["split"]
-    source = open_split(config, split, names, found.threat.fill)
+    source = open_split(config, split, found.threat.fill)
+    if source.has_labels and (written := classes.as_recorded(source.class_names, names)):
+        source.renumber(written)
     if data.get("indices") is not None:
         images, labels = source.chosen(split, np.array(data["indices"]), data["held_out"])
     else:

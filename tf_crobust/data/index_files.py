@@ -1,4 +1,4 @@
-"""Choose which examples of a split are evaluated."""
+"""Read the places of examples, as a user lists them."""
 
 import os
 import re
@@ -13,11 +13,6 @@ from tf_crobust.store import files
 
 _HEADERS = ("index", "indices", "index_in_split")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,'\u00a0\u202f]\d{3})+")
-
-
-def random_places(size: int, count: int, seed: int) -> np.ndarray:
-    """Sorted random indices, without repeats. A larger `count` includes a smaller one's."""
-    return np.sort(np.random.RandomState(seed).permutation(size)[:count])
 
 
 def given_places(given: Sequence[int] | files.PathLike, size: int) -> np.ndarray:
@@ -54,6 +49,13 @@ def _words_in(path: str) -> list[str]:
     columns = [place for place, title in enumerate(header) if title in _HEADERS]
     if columns or header == ["", "0"]:  # That is how pandas heads a series.
         return list(cells.iloc[1:, (columns or [1])[0]])
+    if header == ["0"] and "0" in set(cells[0][1:]):  # And so without its index.
+        return list(cells[0][1:])
+    if header == ["0"] and len(cells) > 1 and path.lower().endswith(".csv"):
+        raise UserError(
+            f"{path} starts with 0, which may be an example or the header that pandas writes: "
+            "head the column with `index`."
+        )
     words = [re.findall(r"[^\s,]+", " ".join(row)) for row in cells.to_numpy()]
     if len(words) > 1 and min(map(len, words)) == max(map(len, words)) > 1:
         raise UserError(f"{path} has several columns: head the examples' places with `index`.")

@@ -1,0 +1,1 @@
+"""The demo, the self-test, and the comparison before and after hardening."""
