@@ -28,5 +28,4 @@ def test_a_path_that_would_spell_out_the_home_folder_is_cut_to_its_name(tmp_path
     support.digit_network().save(home / "team.keras")
     support.evaluate(home / "team.keras", ["none"], output_dir=tmp_path / "public")
     assert "alice" not in (tmp_path / "public/results.json").read_text(encoding="utf-8")
-    monkeypatch.chdir(home)
     assert cr.verify(tmp_path / "public", None, *support.digits())

@@ -78,7 +78,7 @@ def test_a_mixed_precision_network_is_judged_in_float32():
     network = with_precision(digit_network(), "bfloat16")
     found = evaluate(network)
     assert_same_verdicts(found)
-    assert not found.warnings
+    assert not found.noticed
     assert network.layers[1].compute_dtype == "bfloat16"
 
 

@@ -1,6 +1,11 @@
-"""Keep this machine's folders out of results, which people publish."""
+"""Keep this machine's folders out of results, which people publish.
 
+The whole paths go to the user's cache, so that `verify` still finds the files on this machine.
+"""
+
+import contextlib
 import copy
+import json
 import os
 import re
 import shlex
@@ -8,6 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from tf_crobust.errors import UserError
 from tf_crobust.store import files
 
 Record = dict[str, Any]
@@ -16,27 +22,30 @@ _RELATIVE = re.compile(r"\.\.?(/|$)")  # No name of a model or a data set begins
 
 def made_relative(record: Record, folder: files.PathLike) -> Record:
     """A record as its folder stores it, with each path leading from there."""
+    return _with_paths(record, lambda path: _relative(path, folder))
 
-    def relative(path: str) -> str:
-        if not os.path.isabs(path):
-            return path
-        target, start, home = Path(path), Path(os.path.abspath(folder)), Path.home()
-        # A way that led down from the root, or into the home folder, would spell the path out.
-        is_near = files.is_local(folder) and target.parts[:2] == start.parts[:2]
-        if not is_near or target.is_relative_to(home) != start.is_relative_to(home):
-            return f"./{target.name}"
-        way = Path(os.path.relpath(target, start)).as_posix()
-        return way if _RELATIVE.match(way) else f"./{way}"
 
-    return _with_paths(record, relative)
+def remember(record: Record, folder: files.PathLike) -> None:
+    """Notes in the cache where each path leads. Without one, `verify` asks for those that moved."""
+
+    def noted(path: str) -> str:
+        if os.path.isabs(path):
+            with contextlib.suppress(UserError):
+                files.write_bytes(_memo(record, _relative(path, folder)), path)
+        return path
+
+    _with_paths(record, noted)
 
 
 def resolved(record: Record, folder: files.PathLike) -> Record:
     """A stored record, with each path that still leads somewhere made whole again."""
 
     def whole(path: str) -> str:
-        target = os.path.abspath(os.path.join(folder, path))
-        return target if _RELATIVE.match(path) and os.path.exists(target) else path
+        if not _RELATIVE.match(path):
+            return path
+        places, memo = [os.path.abspath(os.path.join(folder, path))], _memo(record, path)
+        places += [memo.read_text(encoding="utf-8")] if os.path.isfile(memo) else []
+        return next(filter(os.path.exists, places), path)
 
     return _with_paths(record, whole)
 
@@ -52,8 +61,26 @@ def last_name(path: str) -> str:
     return Path(path).name if os.path.isabs(path) else path
 
 
+def _relative(path: str, folder: files.PathLike) -> str:
+    if not os.path.isabs(path):
+        return path
+    target, start, home = Path(path), Path(os.path.abspath(folder)), Path.home()
+    # A way that led down from the root, or into the home folder, would spell the path out.
+    is_near = files.is_local(folder) and target.parts[:2] == start.parts[:2]
+    if not is_near or target.is_relative_to(home) != start.is_relative_to(home):
+        return f"./{target.name}"
+    way = Path(os.path.relpath(target, start)).as_posix()
+    return way if _RELATIVE.match(way) else f"./{way}"
+
+
+def _memo(record: Record, stored: str) -> Path:
+    known = [record["fingerprints"][f"{name}_fingerprint"] for name in ("model", "examples")]
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return cache / "tf_crobust" / "paths" / files.fingerprint(json.dumps([stored, *known]))
+
+
 def _with_paths(record: Record, change: Callable[[str], str]) -> Record:
-    record = copy.deepcopy(record)
+    record = record | {name: copy.deepcopy(record[name]) for name in ("settings", "training")}
     settings = record["settings"]
     for entries, names in (
         (settings, ("model", "surrogate")),

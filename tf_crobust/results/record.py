@@ -199,6 +199,7 @@ class Results:
             owned.write_arrays(name, content)
         keys = _STABILITY_KEYS if self.measure == "stability" else {}
         record = {keys.get(name, name): value for name, value in self._record(folder).items()}
+        paths.remember(vars(self), folder)
         owned.write_json(RECORD, record | self.derived())
 
     @classmethod
