@@ -154,15 +154,20 @@ def test_a_finished_run_is_kept_and_a_stopped_one_ends_as_it_did():
 def test_a_hardening_resumes_and_its_results_and_proofs_verify():
     for folder in ("folder_results", "parquet_results", "proved_results"):
         open_and_verify(folder)
+    edit("stopped_hardening/config.json", with_whole_paths)
     resumed = cr.train(released.HARDENING, "stopped_hardening").get_weights()
     support.assert_same_arrays(resumed, support.weights_of("hardened"), atol=1e-3)
-    edit("hardened/saved_model/assets.extra/config.json", move_photos_here)
+    edit("hardened/saved_model/assets.extra/config.json", with_whole_paths)
     job = {"dataset": "photos"}, {"epsilon": 0.1}, cr.AttackConfig(["none"])
     assert cr.evaluate_dataset("hardened/drop_in.keras", *job).num_examples == 20
 
 
-def move_photos_here(record):
+def with_whole_paths(record):
+    """As the run wrote them, before the archive was made."""
     record["settings"]["data"]["dataset"] = str(Path("photos").absolute())
+    record["settings"] |= dict.fromkeys(
+        ("network", "init_from"), str(Path("team.keras").absolute())
+    )
 
 
 @pytest.mark.slow

@@ -200,7 +200,8 @@ class Results:
         keys = _STABILITY_KEYS if self.measure == "stability" else {}
         record = {keys.get(name, name): value for name, value in self._record(folder).items()}
         paths.remember(vars(self), folder)
-        owned.write_json(RECORD, record | self.derived())
+        if not owned.has(RECORD):
+            owned.write_json(RECORD, record | self.derived())
 
     @classmethod
     def load(cls, folder: files.PathLike, arrays: bool = True) -> Self:
