@@ -49,7 +49,7 @@ ROW_SETTINGS = ("defense", "beta", "seed")
 GRID_SETTINGS = ("defenses", "betas", "seeds", "shard")
 
 # It rises whenever `standard` or one of its attacks changes; see docs/attacks.md.
-ATTACK_VERSION = 6
+ATTACK_VERSION = 7
 PAPER_ATTACKS = ("aaa", "pgd", "rt", "aaa_union_rt", "pgd_union_rt", "aaa_comp_rt", "pgd_comp_rt")
 STUDY_ATTACKS = (*PAPER_ATTACKS, "pgd_comp_rt_kl", "joint", "standard")
 # The threat that each named attack stays within. Flags are checked against it before TensorFlow
@@ -62,6 +62,7 @@ ATTACK_THREATS = {
         ("pgd_comp_rt", "aaa_comp_rt", "pgd_comp_rt_kl", "aaa_comp_rt_kl", "joint"), "composition"
     ),
 }
+UNION_PARTS = {"pgd_union_rt": ("pgd", "rt"), "aaa_union_rt": ("aaa", "rt")}
 _ATTACKS = ("standard", "paper", "none", *ATTACK_THREATS)
 THREAT_KEYS = (*NORMS, *THREATS[1:])
 _RECIPES = ("fast", "fine_tuning", "paper")
@@ -250,7 +251,9 @@ class AttackConfig(Settings):
     )
     effort: float = setting(1.0, "Scales the work of every attack but pgd and rt.", 0.01, 100)
     pgd_steps: int = setting(40, "The steps of the pgd attacks.", 1)
-    pgd_step_size: float | None = setting(None, "The size of pgd's steps; ε/30 if unset.", 1e-9, 1)
+    pgd_step_size: float | None = setting(
+        None, "pgd's step; if unset, ε/30 at 40 or more.", 1e-9, 1
+    )
     aaa_schedule: str = setting("auto", "Force one of aaa's two schedules.", choices=AAA_SCHEDULES)
     eot_samples: int = setting(8, "Draws of a randomised model to average each gradient over.", 1)
     curves: tuple[str, ...] = setting(
@@ -275,7 +278,7 @@ class AttackConfig(Settings):
             unique: list[Any] = []
             for item in items:
                 for each in PAPER_ATTACKS if (field, item) == ("attacks", "paper") else [item]:
-                    unique += [] if each in unique else [each]
+                    unique += [] if isinstance(each, str) and each in unique else [each]
             object.__setattr__(self, field, tuple(unique))
         for field, choices in (("attacks", _ATTACKS), ("threats", THREAT_KEYS)):
             if not getattr(self, field):

@@ -22,8 +22,8 @@ from benchmarks.portable import bundle
 from tf_crobust import defenses
 from tf_crobust.attacks import ascent
 from tf_crobust.attacks.engine import pool
-from tf_crobust.attacks.engine.context import Context
 from tf_crobust.attacks.engine.slots import Start
+from tf_crobust.attacks.engine.stage import Stage
 from tf_crobust.models.attacked import model_for_attacks
 from tf_crobust.models.classifier import Classifier
 from tf_crobust.models.loading import load
@@ -177,7 +177,7 @@ def export_attack(
         with_random_head(cr.networks.small_cnn(images.shape[1:], 10)),
     )
     model = model_for_attacks(Classifier(load(network), cr.ModelConfig(), images, labels), threat)
-    context = Context(pool.Pool(model, slots), images, labels, threat, cr.AttackConfig())
+    stage = Stage(pool.Pool(model, slots), images, labels, threat, cr.AttackConfig())
     examples, compiled = np.arange(len(images)), pool.Pool._call
 
     def exporting(self: pool.Pool, kernels: Any) -> Any:
@@ -191,8 +191,8 @@ def export_attack(
         return call
 
     with mock.patch.object(pool.Pool, "_call", exporting), contextlib.suppress(_ExportedError):
-        field = context.candidates(examples, context.starts(examples), Start.RANDOM)
-        ascent.ascend(context, field, steps, move=0.06)
+        field = stage.candidates(examples, stage.starts(examples), Start.RANDOM)
+        ascent.ascend(stage, field, steps, move=0.06)
 
 
 def export_bounds(folder: Path, images: np.ndarray, labels: np.ndarray) -> None:

@@ -6,8 +6,8 @@ import tensorflow as tf
 
 import tf_crobust as cr
 from tests import support
-from tf_crobust.attacks.engine.context import Context
 from tf_crobust.attacks.engine.pool import Pool
+from tf_crobust.attacks.engine.stage import Stage
 from tf_crobust.models import Model
 
 
@@ -39,9 +39,9 @@ def attacked(classes, count, errs_after=np.inf, slots=4):
 
     images = np.resize(np.float32([0.2, *[0.6] * 7]), (count, 2, 2, 1))
     pool, labels = Pool(Model(logits, logits, classes), slots), np.zeros(count, np.int32)
-    context = Context(pool, images, labels, support.THREAT, cr.AttackConfig())
-    cr.attacks.AAA().search(context, np.arange(count))
-    return np.array(slopes), context.notes["schedule"]
+    stage = Stage(pool, images, labels, support.THREAT, cr.AttackConfig())
+    cr.attacks.AAA().search(stage, np.arange(count))
+    return np.array(slopes), stage.record["schedule"]
 
 
 @pytest.mark.slow

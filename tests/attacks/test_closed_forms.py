@@ -119,8 +119,10 @@ def test_standard_finds_a_break_that_only_a_grey_start_leads_to():
         return tf.stack([tf.ones_like(trap), decoy + 200 * trap], axis=1)
 
     threat = cr.ThreatModel(0.3, 5, 1, fill=0.3)
-    found = cr.evaluate(model, images, labels, threat, ["joint", "standard"], effort=0.05)
-    assert (found.accuracy["joint"], found.robust_accuracy["composition"]) == (1, 0)
+    with support.unoptimised():
+        found = cr.evaluate(model, images, labels, threat, threats=["composition"], effort=0.05)
+    assert found.robust_accuracy["composition"] == 0
+    assert found.details["composition_stage"] != ["joint_race"]
 
 
 def test_pgd_takes_the_papers_steps():
@@ -134,8 +136,15 @@ def test_pgd_takes_the_papers_steps():
             np.exp(logits) / np.exp(logits).sum(axis=1, keepdims=True) - np.eye(10)[labels]
         ) @ weights.T
         points = (points + 0.01 * np.sign(slope)).clip(clean - 0.3, clean + 0.3).clip(0, 1)
-    found = attacked(10, cr.ThreatModel(0.3), ["pgd"], pgd_steps=5)
+    found = attacked(10, cr.ThreatModel(0.3), ["pgd"], pgd_steps=5, pgd_step_size=0.01)
     np.testing.assert_array_equal(found["pgd"], standing)
+
+
+@pytest.mark.parametrize("steps", [1, 20])
+def test_pgd_reaches_the_limit_in_few_steps(steps):
+    threat = cr.ThreatModel(0.07)
+    found = attacked(2, threat, ["pgd"], pgd_steps=steps)
+    np.testing.assert_array_equal(found["pgd"], exact(2, threat, [(0, 0, 0)]))
 
 
 @pytest.mark.parametrize("part_pixels", [1 << 25, 20 * 36])

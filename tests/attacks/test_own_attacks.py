@@ -120,6 +120,23 @@ def test_another_tools_images_are_checked_and_counted(tmp_path):
         evaluate(attacks=[cr.attacks.Given(points[:5])])
 
 
+def test_a_second_attack_of_one_name_runs_too():
+    points, standing = one_step_by_hand()
+    found = evaluate(attacks=[cr.attacks.Given(each) for each in (support.digits()[0], points)])
+    np.testing.assert_array_equal(found.verdicts["given"], found.verdicts["clean"])
+    np.testing.assert_array_equal(found.verdicts["given_2"], standing)
+    np.testing.assert_array_equal(found.verdicts["robust_linf"], standing)
+
+
+def test_one_unsearched_example_in_hundreds_is_not_counted_as_robust():
+    images = np.float32(support.digits("train", 300)[0] / 255)
+    answers, tries = digit_logits(images).argmax(axis=1), images.copy()
+    tries[7] = 1 - tries[7]
+    found = cr.evaluate(digit_logits, images, answers, THREAT, [cr.attacks.Given(tries)])
+    assert found.robust_accuracy["linf"] is None
+    assert found.withheld["given"]["unsearched"] == 1
+
+
 def test_witnesses_on_pixel_levels_survive_a_png():
     found, labels = (
         evaluate(attacks=["pgd", "pgd_comp_rt", "rt"], pixel_levels=256),

@@ -7,11 +7,11 @@ from scipy import stats
 
 import tf_crobust as cr
 from tests import support
-from tf_crobust.attacks import PGD, apgd, ascent, registry, square
+from tf_crobust.attacks import PGD, ascent, registry
 from tf_crobust.attacks.engine import pool as pools
 from tf_crobust.attacks.engine import slots
-from tf_crobust.attacks.engine.context import Context
 from tf_crobust.attacks.engine.pool import Pool
+from tf_crobust.attacks.engine.stage import Stage
 from tf_crobust.config import ATTACK_THREATS
 from tf_crobust.models import Model
 from tf_crobust.runtime import batching, hardware
@@ -41,14 +41,9 @@ def test_the_flags_know_every_attack_of_the_registry():
     assert {name: attack.threat for name, attack in built.items()} == ATTACK_THREATS
 
 
-def context_for(decide, logits, examples=None, classes=10, size=16):
-    pool = Pool(Model(decide, logits, classes), size)
-    return Context(pool, *(examples or support.digits()), support.THREAT, cr.AttackConfig())
-
-
-def test_published_schedules():
-    assert apgd.checkpoints(100) == [22, 41, 57, 70, 80, 87, 93, 99]
-    assert square.side(tf.constant([1.0, 11, 51, 4999]), 28, 28).numpy().tolist() == [25, 18, 13, 2]
+def stage_for(decide, logits, size=16):
+    pool = Pool(Model(decide, logits, 10), size)
+    return Stage(pool, *support.digits(), support.THREAT, cr.AttackConfig())
 
 
 @pytest.mark.parametrize(("accelerator", "rows"), [(True, 4), (False, None)])
@@ -61,21 +56,21 @@ def test_broken_examples_leave_and_the_model_is_traced_once(accelerator, rows, m
         traces.append(tuple(images.shape))
         return support.digit_logits(images)
 
-    context = context_for(support.digit_logits, logits, size=4)
+    stage = stage_for(support.digit_logits, logits, size=4)
     for examples in (np.arange(37), np.arange(37, 40)):
-        PGD(100).search(context, examples)
+        PGD(100).search(stage, examples)
     assert traces == [(rows, *support.SHAPE)]
-    assert context.pool.passes.gradient < 105 * (44 - context.broken.sum() / 2)
+    assert stage.pool.passes.gradient < 105 * (44 - stage.broken.sum() / 2)
 
 
 @pytest.mark.parametrize("count", [1, 5, 37])
 def test_busy_slots_alone_reach_the_points_that_a_static_batch_does(count, monkeypatch):
     def ascended():
-        context = context_for(support.digit_logits, support.digit_logits)
+        stage = stage_for(support.digit_logits, support.digit_logits)
         examples = np.arange(count)
-        field = context.candidates(examples, context.starts(examples), slots.Start.RANDOM)
-        ascent.ascend(context, field, 20)
-        return field.margin[~context.broken[examples]], context.broken, context.pool.passes.gradient
+        field = stage.candidates(examples, stage.starts(examples), slots.Start.RANDOM)
+        ascent.ascend(stage, field, 20)
+        return field.margin[~stage.broken[examples]], stage.broken, stage.pool.passes.gradient
 
     *dynamic, fewer = ascended()
     monkeypatch.setattr(hardware, "wants_xla", lambda: True)
@@ -85,28 +80,19 @@ def test_busy_slots_alone_reach_the_points_that_a_static_batch_does(count, monke
     assert 0 < fewer < more
 
 
-@pytest.mark.parametrize("count", [1, 20, 50, 127, 255, 499])
-def test_a_small_job_has_as_many_candidates_for_each_image_as_a_whole_part(count):
-    def for_each(count):
-        examples = np.zeros((count, *support.SHAPE), np.uint8), np.zeros(count, np.int32)
-        return context_for(None, None, examples).side_by_side / count
-
-    assert for_each(count) >= 0.98 * for_each(500)
-
-
 def test_only_the_model_as_given_confirms_a_break():
-    context = context_for(support.digit_logits, lambda images: -support.digit_logits(images))
-    PGD(3).search(context, np.arange(40))
-    wrong = support.digit_logits(support.digits()[0] / 255).argmax(axis=1) != context.labels
-    np.testing.assert_array_equal(context.broken, wrong)
+    stage = stage_for(support.digit_logits, lambda images: -support.digit_logits(images))
+    PGD(3, 0.001).search(stage, np.arange(40))
+    wrong = support.digit_logits(support.digits()[0] / 255).argmax(axis=1) != stage.labels
+    np.testing.assert_array_equal(stage.broken, wrong)
 
 
-def test_standard_returns_to_the_host_at_most_once_in_eight_steps(monkeypatch):
+def test_a_long_search_returns_to_the_host_at_most_once_in_eight_steps(monkeypatch):
     busy, report = [], pools.Report
     monkeypatch.setattr(
         pools, "Report", lambda *parts: busy.append(len(parts[0])) or report(*parts)
     )
-    found = support.evaluate(attacks=["standard"], threats=["linf"], effort=1)
+    found = support.evaluate(attacks=[cr.attacks.Restarts()], effort=1)
     assert sum(found.passes.values()) >= 8 * sum(busy) > 0
 
 

@@ -1,5 +1,7 @@
 """The default RT figure is the exact one, where that is known."""
 
+import itertools
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -30,6 +32,30 @@ def test_a_narrow_weakness_within_wide_limits_is_found(turn, shift):
     standard, paper = (each.robust_accuracy["rt"] for each in found)
     assert standard == 0
     assert paper > 0.5
+
+
+class Speck(cr.Transform):
+    """Whitens the two by two pixels before a whole place. At 0 they lie outside the image."""
+
+    limits = {"speck_x": (0.0, 14.5), "speck_y": (0.0, 14.5)}
+
+    def apply(self, images, parameters):
+        before = tf.floor(parameters)[:, :, None] - tf.range(14.0)
+        covered = (before > 0) & (before <= 2)
+        return tf.where((covered[:, 1, :, None] & covered[:, 0, None, :])[..., None], 1.0, images)
+
+
+def test_a_transform_with_steps_is_searched_among_many_parameters():
+    images, labels = np.float32(support.digits()[0] / 255), support.digits()[1]
+    stands = np.ones(len(labels), bool)
+    for x, y, c, b in itertools.product(range(15), range(15), (-0.05, 0.05), (-0.01, 0.01)):
+        points = ((1 + c) * images + b).clip(0, 1)
+        points[:, max(0, y - 2) : y, max(0, x - 2) : x] = 1
+        stands &= digit_logits(points).argmax(axis=1) == labels
+    threat = cr.ThreatModel(0, 0, 0, max_contrast=0.05, max_brightness=0.01, transforms=[Speck()])
+    found = support.evaluate(attacks=["standard"], threat=threat, threats=["rt"], effort=1)
+    assert 0 < stands.sum() < found.verdicts["clean"].sum()
+    np.testing.assert_array_equal(found.verdicts["robust_rt"], stands)
 
 
 def test_effort_and_limits_bound_the_work():

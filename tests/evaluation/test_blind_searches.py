@@ -17,26 +17,21 @@ def answers_alone(images):
     return np.eye(10, dtype=np.float32)[digit_logits(np.asarray(images)).argmax(axis=1)]
 
 
-def test_answers_alone_reach_a_linear_models_closed_form():
-    rng = np.random.default_rng(0)
-    kernel = rng.normal(size=(36, 2)).astype(np.float32)
-    images = rng.uniform(0.2, 0.8, (30, 6, 6, 1)).astype(np.float32)
-    lead = (images.reshape(30, -1) - 0.5) @ (kernel[:, 1] - kernel[:, 0])
-    holds = abs(lead) > 0.02 * abs(kernel[:, 1] - kernel[:, 0]).sum()
-
-    def model(batch):
-        logits = (np.asarray(batch).reshape(len(batch), -1) - 0.5) @ kernel
-        return np.eye(2, dtype=np.float32)[logits.argmax(axis=1)]
-
-    for attack in ("square", "pgd"):
-        options = {"effort": 0.1, "input_range": 1}
-        found = cr.evaluate(model, images, lead > 0, cr.ThreatModel(0.02), [attack], **options)
-        np.testing.assert_array_equal(found.verdicts[attack], holds)
-    assert 5 < holds.sum() < 25
+@pytest.mark.parametrize(
+    ("attack", "surrogate"), [("square", None), ("pgd", None), ("pgd", digit_logits)]
+)
+def test_answers_alone_give_their_breaks_and_no_figure(attack, surrogate):
+    threat = cr.ThreatModel(0.08)
+    found = support.evaluate(answers_alone, [attack], threat, surrogate=surrogate)
+    assert found.accuracy[attack] is found.robust_accuracy["linf"] is None
+    assert found.withheld[attack]["broke"] == len(found.witnesses[attack].example)
+    if surrogate:
+        plain = support.evaluate(digit_logits, [attack], threat).witnesses[attack].example
+        assert set() < set(plain) <= set(found.witnesses[attack].example)
 
 
 @pytest.mark.slow
-def test_the_few_examples_whose_softmax_saturates_out_of_sight_are_searched_too():
+def test_the_few_examples_whose_softmax_saturates_out_of_sight_never_count_as_robust():
     ordered = np.sort(digit_logits(support.digits()[0] / 255), axis=1)
     least_lead = float(np.quantile(ordered[:, -1] - ordered[:, -2], 0.85))
 
@@ -50,7 +45,7 @@ def test_the_few_examples_whose_softmax_saturates_out_of_sight_are_searched_too(
     found, plain = (support.evaluate(m, ["pgd"], threat, effort=0.2) for m in (model, digit_logits))
     assert not any("vanish" in sentence for sentence in found.warnings)
     assert "fitted_pgd" in [stage["name"] for stage in found.stages]
-    assert found.accuracy["pgd"] <= plain.accuracy["pgd"]
+    assert found.accuracy["pgd"] is None or found.accuracy["pgd"] <= plain.accuracy["pgd"]
 
 
 @pytest.mark.slow

@@ -27,7 +27,7 @@ def warned(found, words):
 
 
 def test_an_honest_model_gets_no_warning():
-    assert [sentence[-24:] for sentence in honest().warnings] == ["figures may be too high."]
+    assert [finding.kind for finding in honest().findings] == ["audit", "low_effort"]
     assert warned(honest(), "5% of their usual effort")
     assert honest().accuracy["clean"] - honest().accuracy["pgd"] > 0.3
 
@@ -89,18 +89,16 @@ def black_box(images):
     return digit_logits(np.asarray(images))
 
 
-def test_square_steps_in_for_a_black_box():
-    found = evaluate(black_box, effort=0.2)
+def standing_against_pgd(found):
+    return (found.verdicts["clean"].sum() - len(found.witnesses["pgd"].example)) / 40
+
+
+def test_a_black_box_is_searched_without_gradients_and_has_a_figure_only_with_a_surrogate():
+    found, guided = evaluate(black_box, effort=0.2), evaluate(black_box, surrogate=digit_logits)
     assert warned(found, "Gradients vanish or are missing")
-    assert found.accuracy["pgd"] <= honest().accuracy["pgd"] + 0.1
-
-
-def test_a_surrogate_breaks_a_model_that_gives_only_its_decision():
-    def decision(images):
-        return np.eye(10, dtype=np.float32)[black_box(images).argmax(axis=1)]
-
-    found = evaluate(decision, surrogate=digit_logits)
-    assert (found.verdicts["pgd"] <= honest().verdicts["pgd"]).all()
+    assert found.accuracy["pgd"] is None
+    assert standing_against_pgd(found) <= honest().accuracy["pgd"] + 0.1
+    assert (guided.verdicts["pgd"] <= honest().verdicts["pgd"]).all()
 
 
 def test_misleading_gradients_are_noticed():
@@ -124,7 +122,7 @@ def test_a_randomised_model_is_averaged_over(library, tmp_path):
 
     found = evaluate(noisy, output_dir=tmp_path, eot_samples=4)
     assert warned(found, "randomised")
-    assert found.accuracy["pgd"] <= honest().accuracy["pgd"] + 0.025
+    assert standing_against_pgd(found) <= honest().accuracy["pgd"] + 0.025
     assert cr.verify(tmp_path, noisy, *support.digits())
 
 

@@ -82,7 +82,7 @@ def test_more_attacks_never_raise_a_figure(everything):
     assert list(alone.accuracy) == ["clean"]
     for threat in alone.robust_accuracy:
         assert (everything.verdicts[f"robust_{threat}"] <= alone.verdicts[f"robust_{threat}"]).all()
-    [joint] = [stage for stage in alone.stages if stage["name"] == "joint_restarts"]
+    [joint] = [stage for stage in alone.stages if stage["name"] == "joint_race"]
     assert joint["attacked"] <= alone.verdicts["robust_union"].sum() + 1
 
 

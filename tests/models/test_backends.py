@@ -105,14 +105,15 @@ def test_an_onnx_file_gets_true_gradients(batch, tmp_path):
     assert cr.verify(tmp_path / "out", None, *support.digits())
 
 
-def test_a_graph_without_gradients_names_its_op_and_meets_square(tmp_path):
+def test_a_graph_without_gradients_names_its_op_and_gets_no_figure(tmp_path):
     path, threat = (
         onnx_file(tmp_path / "model.onnx", "com.microsoft.QuickGelu"),
         cr.ThreatModel(0.3),
     )
     found = evaluate(path, threat=threat, input_range=1, effort=0.2)
     assert "QuickGelu" in found.warnings[0]
-    assert found.accuracy["pgd"] < found.accuracy["clean"] / 2
+    assert found.accuracy["pgd"] is None
+    assert found.withheld["pgd"]["broke"] > found.verdicts["clean"].sum() / 2
 
 
 @pytest.mark.parametrize("imports", ["torch, tensorflow", "tensorflow, torch"])

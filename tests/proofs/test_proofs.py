@@ -169,7 +169,7 @@ def test_attacks_pass_over_proved_examples_unless_asked_and_break_none(folder):
     attacked = cr.evaluate(digit_network(), *EXAMPLES, THREAT, **options)
     assert attacked.certified_accuracy == spared.certified_accuracy
     correct = spared.verdicts["clean"].sum()
-    for stage, threat in (("scan", "composition"), ("restarts", "linf")):
+    for stage, threat in (("coarse_scan", "composition"), ("race", "linf")):
         counts = [
             sum(s["attacked"] for s in r.stages if s["name"] == stage) for r in (spared, attacked)
         ]

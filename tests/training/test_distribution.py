@@ -105,10 +105,10 @@ def test_two_workers_finish_the_parts_that_one_left_with_its_verdicts(tmp_path, 
     job = tmp_path / "model.keras", {"dataset": tmp_path / "digits.npz"}, {"epsilon": 0.04}, config
     alone, measure = cr.evaluate_dataset(*job), measurement.measure
 
-    def first_part_alone(plan, runner, methods):
+    def first_part_alone(plan, runner, *methods):
         if runner.first:
             raise KeyboardInterrupt
-        return measure(plan, runner, methods)
+        return measure(plan, runner, *methods)
 
     monkeypatch.setattr(measurement, "measure", first_part_alone)
     with pytest.raises(KeyboardInterrupt):
@@ -116,7 +116,7 @@ def test_two_workers_finish_the_parts_that_one_left_with_its_verdicts(tmp_path, 
     flags = [f"--model={job[0]}", f"--dataset={job[1]['dataset']}", "--epsilon=0.04", "--certify"]
     flags += ["--threats=linf", "--effort=0.05", f"--output_dir={tmp_path / 'results'}"]
     printed = on_two_workers("evaluate", lambda index: flags)
-    assert [re.findall(r"Examples (\d+) to", text) for text in printed] == [["335"], ["669"]]
+    assert [re.findall(r"Examples (\d+) to", text) for text in printed] == [["1", "669"], ["335"]]
     shared = cr.Results.load(tmp_path / "results")
     np.testing.assert_equal(shared.verdicts, alone.verdicts)
     assert shared.passes == alone.passes

@@ -9,12 +9,11 @@ from tf_crobust.attacks.base import Attack
 from tf_crobust.attacks.composite import AroundWorstWarp, Union
 from tf_crobust.attacks.given import Given
 from tf_crobust.attacks.grid import Grid
-from tf_crobust.attacks.joint import Joint
 from tf_crobust.attacks.pgd import PGD
 from tf_crobust.attacks.restarts import JointRestarts, Restarts
 from tf_crobust.attacks.rt_refined import RefinedRT
 from tf_crobust.attacks.square import Square
-from tf_crobust.attacks.standard import STANDARD
+from tf_crobust.attacks.standard import STANDARD, Joint
 
 __all__ = [
     "AAA",

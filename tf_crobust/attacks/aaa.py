@@ -7,11 +7,10 @@ import numpy as np
 
 from tf_crobust.attacks.ascent import ascend
 from tf_crobust.attacks.engine.candidates import highest, rivals
-from tf_crobust.attacks.engine.context import Context
 from tf_crobust.attacks.engine.pool import Arrays
 from tf_crobust.attacks.engine.slots import Start
+from tf_crobust.attacks.engine.stage import Stage
 from tf_crobust.attacks.fallbacks import GradientAttack
-from tf_crobust.attacks.grid import logits_at
 from tf_crobust.config import AAA_SCHEDULES
 from tf_crobust.errors import check_choice
 
@@ -25,6 +24,7 @@ class Round(NamedTuple):
     restarts: int
 
 
+# These schedules, and every other number in this file, are those of the authors' code.
 _OPENING = [Round(1, 0, 8, 1), Round(1, 7, 15, 1), Round(1, 7, 15, 1)]
 SCHEDULES = {
     "first": _OPENING
@@ -69,14 +69,14 @@ class AAA(GradientAttack):
     def cost(self, effort: float) -> float:
         return 2 * 350 * effort
 
-    def search(self, context: Context, examples: np.ndarray) -> None:
-        search = _Search(context, examples, context.starts(examples), len(context.labels))
-        context.notes["schedule"] = search.run(self.schedule)
+    def search(self, stage: Stage, examples: np.ndarray) -> None:
+        search = _AdaptiveRestarts(stage, examples, stage.starts(examples), len(stage.labels))
+        stage.record["schedule"] = search.run(self.schedule)
 
 
 @dataclasses.dataclass
-class _Search:
-    context: Context
+class _AdaptiveRestarts:
+    stage: Stage
     examples: np.ndarray
     transforms: np.ndarray
     set_size: int
@@ -87,8 +87,8 @@ class _Search:
 
     def run(self, wanted: str) -> str:
         """Returns the schedule that ran."""
-        self.ranks = self.context.in_blocks(self.examples, self._probe)["ranks"]
-        self.budget = self.context.scaled(GRADIENTS_PER_IMAGE * self.set_size)
+        self.ranks = self.stage.in_blocks(self.examples, self._probe)["ranks"]
+        self.budget = self.stage.scaled(GRADIENTS_PER_IMAGE * self.set_size)
         self.schedule = "first" if wanted == "auto" else wanted
         after_first_round = 0
         for number in range(len(SCHEDULES["first"])):
@@ -101,13 +101,13 @@ class _Search:
         return self.schedule
 
     def _survivors(self) -> np.ndarray:
-        return np.flatnonzero(~self.context.broken[self.examples])
+        return np.flatnonzero(~self.stage.broken[self.examples])
 
     def _round(self, number: int) -> Round:
         plain = SCHEDULES[self.schedule][number]
         if len(self._survivors()) < 0.1 * self.set_size:
             plain = plain._replace(share=1, restarts=plain.restarts + 10)
-        return plain._replace(restarts=self.context.scaled(plain.restarts))
+        return plain._replace(restarts=self.stage.scaled(plain.restarts))
 
     def _run_round(self, number: int, plan: Round) -> None:
         least, left = min(100, max(1, self.set_size // 100)), plan.restarts
@@ -115,21 +115,21 @@ class _Search:
             alive = self._survivors()
             affordable = self.budget // (plan.direction_steps + plan.margin_steps)
             count = min(max(least, int(plan.share * len(alive))), affordable)
-            rows = alive[highest(self.context.seen.margin[self.examples[alive]], count)]
+            rows = alive[highest(self.stage.margin[self.examples[alive]], count)]
             if not len(rows):
                 return
-            together = max(1, min(left, min(self.context.side_by_side, affordable) // len(rows)))
+            together = max(1, min(left, min(self.stage.side_by_side, affordable) // len(rows)))
             self._restart(number, plan, rows, together)
             self.restart, left = self.restart + together, left - together
 
     def _restart(self, number: int, plan: Round, rows: np.ndarray, together: int) -> None:
-        context, examples = self.context, self.examples[rows]
-        done = context.in_blocks(
+        stage, examples = self.stage, self.examples[rows]
+        done = stage.in_blocks(
             examples,
             lambda block: self._climb(number, plan, rows[block], together),
-            context.block_size(together),
+            stage.block_size(together),
         )
-        broken = context.broken[examples]
+        broken = stage.broken[examples]
         # How soon a broken example leaves depends on the batch, so it is charged one restart.
         restarts = int(np.where(broken, 1, together).sum())
         self.budget -= restarts * (plan.direction_steps + plan.margin_steps + 1)
@@ -140,40 +140,43 @@ class _Search:
             self.true_sum += done["true_weight"][broken].sum()
 
     def _probe(self, block: slice) -> Arrays:
-        context, examples = self.context, self.examples[block]
-        start = context.candidates(examples, self.transforms[block], Start.CORNER, _PROBE)
-        cycle = 14 if context.num_classes <= 100 else 20
-        return {"ranks": rivals(logits_at(context, start), context.labels[examples], cycle)}
+        stage, examples = self.stage, self.examples[block]
+        noise = stage.threat.noise.steepest(stage.uniform(examples, stage.image_shape, _PROBE))
+        points = stage.centres(examples, self.transforms[block]) + stage.threat.epsilon * noise
+        logits = stage.pool.logits(points.numpy().clip(0, 1))
+        cycle = 14 if stage.num_classes <= 100 else 20
+        return {"ranks": rivals(logits, stage.labels[examples], cycle)}
 
     def _climb(self, number: int, plan: Round, rows: np.ndarray, together: int) -> Arrays:
-        context, examples, each = self.context, self.examples[rows], np.arange(len(rows))
+        stage, examples, each = self.stage, self.examples[rows], np.arange(len(rows))
         transforms = self.transforms[rows, None].repeat(together, axis=1)
-        start = context.candidates(examples, transforms, Start.RANDOM, _NOISE, self.restart + 1)
+        start = stage.candidates(examples, transforms, Start.RANDOM, _NOISE, self.restart + 1)
         restarts = range(self.restart, self.restart + together)
         directions = np.stack([self._direction(number, rows, n) for n in restarts], axis=1)
         ascent = ascend(
-            context,
+            stage,
             start,
             plan.direction_steps + plan.margin_steps,
             last=0.1 if plan.margin_steps <= 10 else 0.001,
             aimed=plan.direction_steps,
             direction=directions.reshape(len(start), -1),
+            reports=["first_wrong"],
         )
         copy = start.margin.reshape(-1, together).argmax(axis=1)
         winners, direction = each * together + copy, directions[each, copy]
         return {
             "by_direction": ascent["first_wrong"][winners] <= plan.direction_steps,
-            "wrong_weight": direction[each, context.seen.predicted[examples]],
-            "true_weight": direction[each, context.labels[examples]],
+            "wrong_weight": direction[each, stage.predicted[examples]],
+            "true_weight": direction[each, stage.labels[examples]],
         }
 
     def _direction(self, number: int, rows: np.ndarray, restart: int) -> np.ndarray:
-        context, examples, each = self.context, self.examples[rows], np.arange(len(rows))
-        classes = context.num_classes
-        direction = context.uniform(examples, [classes], _DIRECTION, restart + 1)
+        stage, examples, each = self.stage, self.examples[rows], np.arange(len(rows))
+        classes = stage.num_classes
+        direction = stage.uniform(examples, [classes], _DIRECTION, restart + 1)
         if number < 2:
             return direction
-        labels, ranks = context.labels[examples], self.ranks[rows]
+        labels, ranks = stage.labels[examples], self.ranks[rows]
         scale = max(1.0, classes / 10)
         draw = (direction[each, labels] + 1) / 2
 

@@ -6,9 +6,8 @@ import numpy as np
 import tensorflow as tf
 
 from tf_crobust import losses
-from tf_crobust.attacks.engine.candidates import rivals
-from tf_crobust.attacks.engine.context import Context
 from tf_crobust.attacks.engine.slots import Slots, Start, StepRule, Tensors, per_pixel
+from tf_crobust.attacks.engine.stage import Stage
 from tf_crobust.attacks.fallbacks import GradientAttack
 from tf_crobust.errors import check_range
 from tf_crobust.runtime.steps import choose
@@ -39,19 +38,18 @@ class APGD(GradientAttack):
     def cost(self, effort: float) -> float:
         return 2 * (effort * self.steps + 1) * (1 + self.targets)
 
-    def block_size(self, context: Context) -> int:
-        return context.block_size(1 + self.targets)
+    def block_size(self, stage: Stage) -> int:
+        return stage.block_size(1 + self.targets)
 
-    def search_block(self, context: Context, examples: np.ndarray) -> None:
-        steps = context.scaled(self.steps)
-        transforms, labels = context.starts(examples), context.labels[examples]
-        scores = context.pool.decide(context.centres(examples, transforms), labels)[0]
-        targets = np.insert(rivals(scores, labels, self.targets), 0, _UNTARGETED, axis=1)
+    def search_block(self, stage: Stage, examples: np.ndarray) -> None:
+        steps = stage.scaled(self.steps)
+        transforms = stage.starts(examples)
+        targets = np.insert(stage.rivals(examples, transforms, self.targets), 0, _UNTARGETED, 1)
         transforms = transforms[:, None].repeat(targets.shape[1], axis=1)
-        runs = context.candidates(examples, transforms, Start.RANDOM)
+        runs = stage.candidates(examples, transforms, Start.RANDOM)
         marks = np.tile(np.pad(checkpoints(steps), (0, 8), "edge")[:8], (len(runs), 1))
         settings = {"target": targets.astype(np.int32).ravel(), "marks": marks.astype(np.int32)}
-        context.step(_Step(), runs, steps + 1, False, **settings)
+        stage.step(_MomentumStep(), runs, steps + 1, (), False, **settings)
 
 
 def checkpoints(steps: int) -> list[int]:
@@ -60,7 +58,7 @@ def checkpoints(steps: int) -> list[int]:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Step(StepRule):
+class _MomentumStep(StepRule):
     """`top_` is by the loss. `rises` and `window` count since the last checkpoint."""
 
     uses_gradient = True

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from tf_crobust.attacks.engine.leads import Leads
 from tf_crobust.attacks.engine.pooled import PooledAttack
-from tf_crobust.attacks.engine.runner import Runner, Stage, survivors
+from tf_crobust.attacks.engine.runner import Runner, survivors
+from tf_crobust.attacks.engine.stage import Stage
 from tf_crobust.attacks.grid import Grid
 
 
@@ -26,7 +26,7 @@ class Union(PooledAttack):
     def cost(self, effort: float) -> float:
         return self.noise.cost(effort) + Grid().cost(effort)
 
-    def stages(self, runner: Runner, examples: np.ndarray) -> list[Stage]:
+    def stages(self, runner: Runner, examples: np.ndarray, name: str | None = None) -> list[Stage]:
         return self.noise.stages(runner, examples) + Grid().stages(runner, examples)
 
 
@@ -50,12 +50,12 @@ class AroundWorstWarp(PooledAttack):
     def cost(self, effort: float) -> float:
         return Union(self.noise).cost(effort)
 
-    def stages(self, runner: Runner, examples: np.ndarray) -> list[Stage]:
+    def stages(self, runner: Runner, examples: np.ndarray, name: str | None = None) -> list[Stage]:
         [grid] = Grid(by_kl=self.by_kl).stages(runner, examples)
         around = runner.threat.space.identity(len(runner.labels))
-        if scan := grid.leads.scan:
+        if scan := grid.outcome:
             around[grid.examples] = scan.farthest if self.by_kl else scan.worst
         # The authors' rule looks at no other point of the grid, so those breaks do not count.
         stages = [] if self.by_kl else [grid]
-        runner = runner.following(Leads(around))
-        return stages + self.noise.stages(runner, survivors(examples, stages), self.name)
+        runner = dataclasses.replace(runner, around=around)
+        return stages + self.noise.stages(runner, survivors(examples, stages), name or self.name)

@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from tf_crobust.attacks.base import Attack
-from tf_crobust.attacks.engine.context import Context
 from tf_crobust.attacks.engine.pooled import PooledAttack
+from tf_crobust.attacks.engine.stage import Stage, Unsearched
 from tf_crobust.data.arrays import as_unit, clean_images
 from tf_crobust.data.npz import read_npy
 from tf_crobust.errors import UserError
@@ -21,10 +21,6 @@ from tf_crobust.threat import Threat
 
 # Another tool's float32 may leave a pixel this far outside; it is then put back on the limit.
 _ROUNDING = 1e-5
-OUTSIDE = (
-    "Its tries lie outside its threat, and do not count. Keep pixels from 0 to 1 and within ε of "
-    "the warped image, and transforms within the limits."
-)
 
 
 class Given(PooledAttack):
@@ -61,12 +57,10 @@ class Given(PooledAttack):
     def __repr__(self) -> str:
         return f"Given({self.name})"
 
-    def search_block(self, context: Context, examples: np.ndarray) -> None:
-        places = context.first + examples
-        transforms = (
-            context.starts(examples) if self.transforms is None else self.transforms[places]
-        )
-        _submit(context, self, examples, transforms, as_unit(spool.read(self.images, places)))
+    def search_block(self, stage: Stage, examples: np.ndarray) -> None:
+        places = stage.first + examples
+        transforms = stage.starts(examples) if self.transforms is None else self.transforms[places]
+        _submit(stage, self, examples, transforms, as_unit(spool.read(self.images, places)))
 
 
 class UserAttackAdapter(PooledAttack):
@@ -80,17 +74,17 @@ class UserAttackAdapter(PooledAttack):
     def __repr__(self) -> str:
         return f"UserAttackAdapter({self.name})"
 
-    def block_size(self, context: Context) -> int:
-        return min(context.block_size(), context.pool.model.fixed_batch or context.pool.size)
+    def block_size(self, stage: Stage) -> int:
+        return min(stage.block_size(), stage.pool.model.fixed_batch or stage.pool.size)
 
-    def search_block(self, context: Context, examples: np.ndarray) -> None:
-        model = context.pool.model
+    def search_block(self, stage: Stage, examples: np.ndarray) -> None:
+        model = stage.pool.model
         padded = np.resize(examples, model.fixed_batch or len(examples))
-        images, labels = tf.constant(context.clean(padded)), tf.constant(context.labels[padded])
-        returned = self.attack.run(self._counted(model), images, labels, context.threat)
-        context.pool.passes.add(*np.maximum(self._counts.numpy(), 0).tolist())
+        images, labels = tf.constant(stage.clean(padded)), tf.constant(stage.labels[padded])
+        returned = self.attack.run(self._counted(model), images, labels, stage.threat)
+        stage.pool.passes.add(*np.maximum(self._counts.numpy(), 0).tolist())
         self._counts.assign([0, 0])
-        shapes = [(len(padded), len(context.space.names)), tuple(images.shape)]
+        shapes = [(len(padded), len(stage.space.names)), tuple(images.shape)]
         is_pair = isinstance(returned, tuple | list)
         given = [tuple(np.shape(part)) for part in returned] if is_pair else []
         if given not in (shapes, [(len(padded), 3), shapes[1]]):
@@ -99,30 +93,30 @@ class UserAttackAdapter(PooledAttack):
                 f"{shapes[1]}. Transforms of zero leave the images where they are."
             )
         transforms, points = (np.asarray(part, np.float32)[: len(examples)] for part in returned)
-        _submit(context, self, examples, transforms, points)
+        _submit(stage, self, examples, transforms, points)
 
 
 def _submit(
-    context: Context,
+    stage: Stage,
     attack: Attack,
     examples: np.ndarray,
     transforms: np.ndarray,
     images: np.ndarray,
 ) -> None:
     """Claims the tries that lie within the attack's threat, and marks those that do not."""
-    transforms = context.space.padded(transforms)
-    clipped = context.space.clip(transforms)
+    transforms = stage.space.padded(transforms)
+    clipped = stage.space.clip(transforms)
     transforms = np.where(abs(transforms - clipped) <= _ROUNDING, clipped, transforms)
     images = np.where(abs(images - 0.5) <= 0.5 + _ROUNDING, images.clip(0, 1), images)
     tries = Witnesses(examples, transforms, images)
-    inside = membership.within(tries, context.images, context.threat, _ROUNDING)
+    inside = membership.within(tries, stage.images, stage.threat, _ROUNDING)
     allowed = inside[Threat.named(attack.threat)]
     # Rounding a try onto the limit must not turn pure noise or a pure warp into a composition.
     transforms = np.where(inside[Threat.NOISE][:, None], np.float32(0), transforms)
     is_warp = inside[Threat.RT] & transforms.any(axis=1)
-    images[is_warp] = context.centres(examples[is_warp], transforms[is_warp])
-    context.claim(examples[allowed], transforms[allowed], images[allowed])
-    context.seen.unsearched[examples[~allowed]] = OUTSIDE
+    images[is_warp] = stage.centres(examples[is_warp], transforms[is_warp])
+    stage.claim(examples[allowed], transforms[allowed], images[allowed])
+    stage.unsearched[examples[~allowed]] = Unsearched.OUTSIDE_THREAT
 
 
 def _counted(model: Model, counts: tf.Variable) -> Model:

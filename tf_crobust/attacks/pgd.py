@@ -4,11 +4,10 @@ import dataclasses
 
 import numpy as np
 
-from tf_crobust.attacks.ascent import ascend
-from tf_crobust.attacks.engine.context import Context
+from tf_crobust.attacks.ascent import Loss, ascend
 from tf_crobust.attacks.engine.slots import Start
+from tf_crobust.attacks.engine.stage import Stage
 from tf_crobust.attacks.fallbacks import GradientAttack
-from tf_crobust.attacks.objectives import Loss
 from tf_crobust.errors import check_range
 
 
@@ -17,7 +16,8 @@ class PGD(GradientAttack):
     """Projected gradient descent on cross-entropy, with steps of one size and no random start.
 
     Args:
-        step_size: by default ε/30, or ε/10 in the ℓ2 norm, whose steps also turn.
+        step_size: by default ε/30, or ε/10 in the ℓ2 norm, whose steps also turn. Fewer than 40
+            steps are longer, so that they go as far.
     """
 
     steps: int = 40
@@ -31,8 +31,9 @@ class PGD(GradientAttack):
     def cost(self, effort: float) -> float:
         return 2 * (self.steps + 1)
 
-    def search_block(self, context: Context, examples: np.ndarray) -> None:
-        threat = context.threat
-        size = self.step_size / (threat.epsilon or 1) if self.step_size else threat.noise.pgd_step
-        start = context.candidates(examples, context.starts(examples), Start.CENTRE)
-        ascend(context, start, self.steps, size, size, Loss.CROSS_ENTROPY)
+    def search_block(self, stage: Stage, examples: np.ndarray) -> None:
+        threat = stage.threat
+        usual = threat.noise.pgd_step * max(1, PGD.steps / self.steps)
+        size = self.step_size / (threat.epsilon or 1) if self.step_size else usual
+        start = stage.candidates(examples, stage.starts(examples), Start.CENTRE)
+        ascend(stage, start, self.steps, size, size, Loss.CROSS_ENTROPY)

@@ -11,10 +11,10 @@ from tf_crobust.attacks.composite import AroundWorstWarp, Union
 from tf_crobust.attacks.engine.pooled import PooledAttack
 from tf_crobust.attacks.given import UserAttackAdapter
 from tf_crobust.attacks.grid import Grid
-from tf_crobust.attacks.joint import Joint
 from tf_crobust.attacks.pgd import PGD
 from tf_crobust.attacks.rt_refined import RefinedRT
 from tf_crobust.attacks.square import Square
+from tf_crobust.attacks.standard import Joint
 from tf_crobust.config import THREAT_KEYS, AttackConfig
 from tf_crobust.errors import UserError, check_choice
 from tf_crobust.store import files

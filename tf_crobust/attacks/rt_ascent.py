@@ -4,73 +4,82 @@ import math
 
 import numpy as np
 
-from tf_crobust.attacks import grid
+from tf_crobust.attacks import grid, rt_cells
 from tf_crobust.attacks.ascent import ascend
-from tf_crobust.attacks.engine.context import Context
-from tf_crobust.attacks.engine.leads import Scan
 from tf_crobust.attacks.engine.slots import Start
+from tf_crobust.attacks.engine.stage import Stage, Unsearched
+from tf_crobust.attacks.grid import Scan
 
-STARTS = 12
-_AIMED, _STEPS, _ROUNDS, _NEIGHBOURS = 4, 10, 4, 48
+# Each round climbs from so many diverse points, and from the worst for so many wrong classes.
+STARTS, _AIMED, _STEPS, _ROUNDS = 12, 4, 10, 4
 # The first step of a climb from the scan, and of one from the best point, as shares of the limits.
 _FAR, _NEAR = 0.3, 0.08
+# Bilinear reads give the margin many small peaks, which random steps of these sizes cross.
+_RANDOM_STEPS = np.geomspace(1, 0.03, 48)
 # An example stays while its margin is within this many of the scan's standard deviations of zero.
 _WITHIN_REACH = 2.0
-UNGUIDED = (
-    "Its scores do not change with the transform, and more than three parameters are too many to "
-    "scan. Give a model that returns scores, or a threat with fewer parameters."
-)
 
 
-def climb(context: Context, scan: Scan) -> None:
-    """Rounds of gradient ascent in the parameters, and of random steps that need no gradient."""
-    space, seen, root = context.space, context.seen, math.sqrt(context.config.effort)
+def climb(stage: Stage, scan: Scan, coarse: bool) -> None:
+    """Rounds of gradient ascent in the parameters, and of tries that need no gradient."""
+    effort = stage.config.effort / (_ROUNDS if coarse else 1)
+    root, rounds = math.sqrt(effort), max(1, round(_ROUNDS * effort))
     deviation = np.nan_to_num(scan.margin).std(axis=1, dtype=np.float64)
-    seen.unsearched[scan.examples[(scan.margin == scan.margin[:, :1]).all(axis=1)]] = UNGUIDED
+    is_flat = (scan.margin == scan.margin[:, :1]).all(axis=1)
+    stage.unsearched[scan.examples[is_flat]] = Unsearched.TOO_MANY_PARAMETERS
     count, steps = max(1, round(STARTS * min(1, root))), max(3, round(_STEPS * min(1, root)))
-    diverse = scan.diverse(space.radius, count * context.scaled(_ROUNDS))
-    for number in range(context.scaled(_ROUNDS)):
-        is_open = ~context.broken[scan.examples]
+    diverse = scan.diverse(stage.space.radius, count * rounds)
+    for number in range(rounds):
+        is_open = ~stage.broken[scan.examples]
         if number:
-            is_open &= seen.margin[scan.examples] > -_WITHIN_REACH * max(1, root) * deviation
+            is_open &= stage.margin[scan.examples] > -_WITHIN_REACH * max(1, root) * deviation
         if not len(examples := scan.examples[is_open]):
             return
         ranks = (np.arange(_AIMED) + number * _AIMED) % scan.targets.shape[1]
         places = (np.arange(count) + number * count) % diverse.shape[1]
         starts = np.hstack([diverse[is_open][:, places], scan.target_transforms[is_open][:, ranks]])
-        _ascend(context, examples, starts, steps, _FAR)
-        _try_neighbours(context, examples[~context.broken[examples]], number, steps)
+        _ascend(stage, examples, starts, steps, _FAR)
+        if not number:
+            _sweep_own_transforms(stage, examples)
+        if len(examples := examples[~stage.broken[examples]]):
+            grid.try_nearby(stage, examples, stage.transform[examples], _RANDOM_STEPS, number)
+        if len(examples := examples[~stage.broken[examples]]):
+            _ascend(stage, examples, stage.transform[examples, None], steps, _NEAR)
+
+
+def _sweep_own_transforms(stage: Stage, examples: np.ndarray) -> None:
+    """A user's transform may have steps that no gradient shows, so each gets a lattice of its own.
+
+    The other parameters stay at the best point so far.
+    """
+    space = stage.space
+    for family in stage.threat.transforms:
+        varying = np.flatnonzero(np.isin(space.names, family.parameters) & (space.radius > 0))
+        for first in range(0, len(varying), rt_cells.MOST_AXES):
+            if not len(examples := examples[~stage.broken[examples]]):
+                return
+            axes = np.isin(range(len(space.names)), varying[first : first + rt_cells.MOST_AXES])
+            counts = rt_cells.point_counts(stage, space.radius * axes)
+            transforms = np.where(axes, space.lattice(counts), stage.transform[examples, None])
+            margins = grid.margins_at(stage, examples, transforms)
+            rt_cells.refine(stage, examples, transforms, margins, counts)
 
 
 def _ascend(
-    context: Context, examples: np.ndarray, starts: np.ndarray, steps: int, move: float
+    stage: Stage, examples: np.ndarray, starts: np.ndarray, steps: int, move: float
 ) -> None:
     """From starts [N, K, P]: by gradients, or by finite differences where those move nothing."""
-    space, moved = context.space, context.seen.moved
+    space, moved = stage.space, stage.moved
     moved[examples] = False
-    ascend(context, context.candidates(examples, starts, Start.CENTRE), steps, last=0.1, move=move)
+    ascend(stage, stage.candidates(examples, starts, Start.CENTRE), steps, last=0.1, move=move)
     axes, is_open = np.diag(space.radius)[space.radius > 0], ~moved[examples]
     for size in np.geomspace(1.5 * move, move / 6, steps):
-        is_open &= ~context.broken[examples]
+        is_open &= ~stage.broken[examples]
         if not (count := is_open.sum()):
             return
         probes = space.clip(starts[is_open, :, None] + size * np.vstack([axes, -axes]))
         margins = grid.margins_at(
-            context, examples[is_open], probes.reshape(count, -1, axes.shape[1])
+            stage, examples[is_open], probes.reshape(count, -1, axes.shape[1])
         )
         up, down = np.moveaxis(np.nan_to_num(margins).reshape(count, -1, 2, len(axes)), 2, 0)
         starts[is_open] = space.clip(starts[is_open] + size * np.sign(up - down) @ axes)
-
-
-def _try_neighbours(context: Context, examples: np.ndarray, number: int, steps: int) -> None:
-    """Random steps from the best point, as bilinear reads give the margin many small peaks."""
-    if not len(examples):
-        return
-    space, best = context.space, context.seen.transform
-    draws = context.uniform(examples, [2, _NEIGHBOURS, len(space.names)], number)
-    reach = np.geomspace(1, 0.03, _NEIGHBOURS)[:, None] * space.radius
-    # Half of the parameters keep their values, as the best point often lies on their limits.
-    moved = best[examples, None] + reach * draws[:, 0] * (draws[:, 1] > 0)
-    grid.margins_at(context, examples, space.clip(moved))
-    if len(examples := examples[~context.broken[examples]]):
-        _ascend(context, examples, best[examples, None], steps, _NEAR)

@@ -7,23 +7,22 @@ from typing import Any
 import numpy as np
 
 from tf_crobust.attacks import grid
-from tf_crobust.attacks.ascent import ascend
-from tf_crobust.attacks.engine.candidates import Candidates, join, rivals
-from tf_crobust.attacks.engine.context import Context
+from tf_crobust.attacks.ascent import MOVE, Loss, ascend
+from tf_crobust.attacks.engine.candidates import RIVALS, Candidates, join
 from tf_crobust.attacks.engine.pooled import PooledAttack
-from tf_crobust.attacks.engine.runner import Runner, Stage
+from tf_crobust.attacks.engine.runner import Runner
 from tf_crobust.attacks.engine.slots import Start
+from tf_crobust.attacks.engine.stage import Stage
 from tf_crobust.attacks.fallbacks import GradientAttack
-from tf_crobust.attacks.objectives import Loss
 from tf_crobust.attacks.standard import standard
 from tf_crobust.config import MAX_SEED
 from tf_crobust.evidence.curves import STEPS, UNBROKEN, Curve, Measured
 from tf_crobust.evidence.witnesses import Witnesses
 from tf_crobust.threat import Threat
 
-_TARGETS, _MOVE = 9, 0.06
 # `standard` runs again while it lowers this share of a curve's examples, up to so many times.
 _WORTHWHILE, _MOST_CONFIRMATIONS = 0.1, 3
+# Below this share of its effort, `standard` confirms nothing.
 _LEAST_EFFORT = 0.05
 _COUNTED = ("forward", "gradient", "seconds")
 
@@ -40,7 +39,7 @@ def smallest_budgets(
     pool = (
         runner.pool.variant(quick=True) if curve.threat is Threat.RT else runner.pool.in_float32()
     )
-    search = _Search(dataclasses.replace(runner, pool=pool), curve, known, correct)
+    search = _Bisection(dataclasses.replace(runner, pool=pool), curve, known, correct)
     examples = unsettled = search.open(np.flatnonzero(correct))
     search.narrow(examples, thorough=False)
     search.narrow(examples, thorough=True)
@@ -54,7 +53,7 @@ def smallest_budgets(
     return search.as_stage(examples)
 
 
-class _Search:
+class _Bisection:
     """`steps` has the lowest step at which each example is broken, and `best` its witness there."""
 
     def __init__(
@@ -67,10 +66,9 @@ class _Search:
         self.steps = np.where(correct, UNBROKEN, 0)
         images = np.zeros(runner.images.shape, np.float32)
         self.best = Witnesses(np.arange(count), runner.threat.space.identity(count), images)
-        self._seen = Context(
-            runner.pool, runner.images, runner.labels, runner.threat, runner.config
-        ).seen
-        self._spent, self._tries = dict.fromkeys(_COUNTED, 0), 0
+        data = runner.pool, runner.images, runner.labels, runner.threat, runner.config
+        self._stage, self._tries = Stage(*data, "smallest", within=curve.threat), 0
+        self._stage.record |= dict.fromkeys(_COUNTED, 0)
         for measured in known:
             self._keep(measured)
         self._first_steps = self.steps.copy()
@@ -86,54 +84,50 @@ class _Search:
         while len(examples := examples[self.steps[examples] - failed[examples] > 1]):
             trial = np.maximum(self.steps - stride, (self.steps + failed) // 2)
             runner = self._runner_at(trial, self._runner.config.effort)
-            start = self.best._replace(transform=_unscaled(self.best.transform, runner))
-            attack: PooledAttack = (
-                _NearbyTransforms(start, thorough)
-                if self._curve.threat is Threat.RT
-                else _NearbyNoise(start, thorough, self._curve.threat)
-            )
-            self._learn(attack.stages(runner, examples), runner)
+            # A search moves within the whole limits, so the witnesses are scaled up to them.
+            whole = self.best.transform / np.maximum(self._shares(trial)[:, 1:], 1e-9)
+            start = self.best._replace(transform=runner.threat.space.clip(whole))
+            kind = _NearbyTransforms if self._curve.threat is Threat.RT else _NearbyNoise
+            self._learn(kind(start, thorough, self._curve.threat).stages(runner, examples), runner)
             failed, stride = np.where(self.steps > trial, trial, failed), 2 * stride
 
     def confirm(self, examples: np.ndarray, effort: float) -> np.ndarray:
         """Runs `standard` one step below each example's witness. Returns those that it broke."""
         before, runner = self.steps.copy(), self._runner_at(self.steps - 1, effort)
-        stages = standard(runner, examples, [self._curve.threat]) if len(examples) else []
+        stages = standard(runner, examples, [self._curve.threat])
         self._learn(stages, runner)
-        for stage in (stage for stage in stages if stage.threat is self._curve.threat):
-            is_unsearched = stage.seen.unsearched != ""
-            self._seen.unsearched[is_unsearched] = stage.seen.unsearched[is_unsearched]
+        for stage in (stage for stage in stages if stage.within is self._curve.threat):
+            self._stage.unsearched = np.maximum(self._stage.unsearched, stage.unsearched)
         return examples[self.steps[examples] < before[examples]]
 
     def as_stage(self, examples: np.ndarray) -> Stage:
         """All the work as one stage. Its witnesses are those of every broken example."""
-        found = self.best.take((self.steps < UNBROKEN) & self._correct)
-        margin, predicted = self._seen.margin, self._seen.predicted
+        stage, found = self._stage, self.best.take((self.steps < UNBROKEN) & self._correct)
         if len(rows := found.example):
-            judged = self._runner.pool.judge(found.image, self._runner.labels[rows])
-            margin[rows], predicted[rows] = judged
+            judged = stage.pool.judge(found.image, stage.labels[rows])
+            stage.margin[rows], stage.predicted[rows] = judged
+        stage.add(found)
         lowered = int(np.sum(self.steps < self._first_steps))
-        record: dict[str, Any] = {"name": "smallest", "attacked": len(examples), "broken": lowered}
-        record |= {name: round(value, 2) for name, value in self._spent.items()}
-        return Stage(examples, self._curve.threat, found, self._seen, self._runner.leads, record)
+        stage.record |= {"attacked": len(examples), "broken": lowered}
+        return stage
+
+    def _shares(self, steps: np.ndarray) -> np.ndarray:
+        return np.where(self._columns, steps.clip(0, STEPS)[:, None] / STEPS, 1.0)
 
     def _runner_at(self, steps: np.ndarray, effort: float) -> Runner:
         self._tries += 1
-        config = self._runner.config
-        seed = (config.seed + self._tries) % MAX_SEED
+        seed = (self._runner.config.seed + self._tries) % MAX_SEED
+        config = dataclasses.replace(self._runner.config, effort=max(0.01, effort), seed=seed)
         return dataclasses.replace(
-            self._runner,
-            config=dataclasses.replace(config, effort=max(0.01, effort), seed=seed),
-            shares=np.where(self._columns, steps.clip(0, STEPS)[:, None] / STEPS, 1.0),
-            strongest=None,
-            done=[],
+            self._runner, config=config, shares=self._shares(steps), strongest=None, done={}
         )
 
     def _learn(self, stages: list[Stage], runner: Runner) -> None:
         for stage in stages:
             self._keep(Measured.of(stage.found, runner.images, runner.threat))
-        for _, stage in runner.done:
-            self._spent = {name: self._spent[name] + stage.record[name] for name in _COUNTED}
+        for name in _COUNTED:
+            spent = sum(stage.record[name] for stage in (self._stage, *runner.done))
+            self._stage.record[name] = round(spent, 2)
 
     def _keep(self, measured: Measured) -> None:
         steps = self._curve.steps(measured, self._runner.threat)
@@ -142,74 +136,49 @@ class _Search:
         self.steps[rows] = steps[is_lower]
 
 
-def _unscaled(transforms: np.ndarray, runner: Runner) -> np.ndarray:
-    """The nearest rows that the runner's shares allow, as a search has them."""
-    assert runner.shares is not None
-    return runner.threat.space.clip(transforms / np.maximum(runner.shares[:, 1:], 1e-9))
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Nearby(PooledAttack):
+    """A search from witnesses that are cut down to the budget."""
 
-
-@dataclasses.dataclass(frozen=True)
-class _NearbyNoise(GradientAttack):
-    """Climbs from a witness that is cut down to the budget. A thorough one tries each class."""
-
-    start: Witnesses = dataclasses.field(repr=False)
+    start: Witnesses
     thorough: bool
     threat: str
-    name = "nearby_noise"
 
-    def cost(self, effort: float) -> float:
-        return 2 * (75 if self.thorough else 6)
+    def block_size(self, stage: Stage) -> int:
+        return stage.block_size(RIVALS)
 
-    def stages(self, runner: Runner, examples: np.ndarray, name: str | None = None) -> list[Stage]:
+
+class _NearbyNoise(_Nearby, GradientAttack):
+    """Climbs from the witness. A thorough one also tries each class."""
+
+    def stages(
+        self, runner: Runner, examples: np.ndarray, name: str | None = None, **given: Any
+    ) -> list[Stage]:
         if runner.masked or runner.pool.guides:
             return super().stages(runner, examples, name)
         return [runner.run(self, examples)]  # `standard` follows up on any that do not move.
 
-    def block_size(self, context: Context) -> int:
-        return context.block_size(_TARGETS)
-
-    def search_block(self, context: Context, examples: np.ndarray) -> None:
+    def search_block(self, stage: Stage, examples: np.ndarray) -> None:
         moves = self.threat == Threat.COMPOSITION
-        transforms = self.start.transform[examples] * moves
-        field = context.candidates(examples, transforms, Start.GIVEN)
+        field = stage.candidates(examples, self.start.transform[examples] * moves, Start.GIVEN)
         field.image[:] = self.start.image[examples]
         if self.thorough:
             patched = dataclasses.replace(field, start=field.start * 0 + Start.PATCH)
-            field = context.standing(join(field, patched, self._raced(context, field, moves)))
-        ascend(context, field, 12 if self.thorough else 5, 0.5, move=_MOVE / 2 * moves)
+            field = stage.standing(join(field, patched, self._raced(stage, field, moves)))
+        ascend(stage, field, 12 if self.thorough else 5, 0.5, move=MOVE / 2 * moves)
 
-    def _raced(self, context: Context, field: Candidates, moves: bool) -> Candidates:
+    def _raced(self, stage: Stage, field: Candidates, moves: bool) -> Candidates:
         """The best of some brief ascents, each towards one of the likeliest classes."""
-        examples, transforms = field.example, field.transform
-        labels = context.labels[examples]
-        scores = context.pool.decide(context.centres(examples, transforms), labels)[0]
-        targets = rivals(scores, labels, _TARGETS)
-        race = context.candidates(
-            examples, transforms[:, None].repeat(targets.shape[1], 1), Start.GREY, 1
-        )
-        aim = {"loss": Loss.TARGETED_MARGIN, "target": targets.ravel()}
-        ascend(context, race, 3, 2.0, 0.5, move=_MOVE * moves, **aim)
+        targets = stage.rivals(field.example, field.transform, RIVALS)
+        transforms = field.transform[:, None].repeat(targets.shape[1], axis=1)
+        race = stage.candidates(field.example, transforms, Start.GREY, 1)
+        ascend(stage, race, 3, 2.0, 0.5, Loss.TARGETED_MARGIN, targets.ravel(), move=MOVE * moves)
         return race.best()
 
 
-@dataclasses.dataclass(frozen=True)
-class _NearbyTransforms(PooledAttack):
-    """Tries a witness's transform within the limits, random steps from it, and far corners."""
+class _NearbyTransforms(_Nearby):
+    """Tries the witness's transform, and random steps from it that grow to reach the corners."""
 
-    start: Witnesses = dataclasses.field(repr=False)
-    thorough: bool
-    name, threat = "nearby_transforms", "rt"
-
-    def cost(self, effort: float) -> float:
-        return grid.PER_SLOT * (8 if self.thorough else 2)
-
-    def block_size(self, context: Context) -> int:
-        return context.block_size(8)
-
-    def search_block(self, context: Context, examples: np.ndarray) -> None:
-        space, count = context.space, int(self.cost(1))
-        draws = context.uniform(examples, [2, count, len(space.names)])
-        reach = np.r_[0, np.geomspace(0.05, 8, count - 1)][:, None] * space.radius
-        # Half of the parameters keep their values, as the worst often lies on their limits.
-        moved = self.start.transform[examples, None] + reach * draws[:, 0] * (draws[:, 1] > 0)
-        grid.margins_at(context, examples, space.clip(moved))
+    def search_block(self, stage: Stage, examples: np.ndarray) -> None:
+        sizes = np.r_[0, np.geomspace(0.05, 8, grid.PER_SLOT * (8 if self.thorough else 2) - 1)]
+        grid.try_nearby(stage, examples, self.start.transform[examples], sizes)

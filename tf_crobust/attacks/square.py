@@ -3,28 +3,33 @@
 import dataclasses
 import functools
 import math
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tf_crobust.attacks.engine.candidates import Candidates
-from tf_crobust.attacks.engine.context import Context
 from tf_crobust.attacks.engine.pool import Arrays
 from tf_crobust.attacks.engine.pooled import PooledAttack
-from tf_crobust.attacks.engine.runner import Runner, Stage, survivors
 from tf_crobust.attacks.engine.slots import Slots, Start, StepRule, Tensors, per_pixel
-from tf_crobust.attacks.rays import RayS
+from tf_crobust.attacks.engine.stage import Stage, Unsearched
 from tf_crobust.errors import check_range
 from tf_crobust.runtime.steps import choose
 
+# The authors' schedule: after each of these queries, a square's area halves.
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
+# A step of many copies side by side counts for at most so many queries.
 _MOST_PACE = 16
 # The queries between two pieces of work that a stopped evaluation keeps, and between two merges.
 _LEG, _SIDE_BY_SIDE_LEG = 1007, 31
 # An example whose scores have not moved after so many queries is given up.
 _TRIAL = 207
-# From here on the squares are a few pixels wide, as suits a point that gradients have polished.
-SMALL_SQUARES = 2001
+# The queries of a trial, and of each further leg for the examples on which it shows promise.
+_BRIEF, _FURTHER = 31, (200, 1000, 3800)
+# A point goes on while this multiple of its last leg's gain would break it.
+_PATIENCE = 10
+# Where the schedule has reached squares of a tenth of the image's side.
+_MIDDLE_SQUARES = 501
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,39 +51,52 @@ class Square(PooledAttack):
     def cost(self, effort: float) -> float:
         return effort * self.queries
 
-    def stages(self, runner: Runner, examples: np.ndarray, name: str | None = None) -> list[Stage]:
-        """As a gradient attack's. RayS follows it on the examples whose scores never move."""
-        stage = runner.run(self, examples, name)
-        standing = survivors(examples, [stage])
-        if not len(flat := standing[~stage.seen.moved[standing]]) or not runner.threat.epsilon:
-            return [stage]
-        label = f"decisions_after_{name or self.name}"
-        return [stage, runner.run(RayS(~stage.seen.moved), flat, label)]
-
-    def search(self, context: Context, examples: np.ndarray) -> None:
-        queries = context.scaled(self.queries)
-        start = context.candidates(examples, context.starts(examples), Start.STRIPES)
-        best = continue_square(context, start, 1, min(queries, _TRIAL))
-        continue_square(
-            context, best.take(context.seen.moved[best.example]), 1 + _TRIAL, queries - _TRIAL
-        )
+    def search(self, stage: Stage, examples: np.ndarray) -> None:
+        queries = stage.scaled(self.queries)
+        start = stage.candidates(examples, stage.starts(examples), Start.STRIPES)
+        best = _continue(stage, start, 1, min(queries, _TRIAL))
+        moving = best.take(stage.moved[best.example])
+        _continue(stage, moving, 1 + _TRIAL, queries - _TRIAL)
+        stage.unsearched[examples[~stage.moved[examples]]] = Unsearched.FLAT_SCORES
 
 
-def continue_square(context: Context, best: Candidates, query: int, count: int) -> Candidates:
+def where_gradients_fail(stage: Stage, opening: Candidates, best: Candidates) -> None:
+    """Square, where it still gains on the gradients' `best`, or keeps up with them from scratch.
+
+    Args:
+        opening: the points after a first short ascent, which a trial of as many passes must match.
+    """
+    query, before = _MIDDLE_SQUARES, best
+    for queries in (_BRIEF, _FURTHER[0], *map(stage.scaled, _FURTHER[1:])):
+        after = _continue(stage, before, query, queries)
+        gain = after.margin - _margins_in(before, after)
+        before, query = after.take(after.margin + _PATIENCE * gain >= 0), query + queries
+    query, rows = 1, stage.candidates(best.example, stage.starts(best.example), Start.STRIPES)
+    for queries, to_match in ((_BRIEF, opening), (_FURTHER[0], best)):
+        rows = _continue(stage, rows, query, queries)
+        rows, query = rows.take(rows.margin >= _margins_in(to_match, rows)), query + queries
+    _continue(stage, rows, query, stage.scaled(Square.queries))
+
+
+def _margins_in(others: Candidates, rows: Candidates) -> np.ndarray:
+    return others.margin[np.searchsorted(others.example, rows.example)]
+
+
+def _continue(stage: Stage, best: Candidates, query: int, count: int) -> Candidates:
     """Spends `count` queries on each row, from that place in the schedule. Returns survivors."""
     end = query + count
-    while query < end and len(best := context.standing(best)):
-        copies = max(1, context.side_by_side // len(best))
+    while query < end and len(best := stage.standing(best)):
+        copies = max(1, stage.side_by_side // len(best))
         # Copies cannot build on each other's moves at once, so they count for half or less.
         pace = min(_MOST_PACE, (copies + 1) / 2)
         leg = min(_LEG if copies == 1 else _SIDE_BY_SIDE_LEG, math.ceil((end - query) / pace))
-        work = functools.partial(_leg, context, best, copies, query, pace, leg)
-        best = Candidates(**context.in_blocks(best.example, work, context.block_size(copies)))
+        work = functools.partial(_leg, stage, best, copies, query, pace, leg)
+        best = Candidates(**stage.in_blocks(best.example, work, stage.block_size(copies)))
         query += math.ceil(leg * pace)
-    return context.standing(best)
+    return stage.standing(best)
 
 
-def side(query: tf.Tensor, height: int, width: int) -> tf.Tensor:
+def _side(query: tf.Tensor, height: int, width: int) -> tf.Tensor:
     """The side of the square at each query."""
     shares = 0.8 / 2 ** np.arange(len(_HALVINGS) + 1)
     sides = np.sqrt(shares * height * width).round().clip(1, min(height, width))
@@ -87,32 +105,34 @@ def side(query: tf.Tensor, height: int, width: int) -> tf.Tensor:
 
 
 def _leg(
-    context: Context, best: Candidates, copies: int, query: int, pace: float, leg: int, block: slice
+    stage: Stage, best: Candidates, copies: int, query: int, pace: float, leg: int, block: slice
 ) -> Arrays:
     best = best.take(block)
     field = best.take(np.arange(len(best)).repeat(copies))
     field.seed += np.tile(np.arange(copies, dtype=np.int32) << 16, len(best))
     schedule = {"query": query, "pace": pace}
-    settings = {name: np.full(len(field), value, np.float32) for name, value in schedule.items()}
-    context.step(_Step(), field, leg + 1, False, **settings)
+    settings: dict[str, Any] = {
+        name: np.full(len(field), value, np.float32) for name, value in schedule.items()
+    }
+    stage.step(_SquareStep(), field, leg + 1, **settings)
     if copies > 1:
         # Small squares seldom overlap, so the moves of several copies mostly add up.
         order = np.argsort(-field.margin.reshape(-1, copies), axis=1)
         tried = field.take((order + copies * np.arange(len(best))[:, None]).ravel())
-        images = tried.image.reshape(len(best), copies, *context.image_shape)
+        images = tried.image.reshape(len(best), copies, *stage.image_shape)
         for copy in range(1, copies):
             unmoved = images[:, copy - 1] == best.image
             images[:, copy] = np.where(unmoved, images[:, copy], images[:, copy - 1])
-        context.step(_Step(), tried, 1, False, **settings)
+        stage.step(_SquareStep(), tried, 1, **settings)
         field = tried
     return field.best().arrays()
 
 
 @dataclasses.dataclass(frozen=True)
-class _Step(StepRule):
+class _SquareStep(StepRule):
     def step(self, slots: Slots, logits: tf.Tensor, gradient: tf.Tensor) -> Tensors:
         _, height, width, channels = slots.point.shape
-        size = side(slots.query + slots.pace * tf.cast(slots.done, tf.float32), height, width)
+        size = _side(slots.query + slots.pace * tf.cast(slots.done, tf.float32), height, width)
         draws = slots.uniform((2 + channels,))
 
         def span(draw: tf.Tensor, length: int) -> tf.Tensor:

@@ -1,15 +1,74 @@
 """`standard`: cheap attacks before costly ones, and none on an example whose verdict is known."""
 
+import dataclasses
 from collections.abc import Collection
 
 import numpy as np
 
-from tf_crobust.attacks.engine.runner import Runner, Stage, survivors
+from tf_crobust.attacks.audit import audited
+from tf_crobust.attacks.engine.pooled import PooledAttack
+from tf_crobust.attacks.engine.runner import Runner, survivors
+from tf_crobust.attacks.engine.stage import Stage
+from tf_crobust.attacks.race import JointRace, Race
 from tf_crobust.attacks.restarts import JointRestarts, Restarts
-from tf_crobust.attacks.rt_refined import RefinedRT
+from tf_crobust.attacks.rt_refined import BRIEF_RT, FULL_RT
 from tf_crobust.threat import Threat
 
-STANDARD = (RefinedRT(half_pixels=True), Restarts(), JointRestarts())
+# An audit is the long search's first two rounds, which are all that most examples get of it.
+_AUDIT_ROUNDS = (1.0, 0.5)
+
+
+@dataclasses.dataclass(frozen=True)
+class AuditedRT(PooledAttack):
+    """A coarse scan with a short search between its points, and `RefinedRT` where that is close."""
+
+    threat = "rt"
+
+    def cost(self, effort: float) -> float:
+        return BRIEF_RT.cost(effort) + FULL_RT.cost(effort) / 4
+
+    def stages(self, runner: Runner, examples: np.ndarray, name: str | None = None) -> list[Stage]:
+        if runner.threat.transforms:  # Nothing says that a user's transforms are smooth.
+            return FULL_RT.stages(runner, examples)
+        return audited(runner, examples, BRIEF_RT, FULL_RT, FULL_RT)
+
+
+@dataclasses.dataclass(frozen=True)
+class AuditedNoise(PooledAttack):
+    """A race towards each likely wrong class, and `Restarts` where that is close."""
+
+    threat = "linf"
+
+    def cost(self, effort: float) -> float:
+        return Race().cost(effort) + Restarts().cost(effort) / 4
+
+    def stages(self, runner: Runner, examples: np.ndarray, name: str | None = None) -> list[Stage]:
+        if not runner.threat.epsilon:
+            return []
+        return audited(runner, examples, Race(), Restarts(_AUDIT_ROUNDS), Restarts(), name)
+
+
+@dataclasses.dataclass(frozen=True)
+class AuditedJoint(PooledAttack):
+    """A race of transforms and noise together, and `JointRestarts` where that is close.
+
+    The worst transform alone is seldom the one that noise does most with.
+    """
+
+    name = "joint"
+
+    def cost(self, effort: float) -> float:
+        return JointRace().cost(effort) + JointRestarts().cost(effort) / 4
+
+    def stages(self, runner: Runner, examples: np.ndarray, name: str | None = None) -> list[Stage]:
+        if not runner.threat.epsilon:
+            return AuditedRT().stages(runner, examples)
+        audit = JointRestarts(_AUDIT_ROUNDS[:1], warps=BRIEF_RT)
+        return audited(runner, examples, JointRace(), audit, JointRestarts())
+
+
+Joint = AuditedJoint
+STANDARD = (AuditedRT(), AuditedNoise(), AuditedJoint())
 
 
 def standard(runner: Runner, examples: np.ndarray, threats: Collection[Threat]) -> list[Stage]:

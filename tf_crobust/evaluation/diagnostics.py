@@ -1,13 +1,12 @@
 """Signs that a figure may be too high, or may not mean what it seems to."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from tf_crobust.attacks.engine.pool import Pool
-from tf_crobust.attacks.given import OUTSIDE
-from tf_crobust.findings import Finding
+from tf_crobust.findings import Finding, note
 from tf_crobust.models.protocol import VERDICT_DRAWS, WRONG_SHARE
 
 
@@ -37,10 +36,7 @@ def of_square(
     accuracy: dict[str, float], stages: Iterable[dict[str, Any]], count: int
 ) -> Iterator[Finding]:
     """Warns where a search without gradients did better than those with them."""
-    # Square that was asked for by name has had no gradient attack before it.
-    asked = "square" if "square" in accuracy else None
-    records = [stage for stage in stages if stage["name"] != asked and "curve" not in stage]
-    missed = sum(record["broken"] for record in records if record["name"].startswith("square"))
+    missed = sum(record.get("by_square", 0) for record in stages)
     by_gradients = [accuracy[name] for name in ("pgd", "aaa", "apgd") if name in accuracy]
     if by_gradients and "square" in accuracy:
         missed = max(missed, round((min(by_gradients) - accuracy["square"]) * count))
@@ -52,13 +48,18 @@ def of_square(
         )
 
 
-def of_outside(unsearched: Mapping[str, np.ndarray]) -> Iterator[Finding]:
-    """Warns of tries from outside the package that the threat does not allow."""
-    for name, causes in unsearched.items():
-        if count := np.sum(causes == OUTSIDE):
-            yield Finding(
-                "outside_threat", f"The attack {name} did not search {count} examples. {OUTSIDE}"
-            )
+def of_audits(stages: Iterable[dict[str, Any]]) -> Iterator[Finding]:
+    """Says what the long search found among the examples that the brief one dropped."""
+    if audits := [record for record in stages if "audited" in record]:
+        audited, missed, returned = (
+            sum(record[name] for record in audits) for name in ("audited", "missed", "returned")
+        )
+        yield note(
+            "audit",
+            f"An audit searched {audited} of the examples that the brief search had dropped, and "
+            f"broke {missed or 'none'} of them. The full search then took {returned} that were "
+            "within reach of a break. An example counts once for each threat.",
+        )
 
 
 def of_levels(levels: int | None) -> Iterator[Finding]:

@@ -9,14 +9,13 @@ import numpy as np
 from tf_crobust import report, results
 from tf_crobust.config import ATTACK_VERSION
 from tf_crobust.errors import UserError
-from tf_crobust.evaluation import journal
 from tf_crobust.evaluation.measurement import Measurement
 from tf_crobust.evaluation.verification.verify import verify
 from tf_crobust.models import identity
 from tf_crobust.report import Results
 from tf_crobust.runtime import hardware
 from tf_crobust.runtime.interrupts import on_stop_signal
-from tf_crobust.store import files
+from tf_crobust.store import files, journal
 from tf_crobust.store.jobs import JobFolder, JobKind, job_folder
 
 log = logging.getLogger(__name__)
@@ -82,8 +81,8 @@ def _finished(folder: JobFolder, measurement: Measurement) -> Results:
     fresh = measurement.run(None).verdicts
     # Another version of the attacks breaks other examples, so check its witnesses instead.
     is_current = stored.attack_version == ATTACK_VERSION
-    names = fresh if is_current else fresh.keys() & _SAME_IN_EVERY_VERSION
-    if not all(np.array_equal(fresh[name], stored.verdicts.get(name, ())) for name in names):
+    names = fresh | stored.verdicts if is_current else fresh.keys() & _SAME_IN_EVERY_VERSION
+    if not all(np.array_equal(fresh.get(n, ()), stored.verdicts.get(n, ())) for n in names):
         raise _another_model(folder.root, "a model that gave other verdicts")
     if not (is_current or verify(stored, job.model, job.images, job.labels)):
         raise _another_model(folder.root, "a model that other images fooled")

@@ -1,10 +1,20 @@
-"""Let the prover's bounds show the attacks where to look, when no proofs were asked for."""
+"""Let the prover's bounds show the attacks where to look.
 
+A network that was trained on bounds errs in patches of transforms too small for a search to meet.
+The prover cannot pass over one, and so it points at them.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from tf_crobust.attacks.engine.context import Context
+from tf_crobust.attacks.engine.runner import Runner, survivors
+from tf_crobust.attacks.engine.stage import Stage
+from tf_crobust.attacks.restarts import Restarts
+from tf_crobust.attacks.standard import served_by
 from tf_crobust.errors import UserError
 from tf_crobust.evaluation import certification
 from tf_crobust.models.classifier import Classifier
@@ -12,7 +22,7 @@ from tf_crobust.proofs import readers
 from tf_crobust.proofs.cells import CellBatch
 from tf_crobust.proofs.prover.prover import Method, Prover
 from tf_crobust.proofs.prover.search import ProofStatus, prove
-from tf_crobust.proofs.record import claim_of
+from tf_crobust.proofs.record import Proofs, claim_of
 from tf_crobust.threat import Threat, ThreatModel
 from tf_crobust.warp_checks import check_own_transforms
 
@@ -22,10 +32,51 @@ _CELLS = 3200
 _TRIAL_CELL, _TRIAL_EXAMPLES = np.array([0.1, 0.02, 0.02]), 8
 # No network for larger images has been trained for bounds, and reading one takes long.
 _MOST_VALUES = 64 * 64 * 3
+# Few examples are left to it, so every round attacks them all.
+_NOISE_THERE = Restarts(shares=(1.0,) * 6, starts=18)
+
+FailureFinder = Callable[[Threat, Stage, np.ndarray], np.ndarray]
 
 
-def guiding_prover(classifier: Classifier, threat: ThreatModel) -> Prover | None:
-    """None if the prover cannot read the model, or if its bounds are too loose to guide."""
+def where_bounds_fail(
+    runner: Runner,
+    examples: np.ndarray,
+    threats: Collection[Threat],
+    stages: list[Stage],
+    source: Proofs | FailureFinder,
+) -> list[Stage]:
+    """The stages, and then attacks on what they leave, at a transform where the proof fails."""
+    for threat in (Threat.RT, Threat.COMPOSITION):
+        standing = survivors(examples, [s for s in stages if threat.contains(s.within)])
+        if not served_by(threat, threats) or not len(standing):
+            continue
+        if not isinstance(source, Proofs):
+            find = functools.partial(source, threat)
+            transforms = runner.search(f"bounds_for_{threat}", threat, standing, find).outcome
+        elif threat in source.attempts:
+            fails = source.outcomes[threat] == ProofStatus.FAILS_AT_A_TRANSFORM
+            padded = runner.threat.space.padded(source.transforms[threat])
+            transforms = np.where(fails[:, None], padded, np.float32(np.nan))
+        else:
+            continue
+        failed = standing[runner.threat.space.contains(transforms[standing])]
+        there = dataclasses.replace(runner, around=transforms)
+        stages.append(
+            there.search("warp_at_failed_proof", threat, failed, _try_the_warp)
+            if threat is Threat.RT
+            else there.run(_NOISE_THERE, failed, "noise_at_failed_proof")
+        )
+    return stages
+
+
+def _try_the_warp(stage: Stage, examples: np.ndarray) -> None:
+    """Without noise the bound at one transform is exact, so the model errs there."""
+    tries = examples, stage.starts(examples)
+    stage.claim(*tries, stage.centres(*tries))
+
+
+def failure_finder(classifier: Classifier, threat: ThreatModel) -> FailureFinder | None:
+    """For want of proofs. None if the prover cannot read the model, or its bounds are too loose."""
     images, logits = (part[:_TRIAL_EXAMPLES] for part in classifier.sample_logits())
     if images[0].size > _MOST_VALUES:
         return None
@@ -40,24 +91,25 @@ def guiding_prover(classifier: Classifier, threat: ThreatModel) -> Prover | None
     ]
     cell = CellBatch.around(threat.space.identity(1), threat.space.padded(_TRIAL_CELL))
     bounds = [prover.bound(Method.INTERVALS, claim, cell).margins for claim in claims]
-    return prover if np.mean(np.concatenate(bounds) < 0) >= 0.5 else None
+    find = functools.partial(_failing_transforms, prover, classifier.config.background_class)
+    return find if np.mean(np.concatenate(bounds) < 0) >= 0.5 else None
 
 
-def failing_transforms(
-    prover: Prover, first_class: int, threat: Threat, context: Context, examples: np.ndarray
+def _failing_transforms(
+    prover: Prover, first_class: int, threat: Threat, stage: Stage, examples: np.ndarray
 ) -> np.ndarray:
     """For each image, where a short search for a proof finds that the bound fails, or else NaN."""
-    transforms = np.nan * context.space.identity(len(context.labels))
+    transforms = np.nan * stage.space.identity(len(stage.labels))
 
     def failure(example: int) -> np.ndarray:
-        label = context.labels[example] + first_class
-        claim = claim_of(threat, context.clean(np.array(example)), label, context.threat)
-        attempt = prove(prover, claim, context.scaled(_CELLS))
+        label = stage.labels[example] + first_class
+        claim = claim_of(threat, stage.clean(np.array(example)), label, stage.threat)
+        attempt = prove(prover, claim, stage.scaled(_CELLS))
         fails = attempt.outcome == ProofStatus.FAILS_AT_A_TRANSFORM
         return attempt.transform if fails else transforms[example]
 
     with ThreadPoolExecutor(certification.SEARCHES_AT_ONCE) as pool:
-        transforms[examples] = context.in_blocks(
+        transforms[examples] = stage.in_blocks(
             examples, lambda block: {"found": np.array([*pool.map(failure, examples[block])])}, 16
         )["found"]
     return transforms

@@ -5,12 +5,12 @@ import logging
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from tf_crobust import losses
-from tf_crobust.attacks.engine.context import Context
+from tf_crobust.attacks.ascent import Loss, ascend
 from tf_crobust.attacks.engine.pool import Arrays, Pool, slots_for
-from tf_crobust.attacks.engine.slots import Slots, Start, StepRule, Tensors, per_pixel
+from tf_crobust.attacks.engine.slots import Start
+from tf_crobust.attacks.engine.stage import Stage
 from tf_crobust.config import AttackConfig, ModelConfig
 from tf_crobust.data.arrays import clean_examples
 from tf_crobust.models.attacked import model_for_attacks
@@ -19,7 +19,6 @@ from tf_crobust.models.loading import load
 from tf_crobust.results.stability import Stability
 from tf_crobust.runtime import hardware
 from tf_crobust.runtime.progress import progress_bar
-from tf_crobust.runtime.steps import choose
 from tf_crobust.threat import ThreatModel
 
 log = logging.getLogger(__name__)
@@ -48,17 +47,17 @@ def measure_stability(
         warnings = tuple(finding.text for finding in classifier.findings)
         for sentence in warnings:
             log.warning(sentence)
-        found = _measure(Context(pool, images, labels, threat, AttackConfig()))
+        found = _measure(Stage(pool, images, labels, threat, AttackConfig()))
     return dataclasses.replace(found, warnings=warnings)
 
 
-def _measure(context: Context) -> Stability:
-    grid, labels = context.threat.grid(), context.labels
-    upright = _follow(context, context.space.identity())
+def _measure(stage: Stage) -> Stability:
+    grid, labels = stage.threat.grid(), stage.labels
+    upright = _follow(stage, stage.space.identity())
     clean = upright["logits"][0]
     distance, margin = np.zeros((2, 2, len(labels), len(grid)), np.float32)
     for place in progress_bar(iterable=range(len(grid)), desc="Stability", leave=False):
-        logits = _follow(context, grid[place])["logits"]
+        logits = _follow(stage, grid[place])["logits"]
         distance[..., place] = np.linalg.norm(logits - clean, axis=2)
         margin[..., place] = losses.margin(logits, labels)
     size = np.maximum(np.linalg.norm(clean, axis=1, keepdims=True), 1e-30)
@@ -70,21 +69,20 @@ def _measure(context: Context) -> Stability:
         np.median(distances, axis=3),
         withstands_warps & (margin[1, np.arange(len(labels)), worst] < 0),
         withstands_warps & (margin[1] < 0).all(axis=1),
-        *_specimens(labels, upright, _follow(context, grid[worst])),
+        *_specimens(labels, upright, _follow(stage, grid[worst])),
     )
 
 
-def _follow(context: Context, transforms: np.ndarray) -> Arrays:
+def _follow(stage: Stage, transforms: np.ndarray) -> Arrays:
     """The `images` and their `logits`, [2, N, ...]: warped, and at the last point of PGD."""
-    count = len(context.labels)
-    start = context.candidates(
+    count = len(stage.labels)
+    start = stage.candidates(
         np.arange(count), np.broadcast_to(transforms, (count, transforms.shape[-1])), Start.CENTRE
     )
-    seen = context.step(_Step(context.num_classes), start, PGD_STEPS + 1)
-    return {
-        "images": np.stack([seen["centre"], seen["last_point"]]),
-        "logits": np.stack([seen["first_logits"], seen["last_logits"]]),
-    }
+    steps = PGD_STEPS - 1, _STEP_SHARE, _STEP_SHARE, Loss.CROSS_ENTROPY
+    seen = ascend(stage, start, *steps, reports=["centre", "point"], claims=False)
+    images = np.stack([seen["centre"], seen["point"]])
+    return {"images": images, "logits": np.stack([*map(stage.pool.logits, images)])}
 
 
 def _specimens(labels: np.ndarray, *followed: Arrays) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -96,26 +94,3 @@ def _specimens(labels: np.ndarray, *followed: Arrays) -> tuple[np.ndarray, np.nd
     telling = ((predicted == labels[:, None]) == [True, True, True, False]) @ [4, 1, 1, 2]
     shown = np.argsort(-telling, kind="stable")[:_SPECIMENS]
     return np.round(255 * forms[shown]).astype(np.uint8), labels[shown], predicted[shown]
-
-
-@dataclasses.dataclass(frozen=True)
-class _Step(StepRule):
-    num_classes: int
-    uses_gradient, claims = True, False
-    reports = ("centre", "last_point", "first_logits", "last_logits")
-
-    def begin(self, slots: Slots) -> Tensors:
-        logits = tf.zeros([tf.shape(slots.label)[0], self.num_classes])
-        return {"last_point": slots.point, "first_logits": logits, "last_logits": logits}
-
-    def loss(self, slots: Slots, logits: tf.Tensor) -> tf.Tensor:
-        return losses.log_odds_against(logits, slots.label)
-
-    def step(self, slots: Slots, logits: tf.Tensor, gradient: tf.Tensor) -> Tensors:
-        move = per_pixel(_STEP_SHARE * slots.epsilon) * slots.norm.steepest(gradient)
-        return {
-            "point": slots.project(slots.point + move),
-            "last_point": slots.point,
-            "first_logits": choose(slots.done == 0, logits, slots.first_logits),
-            "last_logits": logits,
-        }

@@ -16,6 +16,7 @@ import tensorflow as tf
 from tf_crobust import __version__
 from tf_crobust.attacks import registry
 from tf_crobust.attacks.engine.pool import Pool, slots_for
+from tf_crobust.attacks.engine.pooled import PooledAttack
 from tf_crobust.attacks.engine.runner import Runner
 from tf_crobust.attacks.engine.strongest import Strongest
 from tf_crobust.attacks.standard import STANDARD, served_by
@@ -23,11 +24,10 @@ from tf_crobust.config import ATTACK_VERSION
 from tf_crobust.data.arrays import as_unit
 from tf_crobust.evaluation import certification, diagnostics, guidance
 from tf_crobust.evaluation.job import Job, of_training_images, refuse_misfits
-from tf_crobust.evaluation.journal import Journal
 from tf_crobust.evaluation.merge import merge
-from tf_crobust.evaluation.part import Methods, Part, measure
-from tf_crobust.evaluation.plan import Plan, slices
-from tf_crobust.evaluation.sharing import shared_parts
+from tf_crobust.evaluation.part import Part, Proving, measure
+from tf_crobust.evaluation.plan import EvaluationPlan, slices
+from tf_crobust.evaluation.sharing import do_own_share
 from tf_crobust.models import identity, surrogates
 from tf_crobust.models.attacked import model_for_attacks
 from tf_crobust.models.classifier import Classifier
@@ -38,6 +38,7 @@ from tf_crobust.report import Results
 from tf_crobust.runtime import hardware
 from tf_crobust.runtime.progress import announce, duration
 from tf_crobust.store import spool
+from tf_crobust.store.journal import Journal
 from tf_crobust.threat import Threat
 
 log = logging.getLogger(__name__)
@@ -58,13 +59,14 @@ class Measurement:
     strategy: tf.distribute.Strategy
     classifier: Classifier
     surrogate: Classifier | None
-    methods: Methods
+    attacks: dict[str, PooledAttack]
+    prove: Proving | None
     identity: dict[str, Any]
     began: float
 
     def run(self, journal: Journal | None = None, strongest: Strongest | None = None) -> Results:
         """Measures the examples, part by part."""
-        job, config, plan = self.job, self.job.config, Plan.of(self.identity["settings"])
+        job, config, plan = self.job, self.job.config, EvaluationPlan.of(self.identity["settings"])
         plan = dataclasses.replace(plan, budgets=job.threat)  # A record holds no user's code.
         pool = self._pool(plan)
         self._announce(pool, plan)
@@ -97,45 +99,37 @@ class Measurement:
         )
 
     def _parts(
-        self, plan: Plan, pool: Pool, journal: Journal | None, strongest: Strongest | None
+        self, plan: EvaluationPlan, pool: Pool, journal: Journal | None, strongest: Strongest | None
     ) -> Iterator[Part]:
-        job, methods, parts = self.job, self.methods, slices(self.job.images.shape)
+        job, parts, find = self.job, slices(self.job.images.shape), None
         # Proofs that were asked for guide the attacks by themselves.
-        wants_guide = (
-            not methods.prove and plan.standard - {Threat.NOISE} and job.threat.space.moves
-        )
-        if wants_guide and (prover := guidance.guiding_prover(self.classifier, job.threat)):
-            first_class = self.classifier.config.background_class
-            find = functools.partial(guidance.failing_transforms, prover, first_class)
-            methods = methods._replace(find_failures=find)
+        if not self.prove and plan.standard - {Threat.NOISE} and job.threat.space.moves:
+            find = guidance.failure_finder(self.classifier, job.threat)
 
         def runner_of(part: slice) -> Runner:
             images, labels = spool.read(job.images, part), self.classifier.labels[part]
             data = pool, images, labels, job.threat, job.config, part.start, journal
             return Runner(*data, hardware.is_chief(self.strategy), strongest=strongest)
 
-        def measured(part: slice) -> Part:
-            if len(parts) > 1:
+        def measured(part: slice, is_told: bool = True) -> Part:
+            if is_told and len(parts) > 1:
                 log.info("Examples %d to %d, of %d", part.start + 1, part.stop, len(job.images))
-            return measure(plan, runner_of(part), methods)
+            return measure(plan, runner_of(part), self.attacks, self.prove, find)
 
         def prove(part: slice, is_own: np.ndarray) -> None:
-            assert methods.prove
+            assert self.prove
             runner = runner_of(part)
             is_correct = pool.judge(as_unit(runner.images), runner.labels)[0] < 0
-            methods.prove(runner, is_correct & is_own)
+            self.prove(runner, is_correct & is_own)
 
-        is_alone = hardware.place_among_workers(self.strategy)[1] == len(parts) == 1
-        if journal is None or is_alone:
-            yield from map(measured, parts)
-            return
-        counts = pool.passes.counts()
-        for part in shared_parts(parts, methods.prove and prove, measured, journal, self.strategy):
-            counts += part.passes
-            pool.passes.forward, pool.passes.gradient, pool.passes.non_finite = counts.tolist()
-            yield part
+        if journal is None or not hardware.is_multi_worker(self.strategy):
+            return map(measured, parts)
+        before = pool.passes.counts()
+        do_own_share(parts, self.prove and prove, measured, journal, self.strategy)
+        pool.passes.add(*(before - pool.passes.counts()).tolist())  # The journal has them all.
+        return (measured(part, is_told=False) for part in parts)
 
-    def _pool(self, plan: Plan) -> Pool:
+    def _pool(self, plan: EvaluationPlan) -> Pool:
         job, config = self.job, self.job.config
         is_native = hardware.resolve_precision(config.precision, self.strategy) == "bfloat16"
         quick = is_native and bool(plan.standard)
@@ -144,13 +138,11 @@ class Measurement:
         size, passes = slots_for(config.batch_size, job.images.shape), self.classifier.passes
         return Pool(model, size, self.strategy, config.eot_samples, passes, surrogate)
 
-    def _announce(self, pool: Pool, plan: Plan) -> None:
+    def _announce(self, pool: Pool, plan: EvaluationPlan) -> None:
         """Says how long a long job may take, from the time of one batch."""
         job = self.job
         attacks = [attack for attack in STANDARD if served_by(Threat(attack.threat), plan.standard)]
-        each = sum(
-            attack.cost(job.config.effort) for attack in (*attacks, *self.methods.attacks.values())
-        )
+        each = sum(attack.cost(job.config.effort) for attack in (*attacks, *self.attacks.values()))
         passes = each * len(job.images) * pool.draws
         if passes * math.prod(job.images.shape[1:]) < _TIMED_PIXELS:
             return
@@ -195,6 +187,4 @@ def examine(job: Job, strategy: tf.distribute.Strategy) -> Measurement:
         "search_fingerprint": identity.search_fingerprint(settings, ATTACK_VERSION),
     }
     known_by = {"settings": settings, "fingerprints": fingerprints}
-    return Measurement(
-        job, strategy, classifier, surrogate, Methods(attacks, prove), known_by, began
-    )
+    return Measurement(job, strategy, classifier, surrogate, attacks, prove, known_by, began)

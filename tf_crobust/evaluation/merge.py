@@ -12,7 +12,7 @@ from tf_crobust.attacks.engine.pool import Arrays, Pool
 from tf_crobust.data.arrays import as_unit
 from tf_crobust.evaluation import diagnostics, withholding
 from tf_crobust.evaluation.part import Part
-from tf_crobust.evaluation.plan import Plan
+from tf_crobust.evaluation.plan import EvaluationPlan
 from tf_crobust.evidence.witnesses import Witnesses, none_of
 from tf_crobust.findings import Finding
 from tf_crobust.proofs.prover.search import ProofStatus
@@ -20,12 +20,16 @@ from tf_crobust.proofs.record import Proofs
 from tf_crobust.store import spool
 from tf_crobust.threat import Threat, ThreatModel
 
+# The page shows so many witnesses of each set.
 _EXHIBITS = 8
-_SUMMED = ("attacked", "broken", "forward", "gradient", "seconds")
 
 
 def merge(
-    plan: Plan, measured: Iterable[Part], pool: Pool, images: np.ndarray, labels: np.ndarray
+    plan: EvaluationPlan,
+    measured: Iterable[Part],
+    pool: Pool,
+    images: np.ndarray,
+    labels: np.ndarray,
 ) -> dict[str, Any]:
     """The fields of `Results` that attacks and proofs decide."""
     parts, witnesses = _gathered(plan, measured, images.shape[1:])
@@ -54,27 +58,28 @@ def merge(
         "verdicts": {"label": labels, **verdicts},
         "details": details,
         "witnesses": witnesses,
-        "witness_sets": {name: terms.record() for name, terms in plan.witness_sets.items()},
+        "witness_sets": {
+            name: {"threat": key(threat), "budgets": plan.budgets.record()}
+            for name, threat in plan.witness_sets.items()
+        },
         "curves": curves,
         "stages": stages,
         "proofs": proofs,
         "proving": proofs and _proving(plan, proofs, every, sum(p.proof_seconds for p in parts)),
         "exhibits": _exhibits(whole, plan.budgets, pool, images, labels) | parts[0].weakness,
         "noticed": [
-            *withholding.findings_of(withheld),
+            *withholding.findings_of(plan, withheld),
             *diagnostics.of_clean_pass(pool, labels, shares["clean"]),
             *[Finding("masked_gradients", part.masking) for part in parts if part.masking][:1],
             *diagnostics.of_square(shares, stages, len(labels)),
-            *diagnostics.of_outside(
-                {name: unsearched[name] for name in plan.named if name in shares}
-            ),
             *diagnostics.of_non_finite(pool.passes.non_finite),
+            *diagnostics.of_audits(stages),
         ],
     }
 
 
 def _gathered(
-    plan: Plan, measured: Iterable[Part], image_shape: tuple[int, ...]
+    plan: EvaluationPlan, measured: Iterable[Part], image_shape: tuple[int, ...]
 ) -> tuple[list[Part], dict[str, Witnesses]]:
     """The parts without their witnesses, and each set of witnesses whole."""
     parts, empty = [], none_of(image_shape, len(plan.budgets.space.names))
@@ -96,15 +101,19 @@ def _joined(parts: list[Arrays]) -> Arrays:
 
 
 def _stages(parts: list[Part]) -> list[dict[str, Any]]:
-    totals: dict[tuple[str, str | None], dict[str, Any]] = {}
+    """One record for the stages of each kind, with the sums of their counts."""
+    totals: dict[tuple[Any, ...], dict[str, Any]] = {}
     for record in (record for part in parts for record in part.stages):
-        total = totals.setdefault((record["name"], record.get("curve")), record)
-        if total is not record:
-            total |= {name: round(total[name] + record[name], 2) for name in _SUMMED}
+        total = totals.setdefault((record["name"], record.get("curve"), record.get("audit")), {})
+        for name, value in record.items():
+            is_count = not isinstance(value, str | bool)
+            total[name] = round(total.get(name, 0) + value, 2) if is_count else value
     return list(totals.values())
 
 
-def _proving(plan: Plan, proofs: Proofs, verdicts: Arrays, seconds: float) -> dict[str, Any]:
+def _proving(
+    plan: EvaluationPlan, proofs: Proofs, verdicts: Arrays, seconds: float
+) -> dict[str, Any]:
     """What the proofs cost, and for each search what stopped the unknown examples."""
     standing = {key: verdicts[plan.column(Threat.named(key))] for key in proofs.proved}
     for key, proved in proofs.proved.items():

@@ -3,68 +3,52 @@
 import dataclasses
 import math
 from collections.abc import Collection, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from tf_crobust.config import ATTACK_THREATS, ATTACK_VERSION
+from tf_crobust.config import ATTACK_THREATS, UNION_PARTS
 from tf_crobust.evidence.curves import Curve
-from tf_crobust.store import legacy, records
+from tf_crobust.store import records
 from tf_crobust.threat import Threat, ThreatModel
 
 # Attacks share their budget within a part, so the parts must not depend on the number of workers.
 _PART_EXAMPLES, _PART_PIXELS = 500, 1 << 22
 
 
-class WitnessSet(NamedTuple):
-    """What one file of witnesses stays within. `percent` is below 100 only in older curves."""
-
-    threat: Threat
-    budgets: ThreatModel
-    percent: int = 100
-
-    def record(self) -> dict[str, Any]:
-        """As the results store it."""
-        key, budgets = self.budgets.key(self.threat), self.budgets.record()
-        return {"threat": key, "budgets": budgets, "percent": self.percent}
-
-
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class EvaluationPlan:
     """The work of an evaluation.
 
     Args:
         named: the threat of each attack that gets a figure of its own.
         standard: the threats that `standard` runs against.
-        percents: the points of each curve, in results from before curves had a witness an example.
     """
 
     budgets: ThreatModel
     named: dict[str, Threat]
     standard: set[Threat]
     curves: dict[str, Curve]
-    percents: tuple[int, ...] = ()
 
     @classmethod
-    def of(cls, settings: dict[str, Any], attack_version: int = ATTACK_VERSION) -> "Plan":
+    def of(cls, settings: dict[str, Any]) -> "EvaluationPlan":
         """From the settings as results store them."""
-        names = legacy.current_attack_names(settings["attacks"])
+        names = settings["attacks"]
         own = {name: attack["threat"] for name, attack in settings["own_attacks"].items()}
         ours = [name for name in names if name not in (*own, "standard", "none")]
-        ours += [part for name in ours if "_union_" in name for part in name.split("_union_")]
+        ours += [part for name in ours for part in UNION_PARTS.get(name, ())]
         named = {name: ATTACK_THREATS[name] for name in ours} | own
         asked = set(map(Threat.named, settings["threats"] if "standard" in names else ()))
         curves = {}
         for name in settings["curves"]:
             curves[name] = Curve(Threat.NOISE if name == "epsilon" else Threat.RT, name)
-            if name == "epsilon" and Threat.COMPOSITION in asked and attack_version >= 4:
+            if name == "epsilon" and Threat.COMPOSITION in asked:
                 curves["epsilon_composition"] = Curve(Threat.COMPOSITION, name)
         return cls(
             records.build(ThreatModel, settings["threat"]),
             {name: Threat.named(threat) for name, threat in named.items()},
             asked | {curve.threat for curve in curves.values()},
             curves,
-            legacy.curve_percents(attack_version),
         )
 
     @property
@@ -89,16 +73,10 @@ class Plan:
         return {"standard": widest, **{self.column(t, "standard"): t for t in narrower}}
 
     @property
-    def witness_sets(self) -> dict[str, WitnessSet]:
-        """Every set that the results hold."""
-        whole = self.named | self.standard_sets
-        if not self.percents:
-            whole |= {f"smallest_{name}": curve.threat for name, curve in self.curves.items()}
-        return {name: WitnessSet(threat, self.budgets) for name, threat in whole.items()} | {
-            f"{name}_{percent}": WitnessSet(threat, self.budgets.scaled(budget, percent), percent)
-            for name, (threat, budget) in self.curves.items()
-            for percent in self.percents
-        }
+    def witness_sets(self) -> dict[str, Threat]:
+        """The threat of every set that the results hold."""
+        of_curves = {f"smallest_{name}": curve.threat for name, curve in self.curves.items()}
+        return self.named | self.standard_sets | of_curves
 
     def curves_given(self, withheld: Collection[str]) -> list[str]:
         """The curves that are not withheld, and whose threats are not."""

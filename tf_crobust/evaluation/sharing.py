@@ -1,28 +1,24 @@
-"""Share an evaluation's parts among workers, who hand them over through the journal alone."""
+"""Share an evaluation's parts among workers, who hand their work over through the journal alone."""
 
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from tf_crobust.errors import UserError
-from tf_crobust.evaluation.journal import Journal
-from tf_crobust.evaluation.part import Part
 from tf_crobust.runtime import hardware
-
-# A network file system may take a while to show a file that another host wrote.
-_PATIENCE_SECONDS = 120
+from tf_crobust.store.journal import Journal
 
 
-def shared_parts(
-    slices: Sequence[slice],
+def do_own_share(
+    parts: Sequence[slice],
     prove: Callable[[slice, np.ndarray], object] | None,
-    measure: Callable[[slice], Part],
+    measure: Callable[[slice], object],
     journal: Journal,
     strategy: tf.distribute.Strategy,
-) -> Iterator[Part]:
-    """Every part in order, once the workers between them have done those that the journal lacks.
+) -> None:
+    """Returns once the journal holds every worker's pieces, so that any part is quick to measure.
+
+    A piece that a slow file system does not show yet is merely worked again.
 
     Args:
         prove: puts in the journal the proofs of those examples of a part that a mask picks.
@@ -34,25 +30,11 @@ def shared_parts(
         hardware.barrier(strategy)
         journal.refresh()
 
-    left = [part for part in slices if _key(part) not in journal]
     # No example's proof depends on another's, so even a single part's proofs are shared.
-    if prove and workers > 1:
-        for part in left:
+    if prove:
+        for part in parts:
             prove(part, np.arange(part.start, part.stop) % workers == worker)
         wait_for_all()
-    for part in left[worker::workers]:
-        journal.keep(_key(part), measure(part).as_arrays())
-        journal.flush()
+    for part in parts[worker::workers]:
+        measure(part)
     wait_for_all()
-    for part in slices:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while not (arrays := journal.recall(_key(part))):
-            if time.monotonic() > deadline:
-                raise UserError("Another worker's part has not reached this one's --output_dir.")
-            time.sleep(1)
-            journal.refresh()
-        yield Part.from_arrays(arrays)
-
-
-def _key(part: slice) -> str:
-    return f"part {part.start} {part.stop}"

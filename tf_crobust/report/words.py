@@ -1,7 +1,6 @@
 """Plain sentences about results, for a reader who knows neither the paper nor this package."""
 
 import os
-import re
 from typing import Any
 
 import numpy as np
@@ -25,6 +24,11 @@ _TITLES = {
 _STAGES = {
     "grid": "Grid of rotations and shifts",
     "scan": "Scan of rotations and shifts",
+    "rt": "Grid of rotations and shifts",
+    "coarse_scan": "Coarse scan of rotations and shifts",
+    "coarse_refined": "Between the coarse scan's points",
+    "race": "Noise, briefly towards each class",
+    "joint_race": "Transform and noise, briefly",
     "shifts": "Shifts alone",
     "rt_refined": "Between the scan's points",
     "bounds_for_rt": "Bounds over transforms",
@@ -50,6 +54,25 @@ _GUIDES = {
     "fitted": "by a fitted network",
     "rising": "towards a tie at 1",
     "falling": "towards a tie at 0",
+}
+_COMBINED = {
+    "comp_rt": "around the worst warp",
+    "comp_rt_kl": "around the worst warp by KL",
+    "union_rt": "or else the grid",
+}
+_STAGES |= {
+    f"{noise}_{suffix}": f"{_STAGES[noise]}, {how}"
+    for noise in ("pgd", "aaa", "apgd", "square")
+    for suffix, how in _COMBINED.items()
+}
+_STAGES |= {
+    key: text
+    for name, plain in _STAGES.items()
+    for key, text in (
+        *((f"{guide}_{name}", f"{plain}, {how}") for guide, how in _GUIDES.items()),
+        (f"square_after_{name}", "Without gradients, where they failed"),
+        (f"decisions_after_{name}", "By the answers alone (RayS)"),
+    )
 }
 
 
@@ -97,17 +120,7 @@ def transform(row: np.ndarray, budgets: ThreatModel) -> str:
 
 def stage_name(name: str) -> str:
     """A stage or an attack, in words. One of a user's own keeps its name."""
-    guide, _, guided = name.partition("_")
-    if guide in _GUIDES and guided:
-        return f"{stage_name(guided)}, {_GUIDES[guide]}"
-    if name.startswith("decisions_after_"):
-        return "By the answers alone (RayS)"
-    if name.startswith("square_after_"):
-        return "Without gradients, where they failed"
-    if parts := re.fullmatch(r"(pgd|aaa|apgd|square)_(comp|union)_rt(_kl)?", name):
-        how = "around the worst warp" if parts[2] == "comp" else "or else the grid"
-        return f"{_STAGES[parts[1]]}, {how}" + " by KL" * bool(parts[3])
-    return _STAGES.get("grid" if name == "rt" else name, name)
+    return _STAGES.get(name, name)
 
 
 def stage(record: dict[str, Any], budgets: ThreatModel) -> str:
@@ -115,6 +128,7 @@ def stage(record: dict[str, Any], budgets: ThreatModel) -> str:
     name, curve = stage_name(record["name"]), record.get("curve")
     if len(budgets.families) > 2:
         name = name.replace("rotations and shifts", "transforms")
+    name += ", as an audit" * record.get("audit", False)
     return name + (f" ({curve.replace('_', ' ')})" if curve else "")
 
 

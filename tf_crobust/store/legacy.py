@@ -4,7 +4,6 @@ import dataclasses
 import json
 import os
 import re
-from collections.abc import Iterable
 from typing import Any
 
 from tf_crobust import config
@@ -57,14 +56,16 @@ def has_demo_page(folder: files.PathLike) -> bool:
     return f"Model {fingerprints.get('model_fingerprint')};".encode() in files.read_bytes(page)
 
 
-def current_attack_names(stored: Iterable[str]) -> list[str]:
-    """Today's names for the attacks of stored settings. `standard_v3` stored `standard`'s sets."""
-    return ["standard" if name == "standard_v3" else name for name in stored]
+def as_asked_today(settings: Record) -> Record:
+    """Stored settings with today's names of attacks. `standard_v3` stored `standard`'s sets."""
+    names = ["standard" if name == "standard_v3" else name for name in settings["attacks"]]
+    return settings | {"attacks": names}
 
 
-def curve_percents(attack_version: int) -> tuple[int, ...]:
-    """Up to version 5 of the attacks, a curve had a set of witnesses for each of these points."""
-    return (0, 25, 50, 75) if attack_version <= 5 else ()
+def curves_of_version(attack_version: int) -> tuple[tuple[int, ...], tuple[str, ...]]:
+    """The percentages at which a curve then had a set of witnesses, and the curves it lacked."""
+    percents = (0, 25, 50, 75) if attack_version <= 5 else ()
+    return percents, ("epsilon_composition",) if attack_version < 4 else ()
 
 
 def with_stored_defaults(wanted: config.TrainConfig, folder: files.PathLike) -> config.TrainConfig:

@@ -1,1 +1,1 @@
-"""What runs the attacks: the pool of slots, its batches, candidates and the context."""
+"""What runs the attacks: the pool of slots, its batches, candidates and the stage."""

@@ -6,6 +6,9 @@ import numpy as np
 
 from tf_crobust.attacks.engine.pool import Arrays
 
+# Attacks aim at so many wrong classes, as AutoAttack does.
+RIVALS = 9
+
 
 @dataclasses.dataclass
 class Candidates:

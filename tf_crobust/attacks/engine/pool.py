@@ -18,7 +18,9 @@ from tf_crobust.models.protocol import VERDICT_DRAWS, WRONG_SHARE, Guide, Model,
 from tf_crobust.runtime import cores, hardware, steps
 from tf_crobust.runtime.batching import in_batches, spread, traced
 
+# Below these, a call costs more than its passes, and a core gains nothing from rows of its own.
 _FEWEST_SLOTS, _FEWEST_SLOTS_PER_CORE = 8, 4
+# A guide's scores only break ties among the model's own, so they get this share of their spread.
 _GUIDE_SHARE = 1e-5
 # On a CPU more slots than hold this many pixels cost memory, and gain no speed.
 _CPU_PIXELS = 1 << 21
@@ -125,10 +127,14 @@ class Pool:
         )
 
     def logits(self, points: np.ndarray) -> np.ndarray:
-        """The logits of one draw of the copy that attacks work on."""
+        """The logits of the copy that attacks work on, averaged over the draws."""
         fixed = self.model.fixed_batch
         size = fixed or max(self.size, useful_slots(points.shape) // 4)
-        return in_batches(self._logits, size, points, pad=bool(fixed), on_batch=self.passes.add)[0]
+        draws = [
+            in_batches(self._logits, size, points, pad=bool(fixed), on_batch=self.passes.add)[0]
+            for _ in range(self.draws)
+        ]
+        return np.mean(draws, axis=0)
 
     def judge(self, points: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each point's margin and predicted class. It is wrong unless its margin is below zero."""

@@ -6,10 +6,9 @@ import numpy as np
 import tensorflow as tf
 
 from tf_crobust.attacks.base import Attack
-from tf_crobust.attacks.engine.candidates import Candidates
-from tf_crobust.attacks.engine.context import Context
 from tf_crobust.attacks.engine.pool import Pool, slots_for
-from tf_crobust.attacks.engine.runner import Runner, Stage
+from tf_crobust.attacks.engine.runner import Runner
+from tf_crobust.attacks.engine.stage import Stage
 from tf_crobust.attacks.engine.strongest import Strongest
 from tf_crobust.config import AttackConfig, ModelConfig
 from tf_crobust.data.arrays import clean_examples
@@ -25,32 +24,37 @@ class PooledAttack(Attack):
 
     `search_block` is for an attack that takes each example on its own, `search` for one that
     shares its budget among them, and `stages` for one that is made of others.
+
+    Attributes:
+        is_separable: no example's outcome depends on another's, so that a stage that ran on more
+            examples serves as well.
     """
+
+    is_separable = False
 
     def cost(self, effort: float) -> float:
         """About how many passes an example costs if it stands, a gradient counting as two."""
         return 0
 
-    def stages(self, runner: Runner, examples: np.ndarray) -> list[Stage]:
-        """Attacks the examples, which are places in the runner's images."""
-        return [runner.run(self, examples)]
+    def stages(self, runner: Runner, examples: np.ndarray, name: str | None = None) -> list[Stage]:
+        """Attacks the examples, which are places in the runner's images. `name` is the stage's."""
+        return [runner.run(self, examples, name)]
 
-    def search(self, context: Context, examples: np.ndarray) -> Candidates | None:
-        """One stage's work. It leaves its breaks in the context, and may return its best points."""
-        context.in_blocks(
+    def search(self, stage: Stage, examples: np.ndarray) -> Any:
+        """One stage's work. It leaves its breaks in the stage, and returns its `outcome`."""
+        stage.in_blocks(
             examples,
-            lambda block: self.search_block(context, examples[block]),
-            self.block_size(context),
+            lambda block: self.search_block(stage, examples[block]),
+            self.block_size(stage),
         )
-        return None
 
-    def search_block(self, context: Context, examples: np.ndarray) -> None:
+    def search_block(self, stage: Stage, examples: np.ndarray) -> None:
         """Attacks as many examples as `block_size` allows."""
         raise NotImplementedError
 
-    def block_size(self, context: Context) -> int:
+    def block_size(self, stage: Stage) -> int:
         """The most examples in one piece of work, after which a stopped evaluation can resume."""
-        return context.block_size()
+        return stage.block_size()
 
     def run(
         self, model: Any, images: Any, labels: Any, threat: ThreatModel

@@ -1,79 +1,39 @@
 """Run the stages of attacks: each once, with a progress bar, and with its cost on record."""
 
-import contextlib
 import dataclasses
 import time
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from tf_crobust.attacks.engine.candidates import Candidates
-from tf_crobust.attacks.engine.context import Context, Journal, Seen
-from tf_crobust.attacks.engine.leads import Leads
 from tf_crobust.attacks.engine.pool import Pool
+from tf_crobust.attacks.engine.stage import Stage
 from tf_crobust.attacks.engine.strongest import Strongest
 from tf_crobust.config import AttackConfig
-from tf_crobust.evidence.witnesses import Witnesses
 from tf_crobust.models.protocol import Guide
 from tf_crobust.runtime.progress import progress_bar
+from tf_crobust.store.journal import Journal
 from tf_crobust.threat import Threat, ThreatModel
-
-_Value = TypeVar("_Value")
-
-
-class Search(Protocol):
-    """What a runner needs of an attack; see `PooledAttack`."""
-
-    name: str
-
-    @property
-    def threat(self) -> str:
-        """The threat that it stays within."""
-
-    def cost(self, effort: float) -> float:
-        """About how many passes an example costs."""
-
-    def search(self, context: Context, examples: np.ndarray) -> Candidates | None:
-        """One stage's work."""
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Stage:
-    """One search on some examples.
-
-    Args:
-        threat: the threat that its points lie within.
-        record: what the results say of the stage.
-    """
-
-    examples: np.ndarray
-    threat: Threat
-    found: Witnesses
-    seen: Seen
-    leads: Leads
-    record: dict[str, Any]
 
 
 def survivors(examples: np.ndarray, stages: Sequence[Stage]) -> np.ndarray:
     """The examples that none of the stages broke."""
     for stage in stages:
-        examples = np.setdiff1d(examples, stage.found.example)
+        examples = examples[~stage.broken[examples]]
     return examples
 
 
 @dataclasses.dataclass
 class Runner:
-    """What all the stages on one set of images share.
+    """What all the stages on one set of images share. `Stage` describes the fields that it takes.
 
     Args:
-        first: the place of `images[0]` among all the examples of the evaluation.
         masked: whether the model's gradients are of so little use that other searches must follow.
-        shares: as for a `Context`, and so is `strongest`.
-        leads: what its stages start from.
         proved: for each threat, the examples that attacks may pass over.
         fitted: the network that was fitted to the model, once an attack has needed one.
+        done: every stage so far, with what it is known again by.
     """
 
     pool: Pool
@@ -85,20 +45,17 @@ class Runner:
     journal: Journal | None = None
     shown: bool = True
     masked: bool = False
+    around: np.ndarray | None = None
     shares: np.ndarray | None = None
     strongest: Strongest | None = None
-    leads: Leads = dataclasses.field(default_factory=Leads)
+    fill: float = 1.0
     proved: dict[Threat, np.ndarray] = dataclasses.field(default_factory=dict)
     fitted: list[Guide] = dataclasses.field(default_factory=list)
-    done: list[tuple[str, Stage]] = dataclasses.field(default_factory=list)
+    done: dict[Stage, Any] = dataclasses.field(default_factory=dict)
 
     def with_pool(self, quick: bool | None = None, guide: Guide | None = None) -> "Runner":
         """The runner on a variant of its pool; see `Pool.variant`."""
         return dataclasses.replace(self, pool=self.pool.variant(quick, guide))
-
-    def following(self, leads: Leads) -> "Runner":
-        """The runner with stages that start from these leads."""
-        return dataclasses.replace(self, leads=leads)
 
     def unproved(self, examples: np.ndarray, threat: Threat) -> np.ndarray:
         """The examples that are not proved against the threat, or against a wider one."""
@@ -107,56 +64,47 @@ class Runner:
         return examples
 
     def run(
-        self, attack: Search, examples: np.ndarray, name: str | None = None, separable: bool = False
+        self, attack: Any, examples: np.ndarray, name: str | None = None, **given: Any
     ) -> Stage:
-        """Calls `attack.search`, unless that stage has run at these budgets.
+        """Calls a `PooledAttack`'s `search`, unless that stage has run.
 
         Args:
-            separable: each example's outcome depends on no other's, so that a stage that ran on
-                more examples serves as well.
+            **given: further arguments of `search`, such as what an earlier stage found.
         """
         name, threat = name or attack.name, Threat.named(attack.threat)
-        if stage := self.finished(attack, examples, name, separable):
+        if stage := self.finished(attack, examples, name):
             return stage
-        if threat is Threat.NOISE and self.leads.around is not None:
+        if threat is Threat.NOISE and self.around is not None:
             threat = Threat.COMPOSITION
-        key, cost = self._key(attack, name), attack.cost(self.config.effort)
-        with self._stage(name, key, threat, examples, cost) as context:
-            context.leads.best = attack.search(context, examples) if len(examples) else None
-        return self.done[-1][1]
+        cost = attack.cost(self.config.effort)
+        stage = self.search(name, threat, examples, lambda *at: attack.search(*at, **given), cost)
+        self.done[stage] = self._key(attack, name)
+        return stage
 
-    def survey(
-        self, name: str, examples: np.ndarray, look: Callable[[Context, np.ndarray], _Value]
-    ) -> _Value:
-        """Runs passes that describe the model, as a stage of their own."""
-        with self._stage(name, self._key(None, name), Threat.COMPOSITION, examples, 1) as context:
-            return look(context, examples)
-
-    def finished(
-        self, attack: Search, examples: np.ndarray, name: str, separable: bool
-    ) -> Stage | None:
-        """The stage, if it has run."""
-        for stage in (stage for key, stage in self.done if key == self._key(attack, name)):
+    def finished(self, attack: Any, examples: np.ndarray, name: str | None = None) -> Stage | None:
+        """The attack's stage on these examples, if it has run."""
+        for stage in (stage for stage, key in self.done.items() if key == self._key(attack, name)):
             is_subset = np.isin(examples, stage.examples).all()
-            if is_subset and (separable or len(examples) == len(stage.examples)):
+            if is_subset and (attack.is_separable or len(examples) == len(stage.examples)):
                 return stage
         return None
 
-    def _key(self, attack: Search | None, name: str) -> str:
-        shares = self.shares is not None and zlib.crc32(self.shares.tobytes())
-        return f"{name} {attack!r} {self.threat} {shares} {self.config.seed} {self.pool.quick}"
-
-    @contextlib.contextmanager
-    def _stage(
-        self, name: str, key: str, within: Threat, examples: np.ndarray, cost: float
-    ) -> Iterator[Context]:
-        passes, began = self.pool.passes, time.monotonic()
-        forward, gradient = passes.forward, passes.gradient
+    def search(
+        self,
+        name: str,
+        within: Threat,
+        examples: np.ndarray,
+        search: Callable[[Stage, np.ndarray], Any],
+        cost: float = 1,
+    ) -> Stage:
+        """Runs any function as a stage. `cost` is about how many passes it takes for an example."""
+        passes, began, before = self.pool.passes, time.monotonic(), self.pool.passes.counts()
         threat = dataclasses.replace(self.threat, epsilon=0) if within is Threat.RT else self.threat
-        scope = str(zlib.crc32(key.encode() + examples.tobytes()))
-        data = self.pool, self.images, self.labels, threat, self.config, name, self.first, scope
-        leads = dataclasses.replace(self.leads)
-        context = Context(*data, self.journal, leads, self.shares, self.strongest)
+        shares = b"" if self.shares is None else self.shares.tobytes()
+        scope = f"{len(self.done)} {self.config.seed} {zlib.crc32(shares + examples.tobytes())}"
+        data = self.pool, self.images, self.labels, threat, self.config, name, self.first
+        starts = within, self.around, self.shares, self.strongest, self.fill
+        stage = Stage(*data, self.journal, f"{scope} {self.pool.quick}", *starts)
         total, shown = 1 + len(examples) * cost * self.pool.draws, self.shown and len(examples) > 0
         with progress_bar(
             shown, desc=f"{name} on {len(examples)}", total=total, leave=False
@@ -166,16 +114,18 @@ class Runner:
                 bar.total = max(bar.total or 0, bar.n + cost)
                 bar.update(cost)
 
-            passes.on_cost = advance
-            yield context
-        found = context.witnesses()
-        record = {
-            "name": name,
+            passes.on_cost, stage.examples = advance, examples
+            stage.outcome = search(stage, examples) if len(examples) else None
+        forward, gradient, _ = (passes.counts() - before).tolist()
+        stage.record |= {
             "attacked": len(examples),
-            "broken": len(found.example),
-            "forward": passes.forward - forward,
-            "gradient": passes.gradient - gradient,
-            "seconds": round(time.monotonic() - began, 2),
-            **context.notes,
+            "broken": int(stage.broken.sum()),
+            "forward": forward,
+            "gradient": gradient,
+            "seconds": round(stage.record["seconds"] + time.monotonic() - began, 2),
         }
-        self.done.append((key, Stage(examples, within, found, context.seen, leads, record)))
+        self.done[stage] = None
+        return stage
+
+    def _key(self, attack: Any, name: str | None) -> tuple[Any, ...]:
+        return None if attack.is_separable else name, attack, self.pool.quick

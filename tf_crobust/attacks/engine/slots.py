@@ -16,18 +16,11 @@ from tf_crobust.threat.family import all_built_in
 from tf_crobust.threat.norm import Norm
 
 Tensors = dict[str, tf.Tensor]
-_STARTING_INPUTS = (
-    "clean",
-    "label",
-    "epsilon",
-    "fill",
-    "seed",
-    "points",
-    "start",
-    "image",
-    "first_transform",
-    "scale",
+_SHARED_INPUTS = (
+    *("clean", "label", "epsilon", "fill", "scale"),
+    *("seed", "points", "start", "image", "first_transform"),
 )
+# A partial restart forgets a square of this share of the side, or this share of the pixels.
 _PATCH_SHARE, _SPECKS_SHARE = 0.4, 0.4
 
 
@@ -36,12 +29,13 @@ class Start(enum.IntEnum):
 
     GREY is as near to mid-grey as ε allows, where a network that thresholds its pixels has its
     gradients. PATCH and SPECKS are the GIVEN image, put back to that on some of its pixels.
+    PULLED lightens one side and darkens the other, which moves a window that centres the image.
     """
 
     GIVEN = 0
     CENTRE = 1
     RANDOM = 2
-    CORNER = 3
+    PULLED = 3
     GREY = 4
     STRIPES = 5
     PATCH = 6
@@ -82,11 +76,9 @@ class StepRule:
     Attributes:
         uses_gradient: whether `step` is given the gradient of `loss`.
         claims: whether a point that seems to be wrong is put to the model as a break.
-        reports: the entries of its state that come back for each candidate.
     """
 
     uses_gradient, claims = False, True
-    reports: tuple[str, ...] = ()
 
     def begin(self, slots: Slots) -> Tensors:
         """The rule's own state in a slot that has just been filled."""
@@ -122,8 +114,7 @@ def _kernels(rule: StepRule, norm: Norm, families: warp.Families, xla: bool) -> 
     own = _compiled(rule.begin, norm, families, xla=False, static=False)
 
     def begin(inputs: Tensors) -> Tensors:
-        shared = _shared_begin(norm, families, xla)
-        state = shared({name: inputs[name] for name in _STARTING_INPUTS})
+        state = _shared_begin(norm, families, xla)({name: inputs[name] for name in _SHARED_INPUTS})
         return state | own(inputs | state)
 
     parts = (functools.partial(part, rule) for part in (_slope, _step))
@@ -154,18 +145,24 @@ def _begin(slots: Slots) -> Tensors:
     transform, shape = slots.first_transform, tuple(slots.clean.shape[1:])
     slots.centre, slots.done = slots.warped(transform), tf.zeros_like(slots.label) - 1
     draws, epsilon = slots.uniform(shape), per_pixel(slots.epsilon)
+    rows, columns = (tf.linspace(-1.0, 1.0, side) for side in shape[:2])
+    down, right = per_pixel(draws[:, 0, 0, 0]), per_pixel(draws[:, -1, -1, 0])
+    ramp = down * rows[:, None, None] + right * columns[:, None]
     noises = {
         Start.CENTRE: 0.0,
         Start.RANDOM: epsilon * slots.norm.random(draws),
-        Start.CORNER: epsilon * slots.norm.steepest(draws),
+        Start.PULLED: epsilon * slots.norm.steepest(ramp + tf.zeros_like(draws)),
         Start.GREY: 0.5 - slots.centre,
         Start.STRIPES: epsilon * slots.norm.steepest(draws[:, :1] + tf.zeros_like(draws)),
     }
     grey = slots.project(0 * draws + 0.5)
-    rows, columns = _span(draws[:, 0, 0, 0], shape[0]), _span(draws[:, -1, -1, 0], shape[1])
+    # A patch lies up to three quarters of the way from the middle to the edge.
+    offset = tf.maximum(
+        abs(rows[:, None, None] - 0.75 * down), abs(columns[:, None] - 0.75 * right)
+    )
     forgotten = tf.where(
         per_pixel(slots.start == int(Start.PATCH)),
-        rows[:, :, None, None] & columns[:, None, :, None],
+        offset < _PATCH_SHARE,
         draws[..., :1] < 2 * _SPECKS_SHARE - 1,
     )
     point = tf.where(per_pixel(slots.start != int(Start.GIVEN)) & forgotten, grey, slots.image)
@@ -173,15 +170,10 @@ def _begin(slots: Slots) -> Tensors:
         point = steps.choose(slots.start == int(start), slots.centre + noise, point)
     point, unseen = slots.project(point), tf.fill(tf.shape(slots.label), -np.inf)
     state = {"done": slots.done + 1, "centre": slots.centre, "rival": tf.zeros_like(slots.label)}
-    state["moved"] = tf.zeros_like(slots.label, tf.bool)
+    state |= dict.fromkeys(("moved", "has_gradient"), tf.zeros_like(slots.label, tf.bool))
     for kind in ("", "best_", "suspect_"):
         state |= {f"{kind}point": point, f"{kind}transform": transform}
     return state | {"best_margin": unseen, "suspect_margin": unseen, "first_wrong": slots.points}
-
-
-def _span(draw: tf.Tensor, length: int) -> tf.Tensor:
-    """A stretch of an axis, placed by a draw from −1 to 1."""
-    return abs(tf.linspace(-1.0, 1.0, length) - 0.75 * draw[:, None]) < _PATCH_SHARE
 
 
 def _slope(rule: StepRule, slots: Slots, logits: tf.Tensor) -> tf.Tensor:
@@ -207,10 +199,11 @@ def _step(
     changes["first_wrong"] = tf.minimum(
         slots.first_wrong, tf.where(worst >= 0, slots.done, slots.points)
     )
+    gradient = steps.without_nan(gradient)
+    if rule.uses_gradient:
+        changes["has_gradient"] = slots.has_gradient | tf.reduce_any(gradient != 0, [1, 2, 3])
     vars(slots).update(changes)
-    return (
-        changes | rule.step(slots, logits, steps.without_nan(gradient)) | {"done": slots.done + 1}
-    )
+    return changes | rule.step(slots, logits, gradient) | {"done": slots.done + 1}
 
 
 def _mixed(bits: tf.Tensor) -> tf.Tensor:

@@ -1,23 +1,45 @@
 """Work out every stored figure afresh from its evidence, and say where the two differ."""
 
+import dataclasses
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tf_crobust.data.arrays import as_unit
-from tf_crobust.evaluation.plan import Plan, without
+from tf_crobust.evaluation.plan import EvaluationPlan, without
 from tf_crobust.evidence import membership
 from tf_crobust.evidence.curves import Measured
 from tf_crobust.models import identity
 from tf_crobust.results import Results
-from tf_crobust.store import records, spool
+from tf_crobust.store import legacy, records, spool
 from tf_crobust.threat import Threat, ThreatModel
+
+
+class SetLimits(NamedTuple):
+    """What one set of witnesses must stay within."""
+
+    threat: Threat
+    budgets: ThreatModel
+
+
+def plan_of(found: Results, budgets: ThreatModel) -> tuple[EvaluationPlan, dict[str, SetLimits]]:
+    """What the results owe, and the limits of each set of witnesses."""
+    plan = EvaluationPlan.of(legacy.as_asked_today(found.settings))
+    percents, lacking = legacy.curves_of_version(found.attack_version)
+    curves = {name: curve for name, curve in plan.curves.items() if name not in lacking}
+    plan = dataclasses.replace(plan, budgets=budgets, curves=curves)
+    whole = plan.named | plan.standard_sets if percents else plan.witness_sets
+    return plan, {name: SetLimits(threat, budgets) for name, threat in whole.items()} | {
+        f"{name}_{percent}": SetLimits(threat, budgets.scaled(budget, percent))
+        for name, (threat, budget) in curves.items()
+        for percent in percents
+    }
 
 
 def problems_of_settings(found: Results, labels: np.ndarray) -> Iterator[str]:
     """Whether the record holds the examples, budgets and figures that its settings call for."""
-    plan = Plan.of(found.settings, found.attack_version)
+    plan, sets = plan_of(found, found.threat)
     if not np.array_equal(found.verdicts["label"], labels):
         yield "labels: those in the verdicts are not those of the examples."
     if {found.num_examples, found.settings["num_examples"]} != {len(labels)}:
@@ -25,7 +47,7 @@ def problems_of_settings(found: Results, labels: np.ndarray) -> Iterator[str]:
     sealed = found.fingerprints["search_fingerprint"]
     if sealed and sealed != identity.search_fingerprint(found.settings, found.attack_version):
         yield "settings: the budgets, the effort or the attacks are not those that were run."
-    named, sets = [name for name in plan.named if name not in found.withheld], plan.witness_sets
+    named = [name for name in plan.named if name not in found.withheld]
     searched = [threat for threat in plan.searched if plan.column(threat) not in found.withheld]
     figures = [name for name, figure in found.accuracy.items() if figure is not None]
     proved = list(found.proofs.proved) if found.proofs else []
@@ -42,7 +64,7 @@ def problems_of_settings(found: Results, labels: np.ndarray) -> Iterator[str]:
             fault = "is there, but nothing measured it" if odd[0] in stored else "is missing"
             yield f"{entry}: {odd[0]} {fault}."
     for name in sets.keys() & found.witness_sets.keys():
-        stored_terms, (threat, budgets, _) = found.witness_sets[name], sets[name]
+        stored_terms, (threat, budgets) = found.witness_sets[name], sets[name]
         if records.build(ThreatModel, stored_terms["budgets"]) != budgets:
             yield f"{name}: its witnesses were found at other budgets than {budgets}."
         if stored_terms["threat"] != budgets.key(threat):
@@ -50,7 +72,7 @@ def problems_of_settings(found: Results, labels: np.ndarray) -> Iterator[str]:
 
 
 def problems_of_figures(
-    found: Results, plan: Plan, images: np.ndarray, sets: dict[str, Measured]
+    found: Results, plan: EvaluationPlan, images: np.ndarray, sets: dict[str, Measured]
 ) -> Iterator[str]:
     """Whether the figures are those that the sets of witnesses and the proofs give."""
     clean = found.verdicts["clean"]
@@ -90,15 +112,15 @@ def problems_of_figures(
 
 
 def _problems_of_curve(
-    found: Results, plan: Plan, name: str, sets: dict[str, Measured]
+    found: Results, plan: EvaluationPlan, name: str, sets: dict[str, Measured]
 ) -> Iterator[str]:
     curve, clean, budgets = plan.curves[name], found.verdicts["clean"], plan.budgets
     stored: dict[str, Any] = dict(found.curves[name])
-    if plan.percents:
-        standing = [without(clean, [sets[f"{name}_{p}"].found.example]) for p in plan.percents]
+    if percents := legacy.curves_of_version(found.attack_version)[0]:
+        standing = [without(clean, [sets[f"{name}_{p}"].found.example]) for p in percents]
         standing.append(found.verdicts[plan.column(curve.threat)])
         derived = {
-            "budget": budgets.budget(curve.budget) * np.array([*plan.percents, 100]) / 100,
+            "budget": budgets.budget(curve.budget) * np.array([*percents, 100]) / 100,
             "accuracy": np.mean(standing, axis=1),
         }
     else:

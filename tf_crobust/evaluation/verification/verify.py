@@ -11,7 +11,6 @@ from tf_crobust.attacks.engine.pool import Pool, slots_for
 from tf_crobust.config import ModelConfig
 from tf_crobust.data.arrays import as_unit, clean_examples, clean_inputs
 from tf_crobust.errors import UserError
-from tf_crobust.evaluation.plan import Plan
 from tf_crobust.evaluation.verification import figures as figures_check
 from tf_crobust.evaluation.verification import recorded
 from tf_crobust.evidence import membership
@@ -218,13 +217,13 @@ def _problems(
         yield from _listed(
             "clean", "have another verdict", np.where(clean, margin, -margin) > _ROUNDING
         )
-    plan = dataclasses.replace(Plan.of(found.settings, found.attack_version), budgets=budgets)
+    plan, limits = figures_check.plan_of(found, budgets)
     sets = {}
     for name, part in found.witnesses.items():
         if part.image.shape[1:] != images.shape[1:]:
             yield f"{name}: the arrays do not fit these examples."
             return
-        terms = plan.witness_sets[name]
+        terms = limits[name]
         sets[name] = Measured.of(part, images, budgets)
         allowed = membership.by_sizes(sets[name].sizes, budgets.epsilon)
         if terms.budgets != budgets:

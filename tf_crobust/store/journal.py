@@ -4,15 +4,19 @@ import functools
 import time
 import uuid
 
+import numpy as np
+
 from tf_crobust import __version__
-from tf_crobust.attacks.engine.pool import Arrays
 from tf_crobust.config import ATTACK_VERSION
 from tf_crobust.store import files
 from tf_crobust.store.ownership import OwnedFolder
 
+Arrays = dict[str, np.ndarray]
 FOLDER = "progress"
 FLUSH_SECONDS = 30.0
 _FLUSH_BYTES = 64 << 20
+# The proofs of a part lie in one file of each worker, and are read by turns.
+_OPEN_FILES = 8
 
 
 def clear(output_dir: files.PathLike) -> None:
@@ -29,7 +33,7 @@ class Journal:
         self._owned = OwnedFolder(output_dir)
         # Another release may cut its work into other pieces, so it starts afresh.
         self._place = f"{FOLDER}/{__version__}.{ATTACK_VERSION}"
-        self._read = functools.lru_cache(maxsize=2)(self._read_pieces)
+        self._read = functools.lru_cache(_OPEN_FILES)(self._read_pieces)
         self._file_of: dict[str, str] = {}
         self._pending: Arrays = {}
         self._pending_bytes, self._flushed_at = 0, time.monotonic()
@@ -40,9 +44,6 @@ class Journal:
         paths = {f"{self._place}/{name}" for name in files.names_in(self._owned.path(self._place))}
         for name in filter(self._owned.owns, sorted(paths - set(self._file_of.values()))):
             self._file_of |= dict.fromkeys(self._read(name), name)
-
-    def __contains__(self, key: str) -> bool:
-        return key in self._file_of
 
     def __len__(self) -> int:
         return len(self._file_of)

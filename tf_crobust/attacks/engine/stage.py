@@ -1,17 +1,18 @@
-"""What one stage of an attack works with: the examples, the budgets, its draws and its breaks."""
+"""One search on some examples: their budgets, its draws, its steps and all that it learns."""
 
 import dataclasses
+import enum
 import functools
 import math
+import time
 import zlib
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import numpy as np
 
 from tf_crobust import warp
-from tf_crobust.attacks.engine.candidates import Candidates
-from tf_crobust.attacks.engine.leads import Leads, Scan
+from tf_crobust.attacks.engine.candidates import Candidates, rivals
 from tf_crobust.attacks.engine.pool import Arrays, Pool, useful_slots
 from tf_crobust.attacks.engine.slots import Start, StepRule, kernels
 from tf_crobust.attacks.engine.strongest import Strongest
@@ -20,11 +21,26 @@ from tf_crobust.data.arrays import as_unit
 from tf_crobust.evidence import witnesses
 from tf_crobust.evidence.witnesses import Witnesses
 from tf_crobust.runtime.batching import traced
-from tf_crobust.threat import ThreatModel
+from tf_crobust.store.journal import Journal
+from tf_crobust.threat import Threat, ThreatModel
 
+# The most that one piece of work holds in memory.
 _BLOCK_EXAMPLES, _BLOCK_ROWS, _BLOCK_PIXELS = 1024, 8192, 1 << 24
-_SEEDS = 999
-_STEPS_PER_CALL, _LARGE_IMAGE = 16, 1 << 14
+# Keeps the draws of the candidates' seeds apart from those of an attack's own.
+_SEED_STREAM = 999
+# A large image is looked at sooner, as the steps after its break cost more than a call.
+_STEPS_PER_CALL, _STEPS_PER_LARGE_CALL, _LARGE_IMAGE = 16, 4, 1 << 14
+_LEARNT = ("margin", "transform", "predicted", "moved", "has_gradient", "unsearched")
+
+
+class Unsearched(enum.IntEnum):
+    """Why a stage could not look for a break of an example."""
+
+    NO = 0
+    OUTSIDE_THREAT = 1
+    TOO_MANY_PARAMETERS = 2
+    NO_GRADIENT = 3
+    FLAT_SCORES = 4
 
 
 @functools.cache
@@ -32,53 +48,31 @@ def _traced_warp(families: warp.Families) -> Callable[..., Any]:
     return traced(lambda x, by, fills: warp.warp_in_range(x, by, fills[0], families), static=False)
 
 
-class Journal(Protocol):
-    """Where finished pieces of work are kept, so that a stopped evaluation can resume."""
-
-    def recall(self, key: str) -> Arrays | None:
-        """The piece, if an earlier start finished it."""
-
-    def keep(self, key: str, arrays: Arrays) -> None:
-        """Stores a finished piece."""
-
-
-class Seen(NamedTuple):
-    """What a stage has learnt of each example.
+@dataclasses.dataclass(eq=False)
+class Stage:
+    """Attacks name examples by their places in `images`, and each array has a row for all of them.
 
     Args:
-        margin: that of its break, or else the highest that was seen, at `transform`.
-        predicted: the class that its break is taken for.
-        moved: whether a step ever changed its margin.
-        unsearched: why the stage could not look for a break, if that is so.
-    """
-
-    margin: np.ndarray
-    transform: np.ndarray
-    predicted: np.ndarray
-    moved: np.ndarray
-    unsearched: np.ndarray
-
-
-@dataclasses.dataclass
-class Context:
-    """Attacks name examples by their places in `images`.
-
-    Args:
-        name: of the stage. With the seed and the example, it decides every random draw.
+        name: with the seed and the example, it decides every random draw.
         first: the place of `images[0]` among all the examples of the evaluation.
         scope: tells the work of two stages of one name apart in the journal.
-        leads: what earlier stages found. A stage may add to them.
+        within: the threat that its points lie within.
+        around: [N, P], a transform of each image, around which to add noise.
         shares: [N, 1 + P], each example's share of ε and of each parameter's limit, if they are
             not whole. A search moves within the whole limits, and its transforms are scaled by
             these as they are applied.
         strongest: where to keep the best point of each example, if that is wanted.
+        fill: the share of a whole batch that it fills up with further candidates.
 
     Attributes:
-        epsilons: each example's budget for noise.
-        broken: for each example, whether the stage has a confirmed break of it.
-        notes: further entries for the stage's record.
+        broken: whether it has a confirmed break, and `predicted` the class that this is taken for.
+        margin: that of the break, or else the highest that it saw, at `transform`.
+        moved: whether a step ever changed the margin, and `has_gradient` whether it had a slope.
+        unsearched: an `Unsearched`.
         side_by_side: how many candidates an attack should have at once. It does not follow the
             batch size, so that no verdict does.
+        outcome: what its search returned.
+        record: what the results say of it.
     """
 
     pool: Pool
@@ -88,31 +82,29 @@ class Context:
     config: AttackConfig
     name: str = "attack"
     first: int = 0
-    scope: str = ""
     journal: Journal | None = None
-    leads: Leads = dataclasses.field(default_factory=Leads)
+    scope: str = ""
+    within: Threat = Threat.COMPOSITION
+    around: np.ndarray | None = None
     shares: np.ndarray | None = None
     strongest: Strongest | None = None
+    fill: float = 1.0
 
     def __post_init__(self) -> None:
         self.image_shape, self.num_classes = self.images.shape[1:], self.pool.model.num_classes
         self.space, count = self.threat.space, len(self.labels)
         shares = np.ones((count, 1 + len(self.space.names))) if self.shares is None else self.shares
-        self.epsilons, self._scales = (
-            self.threat.epsilon * shares[:, 0],
-            shares[:, 1:].astype(np.float32),
-        )
-        self.broken, self.notes = np.zeros(count, bool), dict[str, str]()
-        self.seen = Seen(
-            np.full(count, -np.inf, np.float32),
-            self.starts(np.arange(count)),
-            self.labels.copy(),
-            np.zeros(count, bool),
-            np.full(count, "", "U200"),
-        )
+        self._epsilons = self.threat.epsilon * shares[:, 0]
+        self._scales = shares[:, 1:].astype(np.float32)
+        self.examples = np.arange(count)
+        self.broken, self.moved, self.has_gradient = np.zeros((3, count), bool)
+        self.margin, self.predicted = np.full(count, -np.inf, np.float32), self.labels.copy()
+        self.transform, self.unsearched = self.starts(self.examples), np.zeros(count, np.int8)
         # With one for every four images, a small job has as many for each image as a large one.
         wanted = min(AttackConfig.batch_size, 2 * count - 1, max(16, count // 2))
-        self.side_by_side = useful_slots(self.images.shape, wanted)
+        self.side_by_side = max(2, round(self.fill * useful_slots(self.images.shape, wanted)))
+        self.outcome: Any = None
+        self.record: dict[str, Any] = {"name": self.name, "seconds": 0.0}
         self._found = [witnesses.none_of(self.image_shape, len(self.space.names))]
         self._pieces = 0
 
@@ -125,14 +117,8 @@ class Context:
         return as_unit(self.images[examples])
 
     def starts(self, examples: np.ndarray) -> np.ndarray:
-        """The transforms around which to add noise: those of the leads, or else the identity."""
-        around = self.leads.around
-        return self.space.identity(len(examples)) if around is None else around[examples]
-
-    def scan(self, examples: np.ndarray) -> Scan:
-        """What an earlier stage's scan learnt of them."""
-        assert self.leads.scan is not None
-        return self.leads.scan.of(examples)
+        """The transforms around which to add noise."""
+        return self.space.identity(len(examples)) if self.around is None else self.around[examples]
 
     def centres(self, examples: np.ndarray, transforms: np.ndarray) -> np.ndarray:
         """Their images under these transforms."""
@@ -141,6 +127,11 @@ class Context:
         if not transforms.any():
             return clean
         return _traced_warp(self.space.families)(clean, transforms, fills).numpy()
+
+    def rivals(self, examples: np.ndarray, transforms: np.ndarray, count: int) -> np.ndarray:
+        """Their likeliest wrong classes under these transforms, likeliest first."""
+        logits = self.pool.logits(self.centres(examples, transforms))
+        return rivals(logits, self.labels[examples], count)
 
     def uniform(self, examples: np.ndarray, shape: Sequence[int], *purpose: int) -> np.ndarray:
         """Draws from −1 to 1 for each example, which do not depend on the other examples."""
@@ -161,7 +152,7 @@ class Context:
             examples.repeat(shape[1]),
             np.array(transforms, np.float32).reshape(count, len(self.space.names)),
             np.full(shape, start, np.int32).ravel(),
-            self.uniform(examples, shape[1:], _SEEDS, *purpose).view(np.int32).ravel(),
+            self.uniform(examples, shape[1:], _SEED_STREAM, *purpose).view(np.int32).ravel(),
             np.zeros((count, *self.image_shape), np.float32),
             np.full(count, -np.inf, np.float32),
             np.zeros(count, np.int32),
@@ -176,21 +167,21 @@ class Context:
         rule: StepRule,
         candidates: Candidates,
         points: int,
+        reports: Sequence[str] = (),
         continue_after_break: bool = False,
-        **settings: np.ndarray,
+        **settings: Any,
     ) -> Arrays:
         """Tries so many points from each candidate, and leaves it at the best of them.
 
-        Returns what the rule reports of each, and the number of its `first_wrong` point.
-
         Args:
+            reports: the entries of each slot's last state to return.
             **settings: the rule's own inputs, for each row.
         """
         threat, space, example = self.threat, self.space, candidates.example
         budgets = {"low": space.low, "high": space.high, "fill": threat.fill}
         own = {name: getattr(candidates, name) for name in ("start", "seed", "image")}
         own |= {"first_transform": candidates.transform, "label": self.labels[example], **settings}
-        own |= {"epsilon": np.float32(self.epsilons[example]), "scale": self._scales[example]}
+        own |= {"epsilon": np.float32(self._epsilons[example]), "scale": self._scales[example]}
 
         def inputs_of(rows: np.ndarray) -> Arrays:
             same = {
@@ -206,8 +197,8 @@ class Context:
         # Each example's first row goes first, so that a break spares the others.
         order = np.argsort(candidates.ranks(np.zeros(len(example))), kind="stable")
         reported: Arrays = {}
-        # A large image is looked at sooner, as the steps after its break cost more than a call.
-        most = _STEPS_PER_CALL // (4 if math.prod(self.image_shape) >= _LARGE_IMAGE else 1)
+        is_large = math.prod(self.image_shape) >= _LARGE_IMAGE
+        most = _STEPS_PER_LARGE_CALL if is_large else _STEPS_PER_CALL
         parts = kernels(rule, threat.noise, space.families)
         for rows, finished, read in self.pool.run(parts, points, most, order, inputs_of, is_open):
             if rule.claims and (suspect := read("suspect_margin") >= -self.pool.tolerance).any():
@@ -216,8 +207,9 @@ class Context:
             if (ended := finished | ~is_open(rows)).any():
                 for field, name in _BEST.items():
                     getattr(candidates, field)[rows[ended]] = read(name)[ended]
-                self.seen.moved[example[rows[ended & read("moved")]]] = True
-                for name in ("first_wrong", *rule.reports):
+                self.moved[example[rows[ended & read("moved")]]] = True
+                self.has_gradient[example[rows[ended & read("has_gradient")]]] = True
+                for name in reports:
                     values = read(name)
                     if name not in reported:
                         reported[name] = np.zeros((len(example), *values.shape[1:]), values.dtype)
@@ -225,9 +217,9 @@ class Context:
         candidates.start[:] = Start.GIVEN
         candidates.seed += 1
         is_best = (candidates.ranks(candidates.margin) == 0) & ~self.broken[example]
-        is_best &= candidates.margin > self.seen.margin[example]
-        self.seen.margin[example[is_best]] = candidates.margin[is_best]
-        self.seen.transform[example[is_best]] = candidates.transform[is_best]
+        is_best &= candidates.margin > self.margin[example]
+        self.margin[example[is_best]] = candidates.margin[is_best]
+        self.transform[example[is_best]] = candidates.transform[is_best]
         if rule.claims and self.strongest and is_best.any():
             best = candidates.take(is_best)
             tries, _ = self._allowed(Witnesses(best.example, best.transform, best.image))
@@ -246,12 +238,13 @@ class Context:
         rows = np.flatnonzero(margin >= 0)
         rows = rows[np.unique(tries.example[rows], return_index=True)[1]]
         found = tries.take(rows)
-        self.seen.margin[found.example] = margin[rows]
-        self.seen.predicted[found.example] = predicted[rows]
-        self._add(found)
+        self.margin[found.example] = margin[rows]
+        self.predicted[found.example] = predicted[rows]
+        self.add(found)
 
-    def witnesses(self) -> Witnesses:
-        """The stage's confirmed breaks."""
+    @property
+    def found(self) -> Witnesses:
+        """Its confirmed breaks."""
         return witnesses.merge(self._found)
 
     def block_size(self, rows_each: int = 1) -> int:
@@ -264,7 +257,8 @@ class Context:
     ) -> Arrays:
         """Joins the results of `work` on even slices of at `most` so many examples.
 
-        A block that an earlier start finished is recalled with its breaks, and not run again.
+        A block is the unit of resuming and of sharing: one that an earlier start or another worker
+        finished is recalled with all that it changed, and not run again.
         """
         size = math.ceil(len(examples) / math.ceil(len(examples) / (most or self.block_size())))
         blocks = [slice(start, start + size) for start in range(0, len(examples), size)]
@@ -279,30 +273,33 @@ class Context:
         key = f"{self.name} {self.first} {self.scope} {self._pieces} {digest}"
         passes, known = self.pool.passes, len(self._found)
         if kept := self.journal.recall(key):
-            self._add(Witnesses(*(kept.pop(f"found_{name}") for name in Witnesses._fields)))
-            for name, values in self.seen._asdict().items():
-                values[examples] = kept.pop(f"seen_{name}")
+            self.add(Witnesses(*(kept.pop(f"found_{name}") for name in Witnesses._fields)))
+            for name in _LEARNT:
+                getattr(self, name)[examples] = kept.pop(f"seen_{name}")
             passes.add(*kept.pop("passes").tolist())
+            self.record["seconds"] += float(kept.pop("seconds"))
             return kept
-        before = passes.counts()
+        before, began = passes.counts(), time.monotonic()
         result = work() or {}
         found = witnesses.merge([self._found[0], *self._found[known:]])._asdict()
         effects = {f"found_{name}": array for name, array in found.items()}
-        effects |= {f"seen_{name}": array[examples] for name, array in self.seen._asdict().items()}
-        self.journal.keep(key, {**result, **effects, "passes": passes.counts() - before})
+        effects |= {f"seen_{name}": getattr(self, name)[examples] for name in _LEARNT}
+        costs = {"passes": passes.counts() - before, "seconds": np.array(time.monotonic() - began)}
+        self.journal.keep(key, result | effects | costs)
         return result
 
     def _allowed(self, tries: Witnesses) -> tuple[Witnesses, np.ndarray]:
         """The tries exactly within their budgets, and their images as picture files hold them."""
         norm, centres = self.threat.noise, self.centres(*tries[:2])
-        epsilons = self.epsilons[tries.example]
+        epsilons = self._epsilons[tries.example]
         points = saved = norm.snap(tries.image, centres, epsilons[:, None, None, None])
         if levels := self.config.pixel_levels:
             points, saved = witnesses.on_levels(points, centres, norm, epsilons, levels)
         transforms = tries.transform * self._scales[tries.example]
         return Witnesses(tries.example, transforms, points), saved
 
-    def _add(self, found: Witnesses) -> None:
+    def add(self, found: Witnesses) -> None:
+        """Keeps breaks that are already confirmed."""
         self._found.append(found)
         self.broken[found.example] = True
 

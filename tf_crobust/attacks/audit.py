@@ -1,0 +1,73 @@
+"""Search briefly, and let a longer search on a sample say how far the brief one can be trusted."""
+
+import dataclasses
+
+import numpy as np
+
+from tf_crobust.attacks.engine.pooled import PooledAttack
+from tf_crobust.attacks.engine.runner import Runner, survivors
+from tf_crobust.attacks.engine.stage import Stage
+
+# The audit takes this share of the dropped examples twice: the nearest, and others at random.
+# It never takes fewer than so many of each, or a small job would learn less than a large one.
+_SHARE, _FEWEST = 0.02, 4
+# The reach widens to this multiple of the most by which the brief search was seen to fall short.
+_SAFETY = 3.0
+# Each further unit of effort widens it by this share of an example's gain from the start.
+_REACH_PER_EFFORT = 0.1
+# If more than this share of the examples come within reach, the brief search tells too little.
+_MOST_RETURNED = 1 / 3
+
+
+def audited(
+    runner: Runner,
+    examples: np.ndarray,
+    brief: PooledAttack,
+    audit: PooledAttack,
+    full: PooledAttack,
+    name: str | None = None,
+) -> list[Stage]:
+    """Gives the `full` search to the examples that `brief` leaves within reach of a break.
+
+    The outcome of `brief` has two values for each example: a `ceiling`, which a better search
+    should not lift its margin above, and the `gain` that is its unit of distance. The `audit`
+    tests those ceilings on a sample, and so does the full search on those that return to it.
+    """
+    if runner.masked or runner.pool.guides or runner.pool.model.randomised:
+        return full.stages(runner, examples, name)  # A few steps say nothing of such a model.
+    stages = brief.stages(runner, examples)
+    if not len(waiting := survivors(examples, stages)):
+        return stages
+    outcome, record, standing = stages[-1].outcome, stages[-1].record, len(waiting)
+    # Where the brief search gained nothing, it says nothing, and the example is within reach.
+    ceiling, gain = np.zeros(len(runner.labels)), np.full(len(runner.labels), np.inf)
+    is_judged = np.isfinite(outcome["ceiling"]) & (outcome["gain"] > 0)
+    judged = stages[-1].examples[is_judged]
+    ceiling[judged], gain[judged] = outcome["ceiling"][is_judged], outcome["gain"][is_judged]
+    distance, reach = -ceiling / gain, _REACH_PER_EFFORT * max(0, runner.config.effort - 1)
+
+    tried = _sample(runner, waiting[distance[waiting] > reach], distance)
+    later = audit.stages(dataclasses.replace(runner, fill=0), tried, name)
+    missed = len(tried) - len(survivors(tried, later))
+    record |= {"audited": len(tried), "missed": missed, "returned": 0}
+    for stage in set(later) - set(stages):
+        stage.record["audit"] = True
+    while True:
+        stages, waiting = stages + later, survivors(waiting, later)
+        margin = np.nan_to_num(np.max([stage.margin[tried] for stage in later], axis=0))
+        shortfall = ((margin.clip(max=0) - ceiling[tried]) / gain[tried]).max(initial=0)
+        reach = max(reach, _SAFETY * shortfall)
+        if not len(tried := waiting[distance[waiting] <= reach]):
+            return stages
+        is_most = record["returned"] + len(tried) > _MOST_RETURNED * standing
+        tried, fill = (waiting, 1) if is_most else (tried, len(tried) / standing)
+        later = full.stages(dataclasses.replace(runner, fill=fill), tried, name)
+        waiting = np.setdiff1d(waiting, tried)
+        record["returned"] += len(tried)
+
+
+def _sample(runner: Runner, dropped: np.ndarray, distance: np.ndarray) -> np.ndarray:
+    count = max(_FEWEST, round(_SHARE * max(1, runner.config.effort) * len(dropped)))
+    ranked = dropped[np.argsort(distance[dropped], kind="stable")]
+    others = np.random.default_rng([runner.config.seed, runner.first]).permutation(ranked[count:])
+    return np.sort(np.r_[ranked[:count], others[:count]])
