@@ -156,3 +156,42 @@ def test_a_graph_for_one_image_is_attacked_in_whole_batches(tmp_path, monkeypatc
     monkeypatch.setattr(onnx_backend._Session, "_run", noted)
     np.testing.assert_equal(evaluate(tmp_path / "model.onnx").verdicts, evaluate().verdicts)
     assert sizes.count(1) < 0.2 * sum(sizes)
+
+
+class Aliasing(torch.nn.Module):
+    """On ordinary input `flat` is a view, so the ReLU changes it, and a bright image is class 1."""
+
+    def __init__(self, in_place=True):
+        super().__init__()
+        self.act = torch.nn.ReLU(in_place)
+
+    def forward(self, images):
+        hidden = 0.6 - images
+        flat = hidden.flatten(1)
+        brightness = (0 * self.act(hidden) + images).mean((1, 2, 3))
+        return torch.stack([0.65 - brightness - flat.mean(1), 0 * brightness - flat.mean(1) / 2], 1)
+
+
+def test_verdicts_and_gradients_are_those_of_ordinary_input():
+    images = np.full((2, 4, 4, 3), 0.5, np.float32)
+    bright = torch.full((2, 3, 4, 4), 0.69)
+    assert Aliasing()(bright).argmax(1).tolist() == [1, 1]
+    assert Aliasing()(bright.to(memory_format=torch.channels_last)).argmax(1).tolist() == [0, 0]
+    found = cr.evaluate(Aliasing(), images, [0, 0], cr.ThreatModel(0.19), ["pgd"], input_range=1)
+    assert found.accuracy == {"clean": 1, "pgd": 0}
+
+
+def test_channels_last_steers_only_where_it_is_the_same_function():
+    from torchvision.models.resnet import BasicBlock
+
+    from tf_crobust.models.torch.layout import allows_channels_last
+
+    residual = torch.nn.Sequential(BasicBlock(3, 3), torch.nn.Flatten()).eval()
+    dark = np.full((2, 3, 4, 4), 0.5, np.float32)  # Here both layouts give the same scores.
+    for module, is_same in [
+        (residual, True),
+        (Aliasing(in_place=False), True),
+        (Aliasing(), False),
+        (torch.jit.trace(Aliasing(), torch.tensor(dark)), False),
+    ]:
+        assert allows_channels_last(module, torch.zeros(0), dark) == is_same

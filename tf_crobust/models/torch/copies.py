@@ -2,30 +2,27 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
 
 import numpy as np
 import torch
 
 from tf_crobust.errors import first_line
 from tf_crobust.models.outputs import agree
-from tf_crobust.models.protocol import Copies, Head
-from tf_crobust.models.torch.function import Forward, TorchFunction
+from tf_crobust.models.protocol import Copies, Head, Scores
+from tf_crobust.models.torch.function import Forward, OnArrays, TorchFunction
 from tf_crobust.models.torch.gradients import ForwardWatcher, HeadCall
+from tf_crobust.models.torch.layout import allows_channels_last
 
 
 def copies_of(
-    forward: Forward,
-    like: torch.Tensor,
-    sample: np.ndarray,
-    scores: Callable[[np.ndarray], np.ndarray] | None = None,
+    forward: Forward, like: torch.Tensor, sample: np.ndarray, scores: OnArrays | None = None
 ) -> Copies:
     """`scores` gives the values, if `forward` only lends its gradients and has no head."""
     watcher, seen = ForwardWatcher(bypass=False), None
     if scores is None:
         with contextlib.suppress(Exception):
             seen = TorchFunction(functools.partial(_watched, forward, watcher), like).scores(sample)
-    place, head = _head_among(watcher.heads, seen)
+    place, head = (None, None) if seen is None else _head_among(watcher.heads, seen)
     steps: set[str] = set()
 
     def plain(inputs: torch.Tensor) -> torch.Tensor:
@@ -44,26 +41,16 @@ def copies_of(
         return outputs
 
     failures = {call: _failure_of(TorchFunction(call, like), sample) for call in (plain, bypassing)}
-    calls = {
-        "plain": plain,
-        "bypassing": None if failures[bypassing] or not (steps or failures[plain]) else bypassing,
-    }
-    exact, quick = (
-        {
-            name: TorchFunction(call, like, is_quick).differentiable(None if is_quick else scores)
-            for name, call in calls.items()
-            if call
-        }
-        for is_quick in (False, True)
-    )
-    return Copies(
-        exact["plain"],
-        exact.get("bypassing"),
-        sorted(steps),
-        lambda bypassing: quick["bypassing" if bypassing else "plain"],
-        head,
-        failures[bypassing] and failures[plain],
-    )
+    can_bypass = not failures[bypassing] and bool(steps or failures[plain])
+    channels_last = allows_channels_last(forward, like, sample)
+
+    def copy(is_bypassing: bool, quick: bool = False) -> Scores:
+        function = TorchFunction(bypassing if is_bypassing else plain, like, channels_last, quick)
+        return function.differentiable(None if quick else scores)
+
+    bypassed, failure = copy(True) if can_bypass else None, failures[bypassing] and failures[plain]
+    quick = functools.partial(copy, quick=True)
+    return Copies(copy(False), bypassed, sorted(steps), quick, head, failure)
 
 
 def _unwatched_copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -82,10 +69,9 @@ def _watched(
     return watcher.heads[head].logits.reshape(-1, scores[0].numel())[: len(scores)]
 
 
-def _head_among(calls: list[HeadCall], scores: np.ndarray | None) -> tuple[int | None, Head | None]:
+def _head_among(calls: list[HeadCall], scores: np.ndarray) -> tuple[int | None, Head | None]:
     """The last call, counted from the end, with whose output the scores rise."""
-    for place in range(-1, -len(calls) - 1, -1) if scores is not None else ():
-        assert scores is not None
+    for place in range(-1, -len(calls) - 1, -1):
         output = calls[place].output.float().cpu().numpy().ravel()
         if output.size != scores.size:
             continue

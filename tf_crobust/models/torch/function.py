@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,22 +14,21 @@ from tf_crobust.models.protocol import Scores, on_host
 from tf_crobust.models.torch.settings import full_precision
 
 Forward = Callable[[torch.Tensor], torch.Tensor]
+OnArrays = Callable[[np.ndarray], np.ndarray]
 
 
-class _HalvedWeights(torch.overrides.TorchFunctionMode):
+class _CachedBfloat16Weights(torch.overrides.TorchFunctionMode):
     """Keeps the copies of the weights in bfloat16, which autocast would make anew in every pass."""
 
-    def __init__(self) -> None:
+    def __init__(self, layout: torch.memory_format) -> None:
         super().__init__()
-        self._copies: dict[torch.Tensor, torch.Tensor] = {}
+        self._layout, self._copies = layout, dict[torch.Tensor, torch.Tensor]()
 
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         weight = args[1] if func in (functional.conv2d, functional.linear) and args[1:] else None
         if isinstance(weight, torch.nn.Parameter) and torch.is_autocast_enabled(weight.device.type):
             if weight not in self._copies:
-                layout = torch.channels_last if weight.ndim == 4 else torch.preserve_format
+                layout = self._layout if weight.ndim == 4 else torch.preserve_format
                 with torch.inference_mode(False):
                     self._copies[weight] = weight.detach().bfloat16(memory_format=layout)
             args = args[0], self._copies[weight], *args[2:]
@@ -41,15 +40,18 @@ class TorchFunction:
 
     Args:
         like: a tensor of the type, and on the device, that `forward` takes.
+        channels_last: lay the input out so. Verdicts never do, as it can change the function.
         quick: compute in bfloat16 wherever PyTorch thinks that safe.
     """
 
-    def __init__(self, forward: Forward, like: torch.Tensor, quick: bool = False) -> None:
+    def __init__(
+        self, forward: Forward, like: torch.Tensor, channels_last: bool = False, quick: bool = False
+    ) -> None:
         self._call, self._like, self._quick = forward, like, quick
-        self._lock, self._channels_last = threading.Lock(), True
+        self._layout = torch.channels_last if channels_last else torch.contiguous_format
+        self._lock, self._expects_gradient = threading.Lock(), False
         self._last: tuple[np.ndarray, Any, Any] | None = None
-        self._expects_gradient = False
-        self._weights = _HalvedWeights() if quick else contextlib.nullcontext()
+        self._weights = _CachedBfloat16Weights(self._layout) if quick else contextlib.nullcontext()
 
     def scores(self, images: np.ndarray) -> np.ndarray:
         """The class scores. While gradients are being asked for, it keeps what they need."""
@@ -71,7 +73,7 @@ class TorchFunction:
             [found] = torch.autograd.grad(outputs, inputs, slopes, materialize_grads=True)
             return np.ascontiguousarray(found.float().cpu().numpy())
 
-    def differentiable(self, scores: Callable[[np.ndarray], np.ndarray] | None = None) -> Scores:
+    def differentiable(self, scores: OnArrays | None = None) -> Scores:
         """As a function of tensors. `scores` takes the place of its own, and not its gradient."""
 
         @tf.custom_gradient
@@ -91,9 +93,4 @@ class TorchFunction:
             self._weights,
         ):
             inputs = torch.tensor(images).to(self._like).requires_grad_(with_gradient)
-            if self._channels_last and inputs.ndim == 4:
-                # Convolutions are quicker so, but a module that calls `view` may refuse it.
-                with contextlib.suppress(RuntimeError):
-                    return inputs, self._call(inputs.clone(memory_format=torch.channels_last))
-                self._channels_last = False
-            return inputs, self._call(inputs.clone())
+            return inputs, self._call(inputs.clone(memory_format=self._layout))

@@ -15,6 +15,10 @@ _CASTS = (
     *("half", "float", "double", "quantize_per_tensor", "dequantize"),
 )
 _COMPARISONS = {"gt": 1, "ge": 1, "greater": 1, "lt": -1, "le": -1, "less": -1}
+# A quantised value further than this many levels from the float one was clipped, and not rounded.
+_ROUNDING_LEVELS = 8
+# A clipped value keeps this share of its slope, so that an attack can bring it back into range.
+_LEAK = 0.01
 
 
 class HeadCall(NamedTuple):
@@ -46,9 +50,7 @@ class ForwardWatcher(torch.overrides.TorchFunctionMode):
         # the tensor, so that its id is not used again.
         self._floats: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, _name_of(func)
         if name == "wrap_with_set_grad_enabled":  # torch.export's form of `no_grad`.
             with self, torch.set_grad_enabled(args[0] and torch.is_grad_enabled()):
@@ -86,23 +88,16 @@ class ForwardWatcher(torch.overrides.TorchFunctionMode):
                 value = func(first.detach().clone(), *args[1:], **kwargs).detach()
                 value = _with_slope_of(first / args[1] if "div" in kind else first, value)
                 return first.copy_(value) if name == f"{kind}_" else value
-            return self._through_other_types(func, kind, args, kwargs, tensors)
+            return self._through_other_types(func, kind, args, kwargs)
 
-    def _through_other_types(
-        self,
-        func: Any,
-        kind: str,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        tensors: list[torch.Tensor],
-    ) -> Any:
+    def _through_other_types(self, func: Any, kind: str, args: Any, kwargs: Any) -> Any:
         """Repeats a call on the float copies, if it takes or gives integers or quantised values."""
         is_quantised = str(func).startswith("quantized.")
         real = tree_map(_detached, args) if is_quantised or "quantize" in kind else args
         result = func(*real, **kwargs)
         if not isinstance(result, torch.Tensor):
             return result
-        has_copies = any(id(tensor) in self._floats for tensor in tensors)
+        has_copies = any(id(leaf) in self._floats for leaf in tree_leaves((args, kwargs)))
         makes_copy = kind in (*_CASTS, *_COMPARISONS) and not result.is_floating_point()
         if not (has_copies or makes_copy or is_quantised):
             return result
@@ -144,8 +139,8 @@ def _within_range(smooth: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
     """A quantised range may stand in for a ReLU, so a value that it clips keeps little slope."""
     if not result.is_quantized:
         return smooth
-    is_clipped = (smooth - result.dequantize()).abs() > 8 * result.q_scale()
-    return smooth * torch.where(is_clipped, 0.01, 1.0)
+    is_clipped = (smooth - result.dequantize()).abs() > _ROUNDING_LEVELS * result.q_scale()
+    return smooth * torch.where(is_clipped, _LEAK, 1.0)
 
 
 def _in_floats(func: Any, kind: str, is_quantised: bool) -> Callable[..., torch.Tensor]:
