@@ -13,8 +13,8 @@ from sklearn.neural_network import MLPClassifier
 import tf_crobust as cr
 from tf_crobust import defenses
 from tf_crobust.models.keras import graphs
-from tf_crobust.proofs.cells import LEAF, REFINED_LEAF
 from tf_crobust.proofs.checker import replay as checker
+from tf_crobust.proofs.codes import LEAF, REFINED_LEAF
 from tf_crobust.proofs.readers import tensorflow_graph
 
 ROOT = Path(__file__).parents[1]

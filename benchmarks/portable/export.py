@@ -201,16 +201,14 @@ def export_bounds(folder: Path, images: np.ndarray, labels: np.ndarray) -> None:
     prover = prover_for(Classifier(model, cr.ModelConfig(), images, labels))
     claim = claim_of(Threat.COMPOSITION, images[0] / np.float32(255), labels[0], threat)
     centres = threat.space.spread(BATCH).astype(np.float64)
-    inputs, rows, offsets, _ = prover._inputs(claim, CellBatch.around(centres, 0 * centres + 0.02))
+    boxes, _ = prover._boxes(claim, CellBatch.around(centres, 0 * centres + 0.02))
 
-    def margins(bounds: Any, *boxes: tf.Tensor) -> tf.Tensor:
-        return prover._propagate(inputs._replace(bounds=bounds), *boxes).interval_margins(
-            claim.label
-        )
+    def margins(bounds: Any, rows: tf.Tensor, offsets: tf.Tensor) -> tf.Tensor:
+        cells = boxes.cells._replace(bounds=bounds)
+        return prover._interval_margins(boxes._replace(cells=cells, rows=rows, offsets=offsets))
 
-    Program(margins, inputs.bounds, rows, offsets).write(
-        folder, "bounds", True, batch_size=len(rows)
-    )
+    program = Program(margins, boxes.cells.bounds, boxes.rows, boxes.offsets)
+    program.write(folder, "bounds", True, batch_size=len(boxes.rows))
 
 
 def main() -> None:

@@ -80,7 +80,7 @@ def test_each_rule_gives_the_values_that_the_library_gives(kind, tmp_path):
         model = torch.jit.trace(module, torch.zeros(2, 3, 9, 8))
     elif kind != "torch":
         model = as_onnx(module, tmp_path / "model.onnx", 1 if "one" in kind else None)
-    scores = torch.tensor(Prover(program_of(model)).scores_at(IMAGES)).log_softmax(1)
+    scores = torch.tensor(Prover(program_of(model)).logits_at(IMAGES)).log_softmax(1)
     expected = module(torch.tensor(IMAGES).permute(0, 3, 1, 2)).detach()
     np.testing.assert_allclose(scores, expected, atol=1e-5)
 

@@ -17,7 +17,7 @@ from tests.processes import Verb
 from tests.support import SHAPE, digit_network
 from tf_crobust.data.arrays import as_unit
 from tf_crobust.evaluation import certification
-from tf_crobust.proofs.cells import LEAF
+from tf_crobust.proofs.codes import LEAF
 from tf_crobust.proofs.prover import search
 from tf_crobust.proofs.prover.prover import Bounds, Prover
 from tf_crobust.proofs.prover.search import ProofStatus
@@ -335,3 +335,10 @@ def test_a_curve_starts_from_the_break_that_a_failed_proof_found():
     found = cr.evaluate(network, image[None], [0], threat, **options)
     assert 5 < found.curves["rotation"]["median"] <= 7.5
     assert cr.verify(found, network, image[None], [0])
+
+
+@pytest.mark.parametrize("slack", [{}, {"slack": np.uint8(1)}])
+def test_new_proofs_cannot_claim_the_smaller_slack_of_earlier_releases(folder, tmp_path, slack):
+    path = shutil.copytree(folder, tmp_path / "copy") / "proofs.npz"
+    np.savez(path, **{name: a for name, a in np.load(path).items() if name != "slack"}, **slack)
+    assert "slack must be 2" in cr.verify(tmp_path / "copy").problems[0]

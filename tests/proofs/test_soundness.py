@@ -26,7 +26,10 @@ def inside(rng, centre, radii, count):
 
 def ranges(image, centre, radii, fill, window):
     cell = (tf.constant([part], tf.float32) for part in (centre, radii))
-    return [side[0].numpy() for side in pixels.pixel_ranges(image[None], *cell, fill, window)]
+    return [
+        side[0].numpy()
+        for side in pixels.pixel_ranges(image[None], *cell, fill, window, RT.families)
+    ]
 
 
 @pytest.mark.parametrize(("shape", "fill"), [((7, 12, 1), 0.0), ((11, 6, 3), 0.6)])
@@ -54,7 +57,7 @@ def test_the_prover_and_the_checker_agree_on_reads_far_beyond_the_frame(radii):
     image, centres = rng.random((28, 28, 1), np.float32), rng.uniform(-1, 1, (200, 3)) * [30, 3, 3]
     cells = centres, np.tile(radii, (200, 1))
     window = pixels.window_for(radii, image.shape, RT)
-    ours = pixels.pixel_ranges(image[None], *map(np.float32, cells), 0.4, window)
+    ours = pixels.pixel_ranges(image[None], *map(np.float32, cells), 0.4, window, RT.families)
     np.testing.assert_allclose(ours, checker.cell_ranges(image, *cells, 0.4, RT), atol=1e-4)
 
 

@@ -9,11 +9,18 @@ from keras import layers
 import tf_crobust as cr
 from tests import support
 from tf_crobust.evaluation import certification
-from tf_crobust.proofs.cells import LEAF, CellBatch, Claim
+from tf_crobust.proofs.cells import CellBatch, Claim
 from tf_crobust.proofs.checker.replay import Checker
+from tf_crobust.proofs.codes import LEAF
 from tf_crobust.proofs.prover.prover import Bounds, Method, Prover
 from tf_crobust.proofs.rounding import Slack
 from tf_crobust.runtime import compat
+
+
+@pytest.fixture(autouse=True)
+def unoptimised():
+    with support.unoptimised():
+        yield
 
 
 @pytest.mark.parametrize("slope", [400, -2000])

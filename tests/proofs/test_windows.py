@@ -16,8 +16,9 @@ from scipy import ndimage
 import tf_crobust as cr
 from tests import support
 from tf_crobust.networks import CentredWindow
-from tf_crobust.proofs.cells import HALVES_SHIFTS, LEAF, WHOLE_SHIFTS, CellBatch, Claim
+from tf_crobust.proofs.cells import CellBatch, Claim
 from tf_crobust.proofs.checker.replay import Checker
+from tf_crobust.proofs.codes import HALVES_SHIFTS, LEAF, WHOLE_SHIFTS
 from tf_crobust.proofs.prover.prover import Method, Prover
 from tf_crobust.proofs.prover.search import ProofStatus, prove
 from tf_crobust.store import saving

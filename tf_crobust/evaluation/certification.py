@@ -12,8 +12,10 @@ import numpy as np
 from tf_crobust.attacks.engine.pool import Arrays
 from tf_crobust.attacks.engine.runner import Runner
 from tf_crobust.models.classifier import Classifier
+from tf_crobust.proofs.cells import Claim
 from tf_crobust.proofs.certification import claim_for, prove_example
 from tf_crobust.proofs.checker.replay import Checker
+from tf_crobust.proofs.conformance import check_conformance
 from tf_crobust.proofs.prover.prover import Prover
 from tf_crobust.proofs.prover.search import Attempt, ProofStatus
 from tf_crobust.proofs.record import Proofs, searches_for
@@ -34,12 +36,12 @@ def prove_examples(
     # A GPU may convolve by Winograd's method or an FFT, whose rounding the prover cannot bound.
     checker = Checker(prover.program) if has_accelerator() else None
 
-    def search(example: int, stop: Event) -> Proofs:
+    def claims(example: int) -> dict[str, Claim]:
         image, label = runner.images[example], runner.labels[example]
-        claims = {
-            name: claim_for(name, classifier, image, label, runner.threat) for name in searches
-        }
-        return prove_example(prover, claims, runner.config.cells, stop, checker)
+        return {name: claim_for(name, classifier, image, label, runner.threat) for name in searches}
+
+    def search(example: int, stop: Event) -> Proofs:
+        return prove_example(prover, claims(example), runner.config.cells, stop, checker)
 
     keys = {example: f"proof {runner.first + example}" for example in np.flatnonzero(correct)}
     kept = {example: journal.recall(key) for example, key in keys.items()} if journal else {}
@@ -53,6 +55,7 @@ def prove_examples(
             seconds += float(arrays["seconds"])
             for name, (attempt,) in Proofs.from_arrays(arrays).attempts.items():
                 attempts[name][example] = attempt
+    check_conformance(classifier, prover, (c for key in keys for c in claims(int(key)).values()))
     return Proofs(attempts), seconds
 
 

@@ -1,4 +1,4 @@
-"""What a proof claims, the cells that it cuts the transforms into, and the codes of its tree."""
+"""What a proof claims, and the cells that it cuts the transforms into."""
 
 import math
 from typing import NamedTuple, Self
@@ -8,14 +8,7 @@ import numpy as np
 from tf_crobust.threat import TransformSpace
 from tf_crobust.threat.family import BuiltIn
 
-# A node of a proof's tree is one of these leaves, or an axis to halve: 0 to 2, and then 5 onwards.
-LEAF, REFINED_LEAF = 3, 4
-# These two halve a cell's set of whole-pixel shifts, to the right and downwards.
-HALVES_SHIFTS = 253, 254
-# Only at the root: its one child has the fractions of a pixel as its shifts, and all whole ones.
-WHOLE_SHIFTS = 255
-# Comes before a node: the windows that intervals prove for its cell need no proof in its halves.
-NARROWS_WINDOWS = 252
+# Further than any window can lie from the middle.
 _ANY_OFFSET = 1 << 20
 
 
@@ -34,11 +27,12 @@ class Claim(NamedTuple):
         """How far whole-pixel shifts go, if one cell can serve them all; otherwise 0.
 
         That needs a black fill, transforms that treat every place alike, and limits that whole
-        pixels tile.
+        pixels tile and that stay within the image's size.
         """
         limit = self.space.ends[1, 1]
         is_uniform = all(isinstance(family, BuiltIn) for family in self.space.families)
-        return math.floor(limit) if is_uniform and not self.fill and not 2 * limit % 1 else 0
+        is_tiled = not 2 * limit % 1 and limit <= max(self.image.shape[:2])
+        return math.floor(limit) if is_uniform and not self.fill and is_tiled else 0
 
 
 class CellBatch(NamedTuple):

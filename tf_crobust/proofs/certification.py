@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
+from typing import Any
 
 import numpy as np
-from scipy import special
 from threadpoolctl import threadpool_limits
 
 from tf_crobust.data.arrays import as_unit
@@ -14,19 +14,21 @@ from tf_crobust.models.classifier import Classifier
 from tf_crobust.proofs import readers
 from tf_crobust.proofs.cells import Claim
 from tf_crobust.proofs.checker.replay import Checker
+from tf_crobust.proofs.conformance import check_conformance
 from tf_crobust.proofs.program import UnsupportedError
 from tf_crobust.proofs.prover import search
 from tf_crobust.proofs.prover.prover import Prover
 from tf_crobust.proofs.prover.search import Attempt, ProofStatus, prove
-from tf_crobust.proofs.readers.builder import SIGMOID_REACH
 from tf_crobust.proofs.record import Proofs, claim_of
 from tf_crobust.runtime import cores
 from tf_crobust.runtime.progress import progress_bar
 from tf_crobust.store import spool
 from tf_crobust.threat import NORMS, Threat, ThreatModel
 
-# Probabilities lose a margin beyond this size.
-_COMPARED_MARGIN = 8.0
+# Before any proof, a few calls refuse most misread models. The full check follows the proofs.
+_EARLY_CALLS = 4
+# The composition leaves this share of the cells, so that RT can be proved where it fails.
+_KEPT_FOR_WARPS = 0.25
 
 
 def refuse_huge_limits(threat: ThreatModel, image_shape: tuple[int, ...]) -> None:
@@ -34,8 +36,8 @@ def refuse_huge_limits(threat: ThreatModel, image_shape: tuple[int, ...]) -> Non
     space, side = threat.space, max(image_shape[:2])
     if max(threat.max_translation, space.stretch) > side:
         cause = f"it can shift or shrink an image of {side} pixels out of sight"
-    elif (needed := search.fewest_cells(space, image_shape)) > search.MOST_OPEN_CELLS:
-        cause = f"it needs {needed:,} cells at once, and the limit is {search.MOST_OPEN_CELLS:,}"
+    elif (needed := search.fewest_cells(space, image_shape)) > search.MAX_OPEN_CELLS:
+        cause = f"it needs {needed:,} cells at once, and the limit is {search.MAX_OPEN_CELLS:,}"
     else:
         return
     raise UserError(
@@ -45,22 +47,9 @@ def refuse_huge_limits(threat: ThreatModel, image_shape: tuple[int, ...]) -> Non
 
 
 def prover_for(classifier: Classifier) -> Prover:
-    """Refuses a model that cannot be bounded, or whose graph as read does not give its margins."""
+    """Refuses a model that cannot be bounded, or whose graph as read does not give its scores."""
     prover = Prover(readers.read(classifier))
-    images, real = classifier.sample_logits()
-    if classifier.config.background_class:
-        real = np.roll(real, 1, axis=1)
-    read = prover.scores_at(images)
-    if scale := prover.program.sigmoid_scale:
-        logits = special.logit(classifier.run(classifier.graph, images))
-        real, read = logits.clip(-SIGMOID_REACH, SIGMOID_REACH), read / scale
-    tolerance, winners = 0.01 + 1e-4 * np.abs(real).max(), real.argmax(axis=1)[:, None]
-    real, read = (
-        np.maximum(scores - np.take_along_axis(scores, winners, axis=1), -_COMPARED_MARGIN)
-        for scores in (real, read)
-    )
-    if not np.allclose(real, read, rtol=0, atol=tolerance):
-        raise UnsupportedError("its outputs are not logits, or one softmax or layer of sigmoids")
+    check_conformance(classifier, prover, calls=_EARLY_CALLS)
     return prover
 
 
@@ -70,66 +59,58 @@ def prove_example(
     """The composition holds the other two: it needs noise to be proved, and it proves warps."""
     attempts: dict[str, Attempt] = {}
     for name, claim in claims.items():
-        noise, both = (
-            next((attempts[norm] for norm in NORMS if norm in attempts), None),
-            attempts.get("composition"),
-        )
+        noise = next((attempts[norm] for norm in NORMS if norm in attempts), None)
+        both = attempts.get("composition")
         if name == "composition" and noise and noise.outcome != ProofStatus.PROVED:
             attempts[name] = Attempt(noise.outcome)
         elif both and both.outcome == ProofStatus.PROVED:
             attempts[name] = Attempt(ProofStatus.PROVED)
         else:
-            kept_for_warps = budget // 4 if name == "composition" and "rt" in claims else 0
-            attempt = prove(prover, claim, budget - kept_for_warps, stop)
-            attempts[name] = _checked(checker, claim, attempt) if checker else attempt
-            budget -= attempts[name].cells
+            kept = int(budget * _KEPT_FOR_WARPS) if name == "composition" and "rt" in claims else 0
+            attempts[name] = attempt = prove(prover, claim, budget - kept, stop)
+            is_proof = attempt.outcome == ProofStatus.PROVED
+            if checker and is_proof and checker.fault(claim, attempt.tree):
+                attempts[name] = Attempt(ProofStatus.OUT_OF_CELLS, attempt.cells)
+            budget -= attempt.cells
     return Proofs({name: [attempt] for name, attempt in attempts.items()})
 
 
 def faults_of_proofs(
-    proofs: Proofs,
-    classifier: Classifier,
-    images: np.ndarray,
-    labels: np.ndarray,
-    threat: ThreatModel,
+    proofs: Proofs, classifier: Classifier, images: Any, labels: np.ndarray, threat: ThreatModel
 ) -> Iterator[str]:
     """A sentence for each threat with a stored proof that does not hold."""
-    # The prover's guards tie the program to the model's decisions.
-    checker = Checker(prover_for(classifier).program, proofs.slack)
+    prover = Prover(readers.read(classifier))
+    checker, proved = Checker(prover.program, proofs.slack), proofs.proved
+    # A proof for the composition, which is checked too, covers warps alone.
+    proved["rt"] = np.greater(proved.get("rt", False), proved.get("composition", False))
+    examples_of = {name: np.flatnonzero(proved[name]).tolist() for name in proofs.attempts}
+
+    def claim(name: str, example: int) -> Claim:
+        return claim_for(name, classifier, spool.read(images, example), labels[example], threat)
 
     def fault(name: str, example: int) -> str | None:
-        claim = claim_for(name, classifier, spool.read(images, example), labels[example], threat)
-        return checker.fault(claim, proofs.attempts[name][example].tree)
+        return checker.fault(claim(name, example), proofs.attempts[name][example].tree)
 
-    for name in proofs.attempts:
-        # A proof for the composition, which is checked too, covers warps alone.
-        covered = name == "rt" and proofs.proved.get("composition", False)
-        examples = np.flatnonzero(proofs.proved[name] > covered)
+    claims = (claim(name, example) for name in examples_of for example in examples_of[name])
+    try:
+        check_conformance(classifier, prover, claims)
+    except UnsupportedError as error:
+        yield f"proofs: none of them holds for this model, as {error.cause}."
+        return
+    for name, examples in examples_of.items():
         # A proof to a core keeps all of them busy, which NumPy's own threads would not.
         with threadpool_limits(1), ThreadPoolExecutor(cores.usable()) as pool:
-            checks, title = (
-                pool.map(fault, [name] * len(examples), examples),
-                f"Checking {name} proofs",
-            )
-            faults = list(
-                progress_bar(iterable=checks, total=len(examples), desc=title, leave=False)
-            )
+            checks = pool.map(fault, [name] * len(examples), examples)
+            title = f"Checking {name} proofs"
+            faults = [*progress_bar(iterable=checks, total=len(examples), desc=title, leave=False)]
         if failed := [(e, cause) for e, cause in zip(examples, faults, strict=True) if cause]:
             example, cause = failed[0]
             yield f"{name}: {len(failed)} proof(s) fail, such as example {example}'s: {cause}."
-
-
-def _checked(checker: Checker, claim: Claim, attempt: Attempt) -> Attempt:
-    """The attempt, unless it is a proof that the checker does not accept."""
-    if attempt.outcome == ProofStatus.PROVED and checker.fault(claim, attempt.tree):
-        return Attempt(ProofStatus.OUT_OF_CELLS, attempt.cells)
-    return attempt
 
 
 def claim_for(
     name: str, classifier: Classifier, image: np.ndarray, label: int, threat: ThreatModel
 ) -> Claim:
     """What the search of that name must prove of an example."""
-    return claim_of(
-        Threat.named(name), as_unit(image), label + classifier.config.background_class, threat
-    )
+    output = label + classifier.config.background_class
+    return claim_of(Threat.named(name), as_unit(image), output, threat)

@@ -12,6 +12,15 @@ Shape = tuple[int, ...]
 Pair = tuple[int, int]
 # Zeros or overhang above and below, then left and right.
 Padding = tuple[Pair, Pair]
+# In float32 two sigmoids can tie while their logits differ, but not if the logits differ by 0.005
+# within ±8. So they are proved as logits that are clipped to that limit, and scaled down until the
+# slack on a margin stands for that difference.
+SIGMOID_LIMIT, SIGMOID_SCALE = 8.0, 1e-3
+# Each unit of a refined layer costs two passes back through the network.
+_MAX_REFINED_UNITS = 4096
+# A ReLU's lower line has a slope of gain × share − ramp, clipped, for the share of its interval
+# above zero. CROWN's jumps at a half, but float32 and float64 must find nearly the same slope.
+RAMP_GAIN, ADAPTIVE_RAMP, FLAT_RAMP = 8, 3.5, 7
 
 
 class UnsupportedError(UserError):
@@ -23,6 +32,7 @@ class UnsupportedError(UserError):
             "products with weights, sums, ReLUs, pooling and changes of shape, as interval_cnn "
             "has. Attacks take any model: leave out --certify."
         )
+        self.cause = cause
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,12 +50,10 @@ class Weighted:
     roundings: int
 
 
-@dataclasses.dataclass(frozen=True)
 class Scale(Weighted):
     """Value by value, with weights that are broadcast to the input."""
 
 
-@dataclasses.dataclass(frozen=True)
 class Dense(Weighted):
     """Along the last axis, with weights [inputs, outputs]."""
 
@@ -100,13 +108,14 @@ class Program(NamedTuple):
 
     Args:
         window: what cuts the input from the pixels, if they are not the input themselves.
-        sigmoid_scale: if the model ends in several sigmoids, the scores are their clipped logits
-            times this.
+        head: what the model applies to its logits, as in `Value.head`.
+        sigmoid_clip: the node that clips the logits of several sigmoids.
     """
 
     nodes: list[Node]
     window: CentredWindow | None = None
-    sigmoid_scale: float | None = None
+    head: str | None = None
+    sigmoid_clip: int | None = None
 
     @property
     def num_classes(self) -> int:
@@ -116,11 +125,10 @@ class Program(NamedTuple):
     def is_pixelwise(self, place: int) -> bool:
         """Whether each value of a node is a constant, or one pixel that was scaled or moved."""
         step, sources, _ = self.nodes[place]
-        return step is None or (
-            isinstance(step, Scale | Rearrangement) and self.is_pixelwise(sources[0])
-        )
+        keeps_apart = isinstance(step, Scale | Rearrangement)
+        return step is None or (keeps_apart and self.is_pixelwise(sources[0]))
 
-    def refinable(self, most_units: int) -> set[int]:
+    def refinable(self) -> set[int]:
         """The inputs of ReLUs and maxima whose intervals a linear bound can tighten."""
         found = set()
         for step, sources, _ in self.nodes:
@@ -129,6 +137,6 @@ class Program(NamedTuple):
                 is_mean = isinstance(before, Pooling) and not before.is_max
                 is_linear = isinstance(before, Weighted | Sum) or is_mean
                 is_exact = len(reads) == 1 and self.is_pixelwise(reads[0])
-                if is_linear and not is_exact and np.prod(shape) <= most_units:
+                if is_linear and not is_exact and np.prod(shape) <= _MAX_REFINED_UNITS:
                     found.add(sources[0])
         return found

@@ -18,9 +18,8 @@ def claim_of(threat: Threat, image: np.ndarray, label: int, budgets: ThreatModel
     """Noise alone and warps alone are the composition with the other part at zero."""
     space = (budgets if threat.contains(Threat.RT) else ThreatModel(0, 0, 0)).space
     epsilon = budgets.epsilon * threat.contains(Threat.NOISE)
-    return Claim(
-        image, int(label), space, epsilon, budgets.fill, budgets.norm if epsilon else "linf"
-    )
+    norm = budgets.norm if epsilon else "linf"
+    return Claim(image, int(label), space, epsilon, budgets.fill, norm)
 
 
 def searches_for(threats: Collection[str], norm: str = "linf") -> list[str]:
@@ -52,10 +51,7 @@ class Proofs:
     @property
     def outcomes(self) -> dict[str, np.ndarray]:
         """How each search ended, as values of `ProofStatus`."""
-        return {
-            name: np.array([a.outcome for a in row], np.uint8)
-            for name, row in self.attempts.items()
-        }
+        return {n: np.array([a.outcome for a in row], np.uint8) for n, row in self.attempts.items()}
 
     @property
     def cells(self) -> dict[str, np.ndarray]:
@@ -97,10 +93,9 @@ class Proofs:
 
         def attempts(name: str) -> list[Attempt]:
             trees = np.split(arrays[f"{name}_nodes"], arrays[f"{name}_ends"][:-1])
-            transforms = arrays.get(f"{name}_transform", np.zeros((len(trees), 3), np.float32))
-            columns = arrays[f"{name}_outcome"], arrays[f"{name}_cells"], trees, transforms
-            rows = zip(*columns, strict=True)
-            return [Attempt(ProofStatus(end), int(cells), *rest) for end, cells, *rest in rows]
+            columns = (arrays[f"{name}_{part}"] for part in ("outcome", "cells", "transform"))
+            rows = zip(*columns, trees, strict=True)
+            return [Attempt(ProofStatus(end), int(n), tree, at) for end, n, at, tree in rows]
 
         found = {name: attempts(name) for name in SEARCHED if f"{name}_outcome" in arrays}
-        return cls(found, Slack(int(arrays.get("slack", Slack.FIXED))))
+        return cls(found, Slack(int(arrays["slack"])))

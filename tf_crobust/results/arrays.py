@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from tf_crobust.errors import UserError
+from tf_crobust.store import legacy
 
 # A side that is None may have any length.
 Shape = tuple[int | None, ...]
@@ -62,7 +63,7 @@ def check_exhibits(exhibits: Mapping[str, np.ndarray], width: int) -> None:
             check_array(f"exhibits: {name}", array, *form)
 
 
-def check_proofs(arrays: Mapping[str, np.ndarray], count: int) -> None:
+def check_proofs(arrays: Mapping[str, np.ndarray], count: int, attack_version: int) -> None:
     """The arrays of `proofs.npz`."""
     forms: dict[str, tuple[str, Shape]] = {
         "transform": ("f", (count, None)),
@@ -76,6 +77,8 @@ def check_proofs(arrays: Mapping[str, np.ndarray], count: int) -> None:
             is_rising = (np.diff(array.astype(np.int64), prepend=0) >= 0).all()
             if not is_rising or array[-1] != arrays[f"{search}_nodes"].size:
                 raise MisfitError(f"proofs: {name} does not divide the nodes among the examples.")
+    if arrays and arrays.get("slack") != (due := legacy.proof_slack(attack_version)):
+        raise MisfitError(f"proofs: slack must be {due} in results of this release.")
 
 
 def check_set_name(name: str) -> None:

@@ -17,7 +17,7 @@ from tf_crobust.models import identity
 from tf_crobust.proofs.record import Proofs
 from tf_crobust.results import arrays as checks
 from tf_crobust.results import classes, paths, search_findings
-from tf_crobust.store import files, records
+from tf_crobust.store import files, legacy, records
 from tf_crobust.store.ownership import OwnedFolder
 from tf_crobust.threat import THREATS, ThreatModel
 
@@ -226,7 +226,8 @@ class Results:
         has_details = found.date and files.gfile.exists(files.join(folder, DETAILS))
         with records.naming_damage(folder):
             proofs = read(PROOFS) if found.proving else {}
-            checks.check_proofs(proofs, found.num_examples)
+            legacy.update_proofs(proofs, found.attack_version)
+            checks.check_proofs(proofs, found.num_examples, found.attack_version)
             found = dataclasses.replace(
                 found,
                 details=read(DETAILS) if has_details else {},
@@ -253,7 +254,9 @@ class Results:
         checks.check_columns("verdicts", self.verdicts, count)
         checks.check_columns("details", self.details, count)
         checks.check_exhibits(self.exhibits, width)
-        checks.check_proofs(self.proofs.as_arrays() if self.proofs else {}, count)
+        checks.check_proofs(
+            self.proofs.as_arrays() if self.proofs else {}, count, self.attack_version
+        )
         for name, witnesses in self.witnesses.items():
             checks.check_set_name(name)
             checks.check_witnesses(name, witnesses.as_arrays(), count, width)

@@ -6,6 +6,8 @@ import os
 import re
 from typing import Any
 
+import numpy as np
+
 from tf_crobust import config
 from tf_crobust.findings import Finding
 from tf_crobust.store import files
@@ -93,6 +95,20 @@ def update_history(rows: list[Record]) -> None:
     for row in rows:
         if "val_robust_accuracy" in row:
             row["val_weak_attack_accuracy"] = row.pop("val_robust_accuracy")
+
+
+def proof_slack(attack_version: int) -> int:
+    """The `slack` of proofs. Up to 0.3, whose attacks were of version 5, it was a fixed one."""
+    return 1 if attack_version <= 5 else 2
+
+
+def update_proofs(arrays: Record, attack_version: int) -> None:
+    """Up to 0.3, proofs stored no slack, and at first no transform at which they failed."""
+    if proof_slack(attack_version) == 1:
+        for name in [name for name in arrays if name.endswith("_outcome")]:
+            zeros = np.zeros((arrays[name].size, 3), np.float32)
+            arrays.setdefault(name.replace("_outcome", "_transform"), zeros)
+            arrays.setdefault("slack", np.array(1, np.uint8))
 
 
 def update(record: Record, path: files.PathLike) -> None:

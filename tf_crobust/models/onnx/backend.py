@@ -4,15 +4,14 @@ import contextlib
 import dataclasses
 import functools
 import os
+import tempfile
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import onnx
 import onnxruntime
 import tensorflow as tf
-from onnx import inliner
 
 from tf_crobust.errors import UserError, first_line
 from tf_crobust.models.onnx import graphs as onnx_graphs
@@ -22,6 +21,7 @@ from tf_crobust.store import files
 
 # How far the float32 copy's scores may lie from the file's, as a share of the largest.
 _TOLERANCE, _ROUNDED_TOLERANCE = 2e-2, 0.25
+_PROVIDERS = ["CPUExecutionProvider"]
 
 
 def of_file(path: str, output_key: str | None) -> Loaded:
@@ -33,42 +33,36 @@ def of_file(path: str, output_key: str | None) -> Loaded:
         raise
     except Exception as error:
         raise UserError(f"ONNX Runtime cannot load {path}: {first_line(error)}.") from error
-    return Loaded(
-        on_host(session.scores),
-        session.spec,
-        fingerprint=f"files:{files.fingerprint(model.SerializeToString())}",
-        copies=functools.partial(_copies, model, session),
-        graph=functools.partial(_graph, model, session),
-    )
+    fingerprint = f"files:{files.fingerprint(model.SerializeToString())}"
+    onnx_graphs.sort_nodes(model.graph)
+    scores, copies = on_host(session.scores), functools.partial(_copies, model, session)
+    graph = functools.partial(_graph, model, session)
+    return Loaded(scores, session.spec, fingerprint=fingerprint, copies=copies, graph=graph)
 
 
 def _graph(model: onnx.ModelProto, session: "_Session", shape: tuple[int, ...]) -> tuple[Any, int]:
-    """With its functions inlined, and the scores as its first output."""
-    inlined = inliner.inline_local_functions(model)
-    inlined.graph.output[0].name = session.output
-    return inlined, 1 if session.one_at_a_time else shape[0]
+    """The nodes that give the scores, with no functions."""
+    if model.functions:  # ONNX's own inliner forgets their default attributes.
+        with tempfile.TemporaryDirectory() as folder:
+            options = onnxruntime.SessionOptions()
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+            options.optimized_model_filepath = os.path.join(folder, "inlined.onnx")
+            onnxruntime.InferenceSession(model.SerializeToString(), options, _PROVIDERS)
+            model = onnx.load(options.optimized_model_filepath)
+    return onnx_graphs.extracted(model, session.output), 1 if session.one_at_a_time else shape[0]
 
 
 def _read(path: str) -> onnx.ModelProto:
     """With all its external data, which ONNX Runtime would look for in the working folder."""
     model = onnx.load_from_string(files.read_bytes(path))
-    for tensor in filter(onnx.external_data_helper.uses_external_data, _tensors_in(model)):
+    tensors = onnx_graphs.parts_of(model, onnx.TensorProto)
+    for tensor in filter(onnx.external_data_helper.uses_external_data, tensors):
         if not files.is_local(path):
             raise UserError(f"{path} keeps its weights in other files: copy them all to a disk.")
         onnx.external_data_helper.load_external_data_for_tensor(tensor, os.path.dirname(path))
         tensor.data_location = onnx.TensorProto.DEFAULT
         del tensor.external_data[:]
     return model
-
-
-def _tensors_in(message: Any) -> Iterator[onnx.TensorProto]:
-    if isinstance(message, onnx.TensorProto):
-        yield message
-        return
-    for field, value in message.ListFields():
-        if field.message_type is not None:
-            for part in [value] if hasattr(value, "ListFields") else value:
-                yield from _tensors_in(part)
 
 
 class _Session:
@@ -79,9 +73,7 @@ class _Session:
         # Idle threads that spin would take the cores from PyTorch's.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.log_severity_level = 4
-        self._session = onnxruntime.InferenceSession(
-            model.SerializeToString(), options, ["CPUExecutionProvider"]
-        )
+        self._session = onnxruntime.InferenceSession(model.SerializeToString(), options, _PROVIDERS)
         if len(inputs := self._session.get_inputs()) != 1:
             raise UserError(f"The ONNX graph has {len(inputs)} inputs; it must take images alone.")
         self._input, self.output = inputs[0].name, output_key
@@ -128,12 +120,12 @@ def _copies(model: onnx.ModelProto, whole: _Session, sample: np.ndarray) -> Copi
         copies, replaced = _in_torch(cut, sample, scores)
     except Exception as error:
         return Copies(on_host(scores), head=head, no_gradient=first_line(error))
-    if replaced:  # The plain copy already passes over them.
-        bypassing = copies.bypassing or copies.plain
-        quick = functools.partial(_always, copies.quick(copies.bypassing is not None))
-        steps = ["quantisation", *copies.steps]
-        copies = Copies(on_host(scores), bypassing, steps, quick, None, copies.no_gradient)
-    return dataclasses.replace(copies, head=head)
+    if not replaced:
+        return dataclasses.replace(copies, head=head)
+    # The plain copy already passes over the quantisation.
+    bypassing, quick = copies.bypassing or copies.plain, copies.quick(bool(copies.bypassing))
+    steps = ["quantisation", *copies.steps]
+    return Copies(on_host(scores), bypassing, steps, lambda _: quick, head, copies.no_gradient)
 
 
 def _in_batches(
@@ -144,16 +136,10 @@ def _in_batches(
         with contextlib.suppress(Exception):
             freed = onnx_graphs.with_free_batch(model)
             other = _Session(freed, session.output)
-            scores = other.scores(sample).reshape(len(sample), -1)
-            if not other.one_at_a_time and agree(
-                session.scores(sample).reshape(scores.shape), scores
-            ):
+            scores, expected = (each.scores(sample).ravel() for each in (other, session))
+            if not other.one_at_a_time and agree(expected, scores):
                 return freed, other
     return model, session
-
-
-def _always(value: Any, _: bool) -> Any:
-    return value
 
 
 def _in_torch(model: onnx.ModelProto, sample: np.ndarray, scores: Any) -> tuple[Copies, list[str]]:

@@ -1,6 +1,9 @@
 """Edit an ONNX graph: cut it at its logits, and make a copy that computes in float32 alone."""
 
+import copy
+import graphlib
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -18,10 +21,39 @@ _OTHER_FLOATS = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16, onnx.Tenso
 _LEAK = 0.01
 
 
+def parts_of(message: Any, kind: type) -> Iterator[Any]:
+    """Every message of that kind within this one, at any depth."""
+    if isinstance(message, kind):
+        yield message
+    for field, value in () if isinstance(message, onnx.TensorProto) else message.ListFields():
+        if field.message_type is not None:
+            for part in [value] if hasattr(value, "ListFields") else value:
+                yield from parts_of(part, kind)
+
+
+def sort_nodes(graph: onnx.GraphProto) -> None:
+    """Puts each node after those that it reads, which ONNX Runtime does not insist on."""
+    makers = {name: place for place, node in enumerate(graph.node) for name in node.output if name}
+    sources = {}
+    for place, node in enumerate(graph.node):
+        read = {name for inner in parts_of(node, onnx.NodeProto) for name in inner.input}
+        sources[place] = sorted(makers[name] for name in read & makers.keys())
+    if any(source > place for place in sources for source in sources[place]):
+        nodes = [graph.node[place] for place in graphlib.TopologicalSorter(sources).static_order()]
+        graph.ClearField("node")
+        graph.node.extend(nodes)
+
+
+def extracted(model: onnx.ModelProto, output: str | None) -> onnx.ModelProto:
+    """The part of the model that leads from the images to that output."""
+    weights = {tensor.name for tensor in model.graph.initializer}
+    inputs = [value.name for value in model.graph.input if value.name not in weights]
+    return onnx.utils.Extractor(model).extract_model(inputs, [output])
+
+
 def up_to_logits(model: onnx.ModelProto, output: str) -> tuple[onnx.ModelProto, Head | None]:
     """A copy whose one output is `output` in float32, less any softmax or sigmoid at its end."""
-    cut = onnx.ModelProto()
-    cut.CopyFrom(model)
+    cut = copy.deepcopy(model)
     graph, head, is_exact = cut.graph, None, True
     makers = {name: node for node in graph.node for name in node.output}
     node = makers.get(output)
@@ -36,15 +68,15 @@ def up_to_logits(model: onnx.ModelProto, output: str) -> tuple[onnx.ModelProto, 
     graph.node.append(helper.make_node("Cast", [output], ["crobust_scores"], to=_FLOAT))
     del graph.output[:]
     graph.output.append(helper.make_tensor_value_info("crobust_scores", _FLOAT, None))
-    _drop_unused_nodes(graph)
-    return cut, head
+    del graph.quantization_annotation[:]
+    is_plain = not (_has_subgraphs(graph) or graph.sparse_initializer)  # As the extractor needs.
+    return extracted(cut, "crobust_scores") if is_plain else cut, head
 
 
 def in_float32(model: onnx.ModelProto) -> tuple[onnx.ModelProto, list[str]]:
     """A copy in which every quantised or half value is a float32, and the ops that it replaced."""
-    copy = onnx.ModelProto()
-    copy.CopyFrom(model)
-    graph, rewriter = copy.graph, _Rewriter(model.graph)
+    smooth = copy.deepcopy(model)
+    graph, rewriter = smooth.graph, _Rewriter(model.graph)
     for node in graph.node:
         rewriter.rewrite(node)
     inputs = [value for value in graph.input if value.name not in rewriter.constants]
@@ -56,7 +88,7 @@ def in_float32(model: onnx.ModelProto) -> tuple[onnx.ModelProto, list[str]]:
     ]
     graph.CopyFrom(helper.make_graph(rewriter.nodes, graph.name, inputs, graph.output, constants))
     graph.input[0].type.tensor_type.elem_type = _FLOAT
-    return copy, sorted(rewriter.replaced)
+    return smooth, sorted(rewriter.replaced)
 
 
 def _takes_float32(model: onnx.ModelProto) -> bool:
@@ -66,15 +98,6 @@ def _takes_float32(model: onnx.ModelProto) -> bool:
 def _has_subgraphs(graph: onnx.GraphProto) -> bool:
     """A loop or a branch reads values by name, without listing them as its inputs."""
     return any(attribute.HasField("g") for node in graph.node for attribute in node.attribute)
-
-
-def _drop_unused_nodes(graph: onnx.GraphProto) -> None:
-    needed = {output.name for output in graph.output}
-    for place in reversed(range(0 if _has_subgraphs(graph) else len(graph.node))):
-        if needed.intersection(graph.node[place].output):
-            needed.update(graph.node[place].input)
-        else:
-            del graph.node[place]
 
 
 def _array_of(tensor: onnx.TensorProto) -> np.ndarray:
@@ -134,9 +157,8 @@ class _Rewriter:
             product = self._add("MatMul", inputs[0], self._dequantised(inputs[1:4], axis=-1))
             return self._add("Add", product, inputs[4]) if inputs[4] else product
         if kind == "QGemm" or kind.startswith("QLinear"):
-            return self._quantised_op(
-                kind.removeprefix("Q").removeprefix("Linear"), inputs, settings
-            )
+            plain = kind.removeprefix("Q").removeprefix("Linear")
+            return self._quantised_op(plain, inputs, settings)
         return None
 
     def _quantised_op(self, kind: str, inputs: list[str], settings: dict[str, Any]) -> str:
@@ -199,8 +221,7 @@ class _Rewriter:
 
 def with_free_batch(model: onnx.ModelProto) -> onnx.ModelProto:
     """A guess at the graph for any number of images, from one for a single image. Check it."""
-    freed = onnx.ModelProto()
-    freed.CopyFrom(model)
+    freed = copy.deepcopy(model)
     graph = freed.graph
     constants = {tensor.name: tensor for tensor in graph.initializer}
     constants |= {n.output[0]: n.attribute[0].t for n in graph.node if n.op_type == "Constant"}

@@ -17,6 +17,15 @@ from tf_crobust.models.torch.settings import in_eval_mode
 from tf_crobust.store import files
 
 
+class _RefusingAssignment(torch.overrides.TorchFunctionMode):
+    """`tensor.data = ...` runs no op, so a trace would leave it out."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == torch.Tensor.data.__set__:
+            raise ValueError("it assigns to a tensor's .data")
+        return func(*args, **kwargs or {})
+
+
 def of_module(module: Any, output_key: str | None) -> Loaded:
     """A module of any kind: plain, quantised, TorchScript or from `torch.export`."""
     if isinstance(module, torch.export.ExportedProgram):
@@ -57,6 +66,10 @@ def of_function(
     def graph(shape: tuple[int, ...]) -> tuple[Any, int]:
         from torch.fx.experimental.proxy_tensor import make_fx
 
+        def guarded(inputs: torch.Tensor) -> torch.Tensor:
+            with _RefusingAssignment():
+                return forward(inputs)
+
         def traced(function: Forward) -> Any:
             # Fake tensors have no values, so code that looks at the pixels fails and is not missed.
             trace = make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)
@@ -64,7 +77,7 @@ def of_function(
 
         # In one go, the rewriting of in-place ops would hide `numpy()` from the fake tensors.
         with torch.no_grad(), torch.jit.optimized_execution(False):
-            return traced(torch.func.functionalize(traced(forward))), shape[0]
+            return traced(torch.func.functionalize(traced(guarded))), shape[0]
 
     # Dynamic quantisation takes its scale from the whole batch, and so mixes the images.
     mixes = any(".quantized.dynamic" in type(part).__module__ for part in parts)

@@ -6,8 +6,7 @@ import numpy as np
 
 from tf_crobust.proofs import rounding
 from tf_crobust.proofs.checker.steps import AffineMap, MaxPool, PiecewiseLinear, picker, step_of
-from tf_crobust.proofs.program import Program
-from tf_crobust.proofs.prover.network import MOST_REFINED_UNITS
+from tf_crobust.proofs.program import ADAPTIVE_RAMP, FLAT_RAMP, RAMP_GAIN, Program
 from tf_crobust.proofs.rounding import Slack
 
 Box = tuple[np.ndarray, np.ndarray]
@@ -15,7 +14,8 @@ Box = tuple[np.ndarray, np.ndarray]
 Ball = tuple[Box, float] | None
 # More would not stay in the processor's cache.
 _BOXES_AT_ONCE, _FUNCTIONS_AT_ONCE = 64, 256
-_FIXED_SHARE = 2.0**-20
+# The 16 roundings that `Slack.FIXED` demands.
+_FIXED_SHARE = 16 * rounding.UNIT
 
 
 class CheckedNetwork:
@@ -25,10 +25,9 @@ class CheckedNetwork:
         nodes, self._classes = program.nodes, program.num_classes
         self._steps = {
             place: (step_of(node, nodes[node.sources[0]].shape), node.sources)
-            for place, node in enumerate(nodes)
-            if place
+            for place, node in enumerate(nodes[1:], 1)
         }
-        self._refinable, counts = program.refinable(MOST_REFINED_UNITS), rounding.roundings(program)
+        self._refinable, counts = program.refinable(), rounding.roundings(program)
         self._shares = [rounding.worst_share(count) for count in counts]
         if slack == Slack.FIXED:
             rounds = [n and not program.is_pixelwise(place) for place, n in enumerate(counts)]
@@ -49,28 +48,19 @@ class CheckedNetwork:
         def chosen(rows: Any) -> tuple[Box, Ball]:
             return _rows_of(box, rows), ball and (_rows_of(ball[0], rows), ball[1])
 
+        if len(box[0]) > (size := 1 if refined else _BOXES_AT_ONCE):
+            parts = [chosen(slice(start, start + size)) for start in range(0, len(box[0]), size)]
+            return np.vstack([self.margins(part, label, refined, enough, b) for part, b in parts])
+        box, ball = chosen(slice(None))
+        boxes = self._boxes(box, ball, refined)
         if refined:
-            each = [chosen([row]) for row in range(len(box[0]))]
-            return np.array(
-                [
-                    self._greatest(self._boxes(*one, True), last, functions, True, one[1])
-                    for one in each
-                ]
-            )
-        if len(box[0]) > _BOXES_AT_ONCE:
-            parts = [
-                chosen(slice(n, n + _BOXES_AT_ONCE)) for n in range(0, len(box[0]), _BOXES_AT_ONCE)
-            ]
-            return np.vstack([self.margins(one[0], label, False, enough, one[1]) for one in parts])
-        boxes = self._boxes(*chosen(slice(None)), False)
+            return self._crown(boxes, last, functions, True, ball)[None]
         bounds = self._by_intervals(boxes, functions)
         cells, rivals = np.nonzero(~(bounds < enough))
         for start in range(0, len(cells), _FUNCTIONS_AT_ONCE):
             rows, some = (part[start : start + _FUNCTIONS_AT_ONCE] for part in (cells, rivals))
-            repeated = [_rows_of(each, rows) for each in boxes]
-            bounds[rows, some] = self._greatest(
-                repeated, last, functions[some], False, chosen(rows)[1]
-            )
+            repeated, balls = [_rows_of(each, rows) for each in boxes], chosen(rows)[1]
+            bounds[rows, some] = self._crown(repeated, last, functions[some], False, balls)
         return bounds
 
     def _by_intervals(self, boxes: list[Box], functions: np.ndarray) -> np.ndarray:
@@ -96,12 +86,8 @@ class CheckedNetwork:
         for place, (step, sources) in self._steps.items():
             (low, high), share = _joined(boxes, sources), self._shares[place]
             if isinstance(step, PiecewiseLinear):
-                error = self._error(place, low, high) if share else None
-                boxes.append(
-                    (step(low), step(high))
-                    if error is None
-                    else (step(low) - error, step(high) + error)
-                )
+                error = self._error(place, low, high) if share else 0.0
+                boxes.append((step(low) - error, step(high) + error))
             elif isinstance(step, MaxPool):
                 boxes.append((low[:, step.windows].max(1), high[:, step.windows].max(1)))
             else:
@@ -113,17 +99,13 @@ class CheckedNetwork:
                 and sources[0] in noiseless
             ):
                 centres, gains = noiseless[sources[0]]
-                centres, gains = (
-                    _through(step, *centres, share * np.maximum(-low, high), share),
-                    step.times_squares(gains),
-                )
+                centres = _through(step, *centres, share * np.maximum(-low, high), share)
+                gains = step.times_squares(gains)
                 if step.keeps_apart:
                     noiseless[place] = centres, gains
                 noise = ball[1] * np.sqrt(gains)
-                boxes[-1] = (
-                    np.maximum(boxes[-1][0], centres[0] - noise),
-                    np.minimum(boxes[-1][1], centres[1] + noise),
-                )
+                low = np.maximum(boxes[-1][0], centres[0] - noise)
+                boxes[-1] = low, np.minimum(boxes[-1][1], centres[1] + noise)
             if refined and place in self._refinable:
                 self._refine(boxes, place, ball)
         return boxes
@@ -131,14 +113,14 @@ class CheckedNetwork:
     def _refine(self, boxes: list[Box], place: int, ball: Ball) -> None:
         units = boxes[place][0].size
         ends = [
-            [self._greatest(boxes, place, sign * picks, True, ball) for sign in (-1, 1)]
+            [self._crown(boxes, place, sign * picks, True, ball) for sign in (-1, 1)]
             for start in range(0, units, _FUNCTIONS_AT_ONCE)
             for picks in [np.eye(min(_FUNCTIONS_AT_ONCE, units - start), units, start)]
         ]
         below, above = np.concatenate(ends, axis=1)
         boxes[place] = -below[None], above[None]
 
-    def _greatest(
+    def _crown(
         self, boxes: list[Box], place: int, functions: np.ndarray, adaptive: bool, ball: Ball
     ) -> np.ndarray:
         """The most that linear functions of a node reach, by the best of all steps back."""
@@ -148,9 +130,8 @@ class CheckedNetwork:
             if not (place := max(pending)):
                 break
             sources = self._steps[place][1]
-            carried, more = self._back(
-                place, pending.pop(place), *_joined(boxes, sources), adaptive
-            )
+            low, high = _joined(boxes, sources)
+            carried, more = self._back(place, pending.pop(place), low, high, adaptive)
             constant = constant + more.sum(1)
             for source, part in zip(sources, np.split(carried, len(sources), 1), strict=True):
                 pending[source] = pending.get(source, 0) + part
@@ -177,7 +158,8 @@ class CheckedNetwork:
         width = np.maximum(high - low, 1e-300)
         upper = lower = (step(high) - step(low)) / width
         if step.ceiling == np.inf:
-            lean = 8 * np.clip(high, 0, width) / width - (3.5 if adaptive else 7)
+            ramp = ADAPTIVE_RAMP if adaptive else FLAT_RAMP
+            lean = RAMP_GAIN * np.clip(high, 0, width) / width - ramp
             lower = step.leak + (1 - step.leak) * np.clip(lean, 0, 1)
         points = np.array([low, high, np.clip(0, low, high), np.clip(step.ceiling, low, high)])
         lift, drop = (step(points) - upper * points).max(0), (step(points) - lower * points).min(0)

@@ -10,7 +10,8 @@ from tf_crobust.proofs.rounding import PIXEL_SLACK, POSITION_SLACK
 from tf_crobust.threat import TransformSpace
 from tf_crobust.threat.family import BuiltIn, with_columns
 
-_WIDEST_REACH = 4
+# A cell that reads more pixels along an axis gets the whole range. The prover stops at half.
+_MAX_KNOTS = 8
 _Columns = dict[str, np.ndarray]
 
 
@@ -34,7 +35,7 @@ def cell_ranges(
     sizes = np.array(image.shape[:2])[:, None, None, None]
     first, last = (np.clip(places + (sizes - 1) / 2 + end, -1, sizes) for end in (-reach, reach))
     knots = int((np.ceil(last) - np.floor(first)).max()) + 1
-    if knots > 2 * _WIDEST_REACH:
+    if knots > _MAX_KNOTS:
         black = np.zeros((*first.shape[1:], image.shape[2]))
         return black, black + 1
     planes = [_plane_ranges(plane, first, last, knots, fill) for plane in np.moveaxis(image, 2, 0)]
@@ -45,16 +46,11 @@ def cell_ranges(
             np.array([at[name] - within[name], at[name] + within[name]])[..., None]
             for name in ("contrast", "brightness")
         )
-        low, high = (
-            ((1 + gain[i]) * end + offset[i]).clip(0, 1) for i, end in enumerate((low, high))
-        )
+        low = ((1 + gain[0]) * low + offset[0]).clip(0, 1)
+        high = ((1 + gain[1]) * high + offset[1]).clip(0, 1)
     for family, columns in with_columns(space.families):
         if not isinstance(family, BuiltIn):
-            ends = (
-                *_widened(low, high),
-                (centres - radii)[:, columns],
-                (centres + radii)[:, columns],
-            )
+            ends = *_widened(low, high), *((centres + s * radii)[:, columns] for s in (-1, 1))
             low, high = np.array(family.ranges(*(tf.constant(e, tf.float32) for e in ends)), float)
             low, high = np.nan_to_num(low, nan=0).clip(0, 1), np.nan_to_num(high, nan=1).clip(0, 1)
     return low, high
@@ -67,12 +63,8 @@ def _reads(
     height, width, _ = shape
     slack = POSITION_SLACK / 2 * max(height, width)
     theta, turn = np.radians(at["rotation"]), np.radians(within["rotation"])
-    cos, sin, right, down = (
-        np.cos(theta),
-        np.sin(theta),
-        within["shift_right"],
-        within["shift_down"],
-    )
+    cos, sin = np.cos(theta), np.sin(theta)
+    right, down = within["shift_right"], within["shift_down"]
     x = np.arange(-margin, width + margin) - (width - 1) / 2 - at["shift_right"]
     y = np.arange(-margin, height + margin)[:, None] - (height - 1) / 2 - at["shift_down"]
     places = np.array([sin * x + cos * y, cos * x - sin * y])
@@ -101,8 +93,7 @@ def _plane_ranges(
     uneven = ranges[0] < ranges[1]  # Elsewhere, as on a plain background, there is nothing to read.
     start, end = first[:, uneven, None], last[:, uneven, None]
     rows, columns = np.clip(np.floor(start) + np.arange(knots), start, end) + 1
-    reads = ndimage.map_coordinates(
-        framed, np.broadcast_arrays(rows[:, :, None], columns[:, None]), order=1
-    )
+    places = np.broadcast_arrays(rows[:, :, None], columns[:, None])
+    reads = ndimage.map_coordinates(framed, places, order=1)
     ranges[:, uneven] = reads.min((1, 2)), reads.max((1, 2))
     return ranges

@@ -11,6 +11,8 @@ from tf_crobust.proofs import program
 from tf_crobust.proofs.program import Shape
 
 Product = Callable[[np.ndarray], np.ndarray]
+# After a ReLU, many inputs are zero for all the cells of an image. Below this share, skip them.
+_SPARSE_SHARE = 0.6
 
 
 class AffineMap(NamedTuple):
@@ -67,9 +69,8 @@ def step_of(node: program.Node, shape: Shape) -> Step:
             windows = spots[..., None] * shape[-1] + np.arange(shape[-1])
             return MaxPool(windows.transpose(1, 0, 2).reshape(spots.shape[1], -1))
         shares = sparse.kron(sparse.eye(len(spots)), np.full(spots.shape[1], 1 / spots.shape[1]))
-        return _by_matrix(
-            sparse.kron(shares @ picker(spots.ravel(), size // shape[-1]), sparse.eye(shape[-1]))
-        )
+        means = shares @ picker(spots.ravel(), size // shape[-1])
+        return _by_matrix(sparse.kron(means, sparse.eye(shape[-1])))
     assert isinstance(step, program.Weighted)
     offset, offset_size = (
         np.broadcast_to(part, node.shape).ravel() for part in (step.offset, step.offset_size)
@@ -92,10 +93,8 @@ def picker(places: np.ndarray, size: int) -> sparse.csr_array:
 
 def _windows(shape: Shape, size: Shape, step: Any, beyond: Any) -> np.ndarray:
     """The pixels [outputs, size] of each window; −1 is padding."""
-    numbered = np.pad(
-        np.arange(1, shape[0] * shape[1] + 1).reshape(shape[:2]), step.padding, beyond
-    )
-    views = np.lib.stride_tricks.sliding_window_view(numbered, size)
+    numbered = np.arange(1, shape[0] * shape[1] + 1).reshape(shape[:2])
+    views = np.lib.stride_tricks.sliding_window_view(np.pad(numbered, step.padding, beyond), size)
     return views[:: step.strides[0], :: step.strides[1]].reshape(-1, math.prod(size)) - 1
 
 
@@ -103,12 +102,8 @@ def _by_matrix(matrix: Any) -> AffineMap:
     """For a sparse matrix with no entry below zero."""
     matrix = sparse.csr_array(matrix)
     squares = matrix.power(2)
-    return AffineMap(
-        lambda x: x @ matrix.T,
-        lambda x: x @ matrix.T,
-        lambda x: x @ squares.T,
-        lambda a: a @ matrix,
-    )
+    times, times_squares = (lambda x: x @ matrix.T), (lambda x: x @ squares.T)
+    return AffineMap(times, times, times_squares, lambda a: a @ matrix)
 
 
 def _products(spots: np.ndarray | None, shape: Shape, kernel: np.ndarray) -> list[Product]:
@@ -123,8 +118,7 @@ def _products(spots: np.ndarray | None, shape: Shape, kernel: np.ndarray) -> lis
                 pixels = np.hstack([x, np.zeros((len(x), channels))]) if spots.min() < 0 else x
                 x = pixels.reshape(len(x), -1, channels).take(spots, axis=1)
             rows = x.reshape(-1, len(weights))
-            # After a ReLU, many inputs are zero for all the cells of one image.
-            if spots is None and (used := rows.any(axis=0)).mean() < 0.6:
+            if spots is None and (used := rows.any(axis=0)).mean() < _SPARSE_SHARE:
                 return (rows[:, used] @ weights[used]).reshape(len(x), -1)
             return (rows @ weights).reshape(len(x), -1)
 

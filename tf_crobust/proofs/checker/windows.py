@@ -26,11 +26,8 @@ def window_boxes(
         np.minimum(box[0], 0, out=box[0], where=is_lost)
         box *= ~is_never_in
     ink = ((box - window.black) / (FULL_INK - window.black)).clip(0, 1)
-    ink = ndimage.maximum_filter(
-        np.pad(ink, [(0, 0)] * 2 + [(SPREAD // 2,) * 2] * 2),
-        (1, 1, SPREAD, SPREAD),
-        mode="constant",
-    )
+    ink = np.pad(ink, [(0, 0)] * 2 + [(SPREAD // 2,) * 2] * 2)
+    ink = ndimage.maximum_filter(ink, (1, 1, SPREAD, SPREAD), mode="constant")
     rounding = worst_share(int(sides.sum()) + 2 * SPREAD + 4)
     allowed = [
         _offsets(ink.sum(3 - axis), shifts[:, axis], window.reach, margin, rounding)

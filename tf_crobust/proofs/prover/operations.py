@@ -1,4 +1,4 @@
-"""How bounds pass through each kind of step.
+"""How bounds pass through each kind of step. Calling one of these classes runs the step itself.
 
 `forward` carries intervals from the inputs to the output. `backward` takes a linear function of
 the output, with coefficients [N, S, ...] for S functions a row, and returns one of the inputs and
@@ -10,18 +10,19 @@ Both leave room for the worst rounding of the model, and for that of their own f
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from tf_crobust.proofs import program
+from tf_crobust.proofs.program import ADAPTIVE_RAMP, FLAT_RAMP, RAMP_GAIN
 from tf_crobust.proofs.rounding import TINY, terms_of, worst_share
 
 Map = Callable[[tf.Tensor], tf.Tensor]
 Backward = tuple[list[tf.Tensor], tf.Tensor]
 # More than any operation here rounds a term, outside its long sums.
-_OWN_ROUNDINGS = 8
+OWN_ROUNDINGS = 8
 
 
 class Interval(NamedTuple):
@@ -38,20 +39,7 @@ class Interval(NamedTuple):
     def greatest(self, coefficients: tf.Tensor) -> tf.Tensor:
         """The most that each linear function reaches within the bounds."""
         ends = tf.maximum(coefficients * self.low[:, None], coefficients * self.high[:, None])
-        return total(ends + worst_share(_OWN_ROUNDINGS) * abs(coefficients) * self.size[:, None])
-
-
-class StepBounds(Protocol):
-    """A step of a program, as it acts on bounds."""
-
-    def __call__(self, *inputs: Any) -> tf.Tensor:
-        """The step itself."""
-
-    def forward(self, *inputs: Any) -> Interval:
-        """Intervals of the output."""
-
-    def backward(self, coefficients: tf.Tensor, *inputs: Any) -> Backward:
-        """Coefficients for each input, and the constant."""
+        return total(ends + worst_share(OWN_ROUNDINGS) * abs(coefficients) * self.size[:, None])
 
 
 def total(terms: tf.Tensor) -> tf.Tensor:
@@ -70,7 +58,7 @@ def transposed(linear: Map, like: tf.Tensor, coefficients: tf.Tensor) -> tf.Tens
     return tf.reshape(tf.convert_to_tensor(flat), [rows, functions, *like.shape[1:]])
 
 
-def operation_of(step: Any, shape: program.Shape, roundings: int) -> StepBounds:
+def operation_of(step: Any, shape: program.Shape, roundings: int) -> Any:
     """For a step whose input has that shape, and whose terms the model rounds so often."""
     if isinstance(step, program.Rearrangement):
         return RearrangementBounds(step.places, math.prod(shape))
@@ -97,14 +85,12 @@ class AffineBounds:
         readers = math.prod(getattr(step, "size", ()))
         if isinstance(step, program.Weighted):
             self._weights = [tf.constant(w, tf.float32) for w in (step.weights, abs(step.weights))]
-            self.offset, self.offset_size = (
-                np.array(step.offset, np.float32),
-                np.array(step.offset_size + TINY, np.float32),
-            )
+            self.offset = np.array(step.offset, np.float32)
+            self.offset_size = np.array(step.offset_size + TINY, np.float32)
         if isinstance(step, program.Dense | program.Convolution):
             readers = terms_of(step.weights.swapaxes(-1, -2))
-        self.share = worst_share(2 * roundings + _OWN_ROUNDINGS)
-        self._share_back = worst_share(roundings + readers + 2 * _OWN_ROUNDINGS)
+        self.share = worst_share(2 * roundings + OWN_ROUNDINGS)
+        self._share_back = worst_share(roundings + readers + 2 * OWN_ROUNDINGS)
 
     def __call__(self, values: tf.Tensor) -> tf.Tensor:
         return self.linear(values) + self.offset
@@ -141,9 +127,8 @@ class AffineBounds:
             return tf.nn.avg_pool2d(padded, step.size, step.strides, "VALID")
         if isinstance(step, program.Convolution):
             padding = np.array([(0, 0), *step.padding, (0, 0)])
-            return tf.nn.conv2d(
-                values, weights, step.strides, padding.tolist() if padding.any() else "VALID"
-            )
+            ends = padding.tolist() if padding.any() else "VALID"
+            return tf.nn.conv2d(values, weights, step.strides, ends)
         if isinstance(step, program.Scale):
             return values * weights
         # One input to each unit needs no sum, and a matrix product would be slow at it.
@@ -174,17 +159,16 @@ class RearrangementBounds:
 
     def backward(self, coefficients: tf.Tensor, bounds: Interval) -> Backward:
         """The coefficients move back."""
-        error = worst_share(self.copies + _OWN_ROUNDINGS) * self(bounds.size)
-        return [transposed(self, bounds.low, coefficients)], total(
-            abs(coefficients) * error[:, None]
-        )
+        error = worst_share(self.copies + OWN_ROUNDINGS) * self(bounds.size)
+        constant = total(abs(coefficients) * error[:, None])
+        return [transposed(self, bounds.low, coefficients)], constant
 
 
 class SumBounds:
     """Adds tensors of one shape."""
 
     def __init__(self, roundings: int) -> None:
-        self._share = worst_share(2 * roundings + _OWN_ROUNDINGS)
+        self._share = worst_share(2 * roundings + OWN_ROUNDINGS)
 
     def __call__(self, *terms: tf.Tensor) -> tf.Tensor:
         return tf.add_n(terms)
@@ -232,9 +216,8 @@ class RectifierBounds:
         low, high = bounds
         upper = lower = tf.math.divide_no_nan(self(high) - self(low), high - low)
         if self._ceiling == np.inf:
-            # The slopes vary continuously with the bounds, so that float64 finds the same ones.
             above = tf.clip_by_value(tf.math.divide_no_nan(high, high - low), 0.0, 1.0)
-            lean = 8 * above - 3.5 if adaptive else 8 * above - 7
+            lean = RAMP_GAIN * above - (ADAPTIVE_RAMP if adaptive else FLAT_RAMP)
             lower = self._leak + (1 - self._leak) * tf.clip_by_value(lean, 0.0, 1.0)
         kinks = [0.0] if self._ceiling == np.inf else [0.0, self._ceiling]
         points = [low, high, *(tf.minimum(tf.maximum(kink, low), high) for kink in kinks)]
@@ -246,7 +229,7 @@ class RectifierBounds:
         return [rising * upper[:, None] + falling * lower[:, None]], constant
 
     def _error(self, bounds: Interval) -> tf.Tensor:
-        share = worst_share(self._roundings + 2 * _OWN_ROUNDINGS) * max(1, self._leak)
+        share = worst_share(self._roundings + 2 * OWN_ROUNDINGS) * max(1, self._leak)
         return share * bounds.size + TINY
 
 
@@ -286,10 +269,8 @@ class MaxPoolBounds:
         shares = tf.where(high >= floor, high - floor + 1e-20, 0.0)
         shares /= tf.reduce_sum(shares, axis=-2, keepdims=True)
         gap = tf.reduce_max(high - shares * (high - low), -2) - tf.reduce_sum(shares * low, -2)
-        share = worst_share(4 * self._windows.shape[-1] + 2 * _OWN_ROUNDINGS)
+        share = worst_share(4 * self._windows.shape[-1] + 2 * OWN_ROUNDINGS)
         error = share * tf.reduce_max(Interval(low, high).size, axis=-2)
         spread = coefficients[..., None, :] * shares[:, None]
-        constant = total(
-            tf.maximum(coefficients, 0.0) * gap[:, None] + abs(coefficients) * error[:, None]
-        )
-        return [transposed(gathered, bounds.low, spread)], constant
+        terms = tf.maximum(coefficients, 0.0) * gap[:, None] + abs(coefficients) * error[:, None]
+        return [transposed(gathered, bounds.low, spread)], total(terms)

@@ -11,7 +11,9 @@ from tf_crobust.proofs.rounding import PIXEL_SLACK, POSITION_SLACK
 from tf_crobust.runtime import hardware
 from tf_crobust.threat import Transform, TransformSpace
 from tf_crobust.threat.family import BuiltIn, Matrix, after_resampling, in_reading_order, mapped
-from tf_crobust.threat.model import ROTATION_AND_TRANSLATION
+
+# A cell that reads more source pixels along an axis is halved first, as its bounds are too loose.
+MAX_WINDOW = 4
 
 
 def pixel_ranges(
@@ -20,7 +22,7 @@ def pixel_ranges(
     radii: tf.Tensor,
     fill: float,
     window: int,
-    families: Sequence[Transform] = ROTATION_AND_TRANSLATION,
+    families: Sequence[Transform],
     margin: int = 0,
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Bounds on the image under every transform within `radii` of `centres`: two [N, H, W, C].
@@ -43,14 +45,12 @@ def pixel_ranges(
     corners, *spans = hardware.compiled(_spans)(moves, height, width, margin)
     framed = tf.pad(images, [[0, 0], [1, window], [1, window], [0, 0]], constant_values=fill)
     rows, columns = height + 2, width + 2
-    patches = tf.stack(
-        [framed[:, i : i + rows, j : j + columns] for i, j in np.ndindex(window, window)], 3
-    )
+    moved = [framed[:, i : i + rows, j : j + columns] for i, j in np.ndindex(window, window)]
     count = tf.shape(centres)[0]
     first = (tf.range(count) // (count // tf.shape(images)[0]))[:, None, None] * (rows * columns)
-    reads = tf.gather(tf.reshape(patches, [-1, window**2, channels]), first + corners)
+    reads = tf.gather(tf.reshape(tf.stack(moved, 3), [-1, window**2, channels]), first + corners)
     low, high = hardware.compiled(_extremes)(reads, *spans)
-    return _adjusted(low, high, centres - radii, centres + radii, families)
+    return _adjusted(low, high, (centres - radii, centres + radii), families)
 
 
 def window_for(radii: np.ndarray, image_shape: tuple[int, ...], space: TransformSpace) -> int:
@@ -64,11 +64,7 @@ def window_for(radii: np.ndarray, image_shape: tuple[int, ...], space: Transform
 
 
 def _adjusted(
-    low: tf.Tensor,
-    high: tf.Tensor,
-    least: tf.Tensor,
-    greatest: tf.Tensor,
-    families: Sequence[Transform],
+    low: tf.Tensor, high: tf.Tensor, cells: Sequence[tf.Tensor], families: Sequence[Transform]
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """The ranges after the families that are not geometric, which may enlarge any rounding."""
     later = after_resampling(families)
@@ -76,7 +72,7 @@ def _adjusted(
         return low, high
     for family, columns in later:
         low, high = tf.maximum(low - PIXEL_SLACK, 0.0), high + PIXEL_SLACK
-        ends = [least[:, columns], greatest[:, columns]]
+        ends = [end[:, columns] for end in cells]
         if not isinstance(family, BuiltIn):
             limits = np.array(list(family.limits.values()), np.float32).T
             ends = [tf.clip_by_value(end, *limits) for end in ends]
@@ -114,10 +110,8 @@ def _extremes(reads: tf.Tensor, *spans: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor
     rows = [_knots(pixels[i * window : (i + 1) * window], *across) for i in range(window)]
     values = [value for line in zip(*rows, strict=True) for value in _knots(line, *along)]
     fits = tf.maximum(across[1], along[1]) <= window - 1
-    return (
-        tf.where(fits, functools.reduce(tf.minimum, values), 0.0),
-        tf.where(fits, functools.reduce(tf.maximum, values), 1.0),
-    )
+    low, high = (functools.reduce(extreme, values) for extreme in (tf.minimum, tf.maximum))
+    return tf.where(fits, low, 0.0), tf.where(fits, high, 1.0)
 
 
 def _span(place: tf.Tensor, reach: tf.Tensor, size: int) -> tuple[tf.Tensor, ...]:

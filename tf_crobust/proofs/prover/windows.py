@@ -20,61 +20,52 @@ class Framed(NamedTuple):
 
     Args:
         first: [N, 2], the least offset of a window down and right, and `last` the greatest.
+        cut_off: [N, 2], the summed pixels that only some of the shifts keep, across and down.
     """
 
     bounds: Interval
     first: tf.Tensor
     last: tf.Tensor
+    cut_off: tf.Tensor
 
 
-def in_frame(shifts: tf.Tensor, shape: tuple[int, ...], margin: int) -> tuple[tf.Tensor, ...]:
+def _in_frame(shifts: tf.Tensor, shape: tuple[int, ...], margin: int) -> tuple[tf.Tensor, ...]:
     """Whether each row of the canvas is in the frame under all shifts, and any; then columns.
 
     Args:
         shifts: [N, 2, 2], the first and last shift to the right, and then downwards.
     """
     masks = []
-    for ends, side in zip((shifts[:, 1], shifts[:, 0]), shape, strict=False):
+    for axis, (ends, side) in enumerate(zip((shifts[:, 1], shifts[:, 0]), shape, strict=True)):
         moved = tf.range(-margin, side + margin) + ends[..., None]
-        masks.append(
-            ((moved[:, 0] >= 0) & (moved[:, 1] < side), (moved[:, 1] >= 0) & (moved[:, 0] < side))
-        )
-    rows, columns = masks
-    return *(row[:, :, None, None] for row in rows), *(
-        column[:, None, :, None] for column in columns
-    )
+        first, last = (tf.expand_dims(moved[:, end, :, None], 2 - axis) for end in (0, 1))
+        masks += [(first >= 0) & (last < side), (last >= 0) & (first < side)]
+    return tuple(masks)
 
 
-def framed(window: CentredWindow, bounds: Interval, shifts: tf.Tensor, margin: int) -> Framed:
+def framed(
+    window: CentredWindow, noiseless: Interval, bounds: Interval, shifts: tf.Tensor, margin: int
+) -> Framed:
     """For bounds on a canvas that reaches `margin` pixels past each edge of the frame."""
     shape = tuple(side - 2 * margin for side in bounds.low.shape[1:3])
-    all_rows, any_row, all_columns, any_column = in_frame(shifts, shape, margin)
+    all_rows, any_row, all_columns, any_column = _in_frame(shifts, shape, margin)
     is_ever_in = any_row & any_column
-    low = tf.where(
-        all_rows & all_columns, bounds.low, tf.where(is_ever_in, tf.minimum(bounds.low, 0), 0)
-    )
+    low = tf.where(is_ever_in, tf.minimum(bounds.low, 0), 0)
+    low = tf.where(all_rows & all_columns, bounds.low, low)
     high = tf.where(is_ever_in, bounds.high, 0)
     reach = window.reach + margin
     # A moment sums a row and then the rows, in the model and here. The canvas is the longer.
     rounding = worst_share(2 * (sum(shape) + 4 * margin + 2 * SPREAD + 8))
     least, greatest = window.moment_bounds(low, high, np.arange(-reach, reach) + 0.5, rounding)
-    ends = [
-        tf.reduce_sum(tf.cast(past, tf.int32), 2) - reach for past in (least > TINY, greatest > 0)
-    ]
+    ends = [tf.reduce_sum(tf.cast(past, tf.int32), 2) for past in (least > TINY, greatest > 0)]
     # The layer keeps its window within reach of the frame's middle, which the shift moves.
     first, last = (
-        tf.clip_by_value(end, -window.reach - shift, window.reach - shift)
+        tf.clip_by_value(end - reach, -window.reach - shift, window.reach - shift)
         for end, shift in zip(ends, (shifts[:, ::-1, 1], shifts[:, ::-1, 0]), strict=True)
     )
-    return Framed(Interval(low, high), first, last)
-
-
-def cut_off(high: tf.Tensor, shifts: tf.Tensor, margin: int) -> tf.Tensor:
-    """[N, 2]: the summed pixels that only some of the shifts keep, across and down."""
-    shape = tuple(side - 2 * margin for side in high.shape[1:3])
-    all_rows, any_row, all_columns, any_column = in_frame(shifts, shape, margin)
-    doubtful = (any_row & any_column & ~always for always in (all_columns, all_rows))
-    return tf.stack([tf.reduce_sum(tf.where(mask, high, 0), [1, 2, 3]) for mask in doubtful], 1)
+    doubtful = (is_ever_in & ~always for always in (all_columns, all_rows))
+    cut_off = [tf.reduce_sum(tf.where(mask, noiseless.high, 0), [1, 2, 3]) for mask in doubtful]
+    return Framed(Interval(low, high), first, last, tf.stack(cut_off, 1))
 
 
 def each_window(first: np.ndarray, last: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

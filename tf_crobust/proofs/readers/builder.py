@@ -12,31 +12,13 @@ from typing import Any
 import numpy as np
 
 from tf_crobust.networks import CentredWindow
-from tf_crobust.proofs.program import (
-    Convolution,
-    Dense,
-    Node,
-    Padding,
-    Pair,
-    Pooling,
-    Program,
-    Rearrangement,
-    Rectifier,
-    Scale,
-    Shape,
-    Step,
-    Sum,
-    UnsupportedError,
-    Weighted,
-)
+from tf_crobust.proofs import program
+from tf_crobust.proofs.program import Node, Padding, Pair, Pooling, Rectifier, Scale, Shape, Step
 
-# In float32 two sigmoids can tie while their logits differ, but not if the logits differ by 0.005
-# within ±8. So they are proved as logits that are clipped to that reach, and scaled down until the
-# slack on a margin stands for that difference.
-SIGMOID_REACH, SIGMOID_SCALE = 8.0, 1e-3
 # A library may work a scale out in its own way, by a root and a quotient, and fold it into weights.
 _SCALE_ROUNDINGS = 8
-MOST_WEIGHTS = 1 << 26
+# A convolution with its gaps filled is held in float64, where this many take half a gigabyte.
+_MAX_WEIGHTS = 1 << 26
 NO_PADDING = ((0, 0), (0, 0))
 
 
@@ -51,7 +33,7 @@ class Value:
     Args:
         places: for the first image, where each entry lies in its node, or −1 for a zero. The
             tensor's first axis is that of `places` once for each image of the batch.
-        head: `softmax`, `log_softmax` or `sigmoid`, if that was applied. Nothing may follow it.
+        head: `softmax`, its `log`, `log_softmax` or `sigmoid`, if applied. Nothing may follow it.
     """
 
     node: int
@@ -59,18 +41,40 @@ class Value:
     head: str | None = None
 
 
+class Magnitudes:
+    """For each constant that was worked out from others, the summed sizes of its terms.
+
+    Batch norm's offset is a difference, and rounding is a share of its terms and not of itself.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+
+    def of(self, constant: Any) -> np.ndarray:
+        """Its own size, unless it was noted."""
+        known = self._known.get(id(constant))
+        return known[1] if known else abs(np.asarray(constant, np.float64))
+
+    def note(self, result: Any, kind: str | None, operands: Sequence[Any]) -> None:
+        """`result` was made from the operands by an op of that kind."""
+        if kind == "reshape":
+            self._known[id(result)] = result, self.of(operands[0]).reshape(np.shape(result))
+        elif kind in ("add", "sub", "mul"):
+            combine = np.multiply if kind == "mul" else np.add
+            self._known[id(result)] = result, combine(*map(self.of, operands[:2]))
+
+
 class Builder:
     """Collects the steps of a graph that is read at `batch` images of `shape`."""
 
     def __init__(self, shape: Shape, batch: int) -> None:
-        self.batch, self._nodes = batch, list[Node]()
+        self.batch, self.magnitudes, self._nodes = batch, Magnitudes(), list[Node]()
         self.pixels = self._add(None, (), shape)
 
     def shape_of(self, value: Value) -> Shape:
         """As the graph sees it, with the whole batch."""
-        return tuple(
-            side * self.batch ** (not axis) for axis, side in enumerate(value.places.shape)
-        )
+        shape = value.places.shape
+        return (shape[0] * self.batch, *shape[1:]) if shape else ()
 
     def moved(self, move: Callable[..., Any], *values: Value) -> Value:
         """What an op gives that only reshapes, picks, joins or pads with zeros.
@@ -83,6 +87,8 @@ class Builder:
             (start + np.arange(value.places.size) + total * images).reshape(self.shape_of(value))
             for start, value in zip(starts, values, strict=False)
         ]
+        if np.any(move(*(np.zeros(numbers.shape, np.float32) for numbers in numbered))):
+            raise NoRuleError("fills in something other than zeros")
         result = np.asarray(move(*numbered))
         if self.batch > 1:
             apart = result.ndim and len(result) % self.batch == 0
@@ -92,15 +98,16 @@ class Builder:
             result = result[: len(result) // self.batch]
         parts = []
         for start, value in zip(starts, values, strict=False):
-            own = np.where(
-                (result >= start) & (result < start + value.places.size), result - start, -1
-            )
+            is_own = (result >= start) & (result < start + value.places.size)
+            own = np.where(is_own, result - start, -1)
             places = np.append(value.places, -1)[own].astype(np.int32)
             parts.append(dataclasses.replace(value, places=places))
         return parts[0] if len(parts) == 1 else self.add(*parts)
 
     def transposed(self, value: Value, *axes: int) -> Value:
-        """With its axes in that order."""
+        """A picture with its axes in that order."""
+        if len(axes) != value.places.ndim:
+            raise NoRuleError("is not two-dimensional")
         return self.moved(lambda numbers: numbers.transpose(axes), value)
 
     def scaled(self, value: Value, scale: Any = 1.0, offset: Any = 0.0, size: Any = None) -> Value:
@@ -111,7 +118,7 @@ class Builder:
         roundings = _SCALE_ROUNDINGS if np.any(constants[0] != 1) else 1
         step, sources, shape = self._nodes[value.node]
         scale, offset, size = (self._on_node(value, part) for part in constants)
-        if isinstance(step, Scale) or (isinstance(step, Weighted) and scale.ndim <= 1):
+        if isinstance(step, Scale) or (isinstance(step, program.Weighted) and scale.ndim <= 1):
             folded = dataclasses.replace(
                 step,
                 weights=step.weights * scale,
@@ -128,17 +135,13 @@ class Builder:
         terms = [self._broadcast(value, *shapes) for value in values]
         first = self._whole(terms[0])
         order, shape = np.argsort(first.places, axis=None), self._nodes[first.node].shape
-        sources = [first.node]
-        sources += [
-            self._laid_out(term, term.places.ravel()[order].reshape(shape)) for term in terms[1:]
-        ]
+        others = [self._laid_out(t, t.places.ravel()[order].reshape(shape)) for t in terms[1:]]
         # A library may add a run of sums in any order, so each becomes one sum of all its terms.
-        nested = [self._nodes[source] for source in sources]
-        flat = [
-            n.sources if isinstance(n.step, Sum) else (s,)
-            for n, s in zip(nested, sources, strict=True)
-        ]
-        return self._like(first, Sum(), sum(flat, ()))
+        flat = list[int]()
+        for source in (first.node, *others):
+            step, sources, _ = self._nodes[source]
+            flat += sources if isinstance(step, program.Sum) else [source]
+        return self._like(first, program.Sum(), tuple(flat))
 
     def rectified(self, value: Value, leak: float = 0.0) -> Value:
         """ReLU, with a slope of `leak` below zero."""
@@ -148,11 +151,7 @@ class Builder:
 
     def clipped(self, value: Value, low: Any = -np.inf, high: Any = np.inf) -> Value:
         """Raised to `low`, and then lowered to `high`. Each is one number."""
-        if (
-            np.size(low) != 1
-            or np.size(high) != 1
-            or max(np.ndim(low), np.ndim(high)) > value.places.ndim
-        ):
+        if any(np.size(end) != 1 or np.ndim(end) > value.places.ndim for end in (low, high)):
             raise NoRuleError("clips to more than one number")
         low, high = np.asarray(low, np.float64).item(), np.asarray(high, np.float64).item()
         step = self._nodes[self._unheaded(value).node].step
@@ -174,10 +173,9 @@ class Builder:
             weights, places = weights[np.argsort(places, axis=None)], np.arange(places.size)
         elif places.ndim > 1 and len(places) == 1:
             places = places[0]
-        step = Dense(weights, np.zeros(()), np.zeros(()), 1)
-        result = self._add(
-            step, (self._laid_out(value, places),), (*places.shape[:-1], weights.shape[1])
-        )
+        step = program.Dense(weights, np.zeros(()), np.zeros(()), 1)
+        shape = *places.shape[:-1], weights.shape[1]
+        result = self._add(step, (self._laid_out(value, places),), shape)
         return Value(result.node, result.places.reshape(*value.places.shape[:-1], -1))
 
     def convolved(
@@ -187,14 +185,14 @@ class Builder:
         source, (*sides, channels) = self._as_picture(value), value.places.shape[1:]
         *size, each, filters = weights.shape
         size = [(side - 1) * gap + 1 for side, gap in zip(size, dilations, strict=True)]
-        if math.prod(size) * channels * filters > MOST_WEIGHTS:
-            raise NoRuleError(f"has more than {MOST_WEIGHTS:,} weights once its gaps are filled")
+        if math.prod(size) * channels * filters > _MAX_WEIGHTS:
+            raise NoRuleError(f"has more than {_MAX_WEIGHTS:,} weights once its gaps are filled")
         # With zeros in the gaps of its dilation and between its groups, it is a plain convolution.
         full, groups = np.zeros((*size, channels, filters)), channels // each
         for group, own in enumerate(np.split(np.arange(filters), groups)):
             inputs = slice(group * each, (group + 1) * each)
             full[:: dilations[0], :: dilations[1], inputs, own[0] : own[-1] + 1] = weights[..., own]
-        step = Convolution(full, np.zeros(()), np.zeros(()), 1, strides, padding)
+        step = program.Convolution(full, np.zeros(()), np.zeros(()), 1, strides, padding)
         return self._add(step, (source,), (*_sides_after(sides, size, strides, padding), filters))
 
     def pooled(self, value: Value, pool: Pooling, counted: Padding = NO_PADDING) -> Value:
@@ -222,33 +220,32 @@ class Builder:
         line = np.moveaxis(value.places, axes, range(len(axes))).reshape(1, 1, count, -1)
         pool = Pooling(kind == "max", (1, count), (1, count), NO_PADDING)
         result = self.pooled(dataclasses.replace(value, places=line), pool)
-        left = [
-            1 if axis in axes else side
-            for axis, side in enumerate(shape)
-            if keeps or axis not in axes
-        ]
-        result = Value(result.node, result.places.reshape(left))
+        places = result.places.reshape(np.delete(shape, axes).tolist())
+        result = Value(result.node, np.expand_dims(places, tuple(axes)) if keeps else places)
         return self.scaled(result, count) if kind == "sum" else result
 
     def headed(self, value: Value, head: str, axis: int = -1) -> Value:
         """Under a `softmax`, `log_softmax` or `sigmoid`, or under the `log` of a softmax."""
         if head == "log" and value.head == "softmax":
-            return dataclasses.replace(value, head="log_softmax")
-        if head == "log" or (head != "sigmoid" and value.places.shape[axis] != value.places.size):
+            return dataclasses.replace(value, head=head)
+        is_over_classes = head == "sigmoid" or 1 < value.places.shape[axis] == value.places.size
+        if head == "log" or not is_over_classes:
             raise NoRuleError("is not a head over all the classes")
         return dataclasses.replace(self._whole(value), head=head)
 
-    def finished(self, value: Value, window: CentredWindow | None = None) -> Program:
+    def finished(self, value: Any, window: CentredWindow | None = None) -> program.Program:
         """The program whose scores these are, without the nodes that they do not need."""
-        classes, is_sigmoid = value.places.size, value.head == "sigmoid"
-        scores = Value(value.node, value.places.reshape(1, -1))
+        if not isinstance(value, Value):
+            raise program.UnsupportedError("its scores do not depend on the pixels")
+        scores, clip = Value(value.node, value.places.reshape(1, -1)), -1
         if value.head and not self._is_whole(scores):
-            raise UnsupportedError("it returns only a part of its softmax or sigmoids")
-        if classes == 1:
+            raise program.UnsupportedError("it returns only a part of its softmax or sigmoids")
+        if value.places.size == 1:
             scores = self.moved(lambda numbers: np.pad(numbers, [(0, 0), (1, 0)]), scores)
-        elif is_sigmoid:
-            scores = self.clipped(self.scaled(scores, offset=SIGMOID_REACH), 0, 2 * SIGMOID_REACH)
-            scores = self.scaled(scores, SIGMOID_SCALE)
+        elif value.head == "sigmoid":
+            limit = program.SIGMOID_LIMIT
+            scores = self.clipped(self.scaled(scores, offset=limit), 0, 2 * limit)
+            scores, clip = self.scaled(scores, program.SIGMOID_SCALE), scores.node
         last = self._laid_out(scores, scores.places[0])
         needed = {0, last}
         for place in range(last, 0, -1):
@@ -258,7 +255,7 @@ class Builder:
             node._replace(sources=tuple(renumbered[source] for source in node.sources))
             for node in map(self._nodes.__getitem__, renumbered)
         ]
-        return Program(nodes, window, SIGMOID_SCALE if is_sigmoid and classes > 1 else None)
+        return program.Program(nodes, window, value.head, renumbered.get(clip))
 
     def _add(self, step: Step | None, sources: tuple[int, ...], shape: Shape) -> Value:
         self._nodes.append(Node(step, sources, tuple(map(int, shape))))
@@ -286,7 +283,7 @@ class Builder:
         shape = self._nodes[self._unheaded(value).node].shape
         if places.shape == shape and (places.ravel() == np.arange(places.size)).all():
             return value.node
-        return self._add(Rearrangement(places), (value.node,), places.shape).node
+        return self._add(program.Rearrangement(places), (value.node,), places.shape).node
 
     def _as_picture(self, value: Value) -> int:
         if value.places.ndim != 4 or len(value.places) != 1:
@@ -326,17 +323,8 @@ class Builder:
         return channels[0].copy() if (channels == channels[0]).all() else placed
 
 
-def same_padding(sides: Sequence[int], size: Sequence[int], strides: Sequence[int]) -> Padding:
-    """What leaves one output for each stride, with the odd pixel at the end."""
-    totals = [
-        max(0, (-(-n // s) - 1) * s + k - n) for n, k, s in zip(sides, size, strides, strict=True)
-    ]
-    down, across = ((total // 2, total - total // 2) for total in totals)
-    return down, across
-
-
-def _sides_after(
-    sides: Sequence[int], size: Sequence[int], strides: Pair, padding: Padding
-) -> list[int]:
-    axes = zip(sides, size, strides, padding, strict=True)
-    return [(side + sum(ends) - width) // stride + 1 for side, width, stride, ends in axes]
+def _sides_after(sides: Any, size: Any, strides: Pair, padding: Padding) -> list[int]:
+    room = np.add(sides, np.sum(padding, axis=1)) - size
+    if room.min() < 0:
+        raise NoRuleError("has a window that is larger than its input")
+    return (room // strides + 1).tolist()

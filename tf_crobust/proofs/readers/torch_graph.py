@@ -5,48 +5,39 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves, tree_map
 
 from tf_crobust.proofs.program import Pooling, UnsupportedError
 from tf_crobust.proofs.readers import shared
 from tf_crobust.proofs.readers.builder import Builder, NoRuleError, Value
-from tf_crobust.proofs.readers.shared import constant
+from tf_crobust.proofs.readers.shared import Attributes, constant
 
 _PASSING = ("alias", "detach", "clone", "lift_fresh", "lift_fresh_copy")
 _RESHAPING = ("view", "_unsafe_view", "reshape", "squeeze", "unsqueeze")
 _MOVING = (
     *(*_RESHAPING, "t", "permute", "transpose", "slice", "select", "flip", "expand", "repeat"),
     *("constant_pad_nd", "index", "index_select", "pixel_shuffle", "pixel_unshuffle"),
+    *("reflection_pad1d", "reflection_pad2d", "replication_pad1d", "replication_pad2d"),
 )
-_ARITHMETIC = {
-    **{"add": "add", "sub": "subtract", "mul": "multiply", "div": "divide"},
-    **{"maximum": "maximum", "minimum": "minimum"},
-}
+_SPLITTING = ("split", "split_with_sizes", "unsafe_split", "unbind")
+_JOINING = ("cat", "stack")
+_ARITHMETIC = {name: name[:3] for name in ("add", "sub", "mul", "div", "maximum", "minimum")}
 _HEADS = {"_softmax": "softmax", "_log_softmax": "log_softmax", "sigmoid": "sigmoid", "log": "log"}
 _REDUCING = {"mean": "mean", "amax": "max", "sum": "sum"}
 _NORMALISING = (
-    "native_batch_norm",
-    "_native_batch_norm_legit",
-    "_native_batch_norm_legit_no_training",
+    *("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"),
+    *("_native_batch_norm_legit", "_native_batch_norm_legit_no_training"),
 )
 # Floats that do not depend on the pixels may come from these too. None holds a sum of any order.
-_ON_CONSTANTS = (
-    "_to_copy",
-    "cat",
-    "neg",
-    "sqrt",
-    "rsqrt",
-    "reciprocal",
-    "abs",
-    "full",
-    "scalar_tensor",
-)
+_ON_CONSTANTS = ("_to_copy", "neg", "sqrt", "rsqrt", "reciprocal", "abs", "full", "scalar_tensor")
+# These say how a result is held, and that it is float32 is checked for every op.
+_STORAGE = ("dtype", "layout", "device", "memory_format", "pin_memory", "non_blocking")
 
 
-def read(module: torch.fx.GraphModule, builder: Builder, inputs: Value) -> Value:
+def read(module: torch.fx.GraphModule, builder: Builder, inputs: Value) -> Any:
     """What the graph returns, for these inputs."""
     module.graph.eliminate_dead_code()
     values: dict[torch.fx.Node, Any] = {}
-    sizes = shared.Sizes()
     *nodes, output = module.graph.nodes
     for node in nodes:
         if node.op == "placeholder":
@@ -55,21 +46,29 @@ def read(module: torch.fx.GraphModule, builder: Builder, inputs: Value) -> Value
             values[node] = _array(operator.attrgetter(node.target)(module))
         else:
             arguments, keywords = torch.fx.node.map_arg((node.args, node.kwargs), values.get)
-            with shared.naming(str(node.target), node.name):
-                values[node] = _result(builder, node, arguments, keywords, sizes)
-    if not isinstance(scores := values[output.args[0]], Value):
-        raise UnsupportedError("its scores do not depend on the pixels")
-    return scores
+            given = _attributes(node.target, arguments, keywords)
+            with shared.applying_rule(str(node.target), node.name, given):
+                values[node] = _result(builder, node, given, arguments, keywords)
+    return values[output.args[0]]
+
+
+def _attributes(op: Any, arguments: Any, keywords: Any) -> Attributes:
+    """The arguments after the first, by their names in the op's schema."""
+    schema = op._schema.arguments if isinstance(op, torch._ops.OpOverload) else []
+    defaults = {part.name: part.default_value for part in schema[1:]}
+    given = Attributes(dict(zip(defaults, arguments[1:], strict=False)) | keywords, defaults)
+    given.ignore(*_STORAGE)
+    return given
 
 
 def _result(
-    builder: Builder, node: torch.fx.Node, arguments: Any, keywords: Any, sizes: shared.Sizes
+    builder: Builder, node: torch.fx.Node, given: Attributes, arguments: Any, keywords: Any
 ) -> Any:
     op = node.target
     first: Any = arguments[0] if arguments else None
     if op is operator.getitem:
         if arguments[1] >= len(first):
-            raise NoRuleError("reads a further output of an op")
+            raise NoRuleError("reads an output that has no rule")
         return first[arguments[1]]
     if not isinstance(op, torch._ops.OpOverload) or op.namespace != "aten":
         raise NoRuleError
@@ -77,95 +76,83 @@ def _result(
     if kind in _PASSING:
         return first
 
-    def run(*new: Any) -> np.ndarray:
-        given = torch.fx.node.map_aggregate((*new, *arguments[len(new) :]), _tensor)
-        return _array(op(*given, **{k: v for k, v in keywords.items() if k != "device"}))
+    def run(*new: Any) -> Any:
+        """The op itself, with all its arguments but these first ones."""
+        given.delegate()
+        tensors = torch.fx.node.map_aggregate((*new, *arguments[len(new) :]), _tensor)
+        on_host = {name: value for name, value in keywords.items() if name != "device"}
+        return tree_map(_array, op(*tensors, **on_host))
 
-    if not any(
-        isinstance(value, Value) for value in torch.utils._pytree.tree_leaves(list(arguments))
-    ):
-        if kind not in (*_ON_CONSTANTS, *_MOVING, *_ARITHMETIC):
+    if not any(isinstance(value, Value) for value in tree_leaves(list(arguments))):
+        if kind not in (*_ON_CONSTANTS, *_MOVING, *_SPLITTING, *_JOINING, *_ARITHMETIC):
             raise NoRuleError
-        result = run()
-        if kind in _RESHAPING:
-            sizes.note(result, "reshape", first)
-        elif kind in ("add", "sub", "mul") and not keywords:
-            sizes.note(result, _ARITHMETIC[kind], *arguments)
+        result, made_by = run(), "reshape" if kind in _RESHAPING else _ARITHMETIC.get(kind)
+        builder.magnitudes.note(result, made_by, arguments)
         return result
-    shared.refuse_other_type(str(torch.utils._pytree.tree_leaves(node.meta["val"])[0].dtype)[6:])
-    # Every argument by its name in the op's schema, with the defaults filled in.
-    given = {part.name: part.default_value for part in op._schema.arguments}
-    given |= dict(zip(given, arguments, strict=False)) | keywords
-    if kind == "cat" and all(isinstance(part, Value) for part in first):
+    outputs = tree_leaves(node.meta["val"])
+    shared.refuse_other_type(str(outputs[0].dtype).removeprefix("torch."))
+    if kind in _JOINING and all(isinstance(part, Value) for part in first):
         return builder.moved(lambda *new: run(list(new)), *first)
-    if kind in _ARITHMETIC and given.get("alpha", 1) == 1 and not given.get("rounding_mode"):
-        return shared.arithmetic(builder, _ARITHMETIC[kind], first, arguments[1], sizes)
-    if (
-        kind == "addmm"
-        and given["alpha"] == given["beta"] == 1
-        and isinstance(given["mat1"], Value)
-    ):
-        product = builder.product(given["mat1"], constant(given["mat2"]))
-        return shared.arithmetic(builder, "add", product, first, sizes)
+    if kind in _ARITHMETIC:
+        return shared.arithmetic(builder, _ARITHMETIC[kind], first, given.get("other"))
+    if kind == "addmm" and isinstance(given.get("mat1"), Value):
+        product = builder.product(given.get("mat1"), constant(given.get("mat2")))
+        return shared.arithmetic(builder, "add", product, first)
     if not isinstance(first, Value):
         raise NoRuleError
-    for other in torch.utils._pytree.tree_leaves(list(arguments[1:])):
+    for other in tree_leaves(list(arguments[1:])):
         constant(other)
-    if kind in _MOVING and not given.get("value") and "dtype" not in given:
+    if kind in _SPLITTING:
+        return [builder.moved(lambda new, n=n: run(new)[n], first) for n in range(len(outputs))]
+    if kind in _MOVING and op._overloadname != "dtype":
         return builder.moved(run, first)
-    return _computed(builder, kind, first, given)
+    return _computed(builder, kind, given, first)
 
 
-def _computed(builder: Builder, kind: str, value: Value, given: dict[str, Any]) -> Any:
+def _computed(builder: Builder, kind: str, given: Attributes, value: Value) -> Any:
     if kind == "_to_copy":
         return value
     if kind in _HEADS:
+        given.one_of("half_to_float", None, False)
         return builder.headed(value, _HEADS[kind], given.get("dim", -1))
     if kind in ("relu", "leaky_relu"):
         return builder.rectified(value, float(np.float32(given.get("negative_slope", 0.0))))
     if kind in ("hardtanh", "clamp", "clamp_min", "clamp_max"):
-        low, high = (given.get(name, given.get(f"{name}_val")) for name in ("min", "max"))
-        ends = (-np.inf if low is None else low), (np.inf if high is None else high)
-        return builder.clipped(value, *map(np.float32, ends))
-    if kind == "neg":
-        return builder.scaled(value, -1.0)
-    if kind == "rsub" and given["alpha"] == 1:
-        return builder.scaled(value, -1.0, given["other"])
+        low = given.get("min", given.get("min_val", -np.inf))
+        high = given.get("max", given.get("max_val", np.inf))
+        return builder.clipped(value, np.float32(low), np.float32(high))
+    if kind in ("neg", "rsub"):
+        return builder.scaled(value, -1.0, given.get("other", 0.0))
     if kind == "mm":
-        return builder.product(value, given["mat2"])
-    if kind in _NORMALISING and not given.get("training") and given["running_mean"] is not None:
-        gain, offset = (
-            old if given[n] is None else given[n] for n, old in (("weight", 1), ("bias", 0))
-        )
-        statistics = gain, offset, given["running_mean"], given["running_var"]
-        return [shared.normalised(builder, value, 1, statistics, given["eps"])]
+        return builder.product(value, given.get("mat2"))
+    if kind in _NORMALISING and given.get("running_mean") is not None:
+        given.one_of("training", None, False)
+        given.ignore("momentum", "exponential_average_factor")
+        moments = given.get("running_mean"), given.get("running_var")
+        statistics = given.get("weight", 1), given.get("bias", 0), *moments
+        epsilon = given.get("eps", given.get("epsilon"))
+        return [shared.normalised(builder, value, 1, statistics, epsilon)]
     if kind in _REDUCING:
         axes = given.get("dim") or range(value.places.ndim)
         return builder.reduced(value, _REDUCING[kind], axes, given.get("keepdim", False))
-    if (
-        kind in ("convolution", "_convolution")
-        and not given["transposed"]
-        and value.places.ndim == 4
-    ):
-        settings = _pair(given["stride"]), _padding(given), _pair(given["dilation"])
-        return shared.convolved_channels_first(
-            builder, value, given["weight"], given["bias"], *settings
-        )
+    if kind in ("convolution", "_convolution"):
+        given.one_of("transposed", False)
+        given.ignore("output_padding", "groups")  # Without transposing, the weights say as much.
+        given.ignore("benchmark", "deterministic", "cudnn_enabled", "allow_tf32")
+        operands = value, given.get("weight"), given.get("bias")
+        settings = _pair(given.get("stride")), _padding(given), _pair(given.get("dilation"))
+        return shared.convolved_channels_first(builder, *operands, *settings)
     if kind in ("_adaptive_avg_pool2d", "adaptive_max_pool2d"):
-        size, left = np.divmod(value.places.shape[-2:], given["output_size"])
+        size, left = np.divmod(value.places.shape[-2:], given.get("output_size"))
         if left.any():
             raise NoRuleError("has windows of several sizes")
-        given = {"kernel_size": size.tolist(), "stride": None, "padding": 0, "ceil_mode": False}
-    elif kind not in ("max_pool2d_with_indices", "avg_pool2d"):
+    elif kind in ("max_pool2d_with_indices", "avg_pool2d"):
+        size = given.get("kernel_size")
+    else:
         raise NoRuleError
-    if _pair(given.get("dilation", 1)) != (1, 1) or given.get("divisor_override"):
-        raise NoRuleError("is dilated, or has a divisor of its own")
-    sides, strides = _pair(given["kernel_size"]), _pair(given["stride"] or given["kernel_size"])
-    pool, counts = (
-        Pooling("max" in kind, sides, strides, _padding(given)),
-        given.get("count_include_pad"),
-    )
-    result = shared.pooled_channels_first(builder, value, pool, given["ceil_mode"], bool(counts))
+    pool = Pooling("max" in kind, _pair(size), _pair(given.get("stride") or size), _padding(given))
+    options = given.get("ceil_mode"), given.get("count_include_pad")
+    result = shared.pooled_channels_first(builder, value, pool, *options)
     return [result] if pool.is_max else result
 
 
@@ -174,8 +161,8 @@ def _pair(sides: Any) -> tuple[int, int]:
     return down, across
 
 
-def _padding(given: dict[str, Any]) -> Any:
-    return tuple((side, side) for side in _pair(given["padding"]))
+def _padding(given: Attributes) -> Any:
+    return tuple((side, side) for side in _pair(given.get("padding", 0)))
 
 
 def _tensor(value: Any) -> Any:
