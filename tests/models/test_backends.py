@@ -101,7 +101,7 @@ def test_colours_keep_their_places_and_a_module_may_use_view():
 def test_an_onnx_file_gets_true_gradients(batch, tmp_path):
     found = evaluate(onnx_file(tmp_path / "model.onnx", batch=batch), output_dir=tmp_path / "out")
     np.testing.assert_array_equal(found.verdicts["pgd"], evaluate().verdicts["pgd"])
-    assert found.warnings == []
+    assert [finding.kind for finding in found.findings] == ["weak_attacks"]
     assert cr.verify(tmp_path / "out", None, *support.digits())
 
 
