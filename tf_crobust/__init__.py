@@ -15,7 +15,7 @@ import os
 import platform
 from typing import Any
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 # TensorFlow leaves oneDNN off on older x86 CPUs, where it is still half as fast again for us.
 if platform.machine() in ("x86_64", "AMD64"):
@@ -53,7 +53,7 @@ _HOMES = {
     "certify": "evaluation",
     "check": "results.gate",
     "verify": "evaluation",
-    "Results": "report",
+    "Results": "results",
     "BetaHyperModel": "tuning",
     "tune": "tuning",
     "run_study": "study",

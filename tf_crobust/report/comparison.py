@@ -6,9 +6,9 @@ from typing import Any
 from tf_crobust import results
 from tf_crobust.report import changes, comparison_figures, ranking, words
 from tf_crobust.report.entries import Group, Sources, read_groups
-from tf_crobust.report.page import PAGE, render
+from tf_crobust.report.page import render
 from tf_crobust.report.tables import Table
-from tf_crobust.results import COMPARISON
+from tf_crobust.results import COMPARISON, PAGE
 from tf_crobust.store import files, jobs, saving
 
 CSV, MARKDOWN, LATEX = "table.csv", "table.md", "table.tex"
@@ -55,17 +55,12 @@ def _as_text(groups: list[Group]) -> str:
 
 
 def _section(group: Group) -> dict[str, Any]:
-    warned: dict[str, list[str]] = {}
-    for entry in group.entries:
-        for sentence in entry.warnings:
-            warned.setdefault(sentence, []).append(entry.name)
     charts = {
         threat: comparison_figures.by_beta(group, threat) for threat in group.sample.threat.threats
     }
     return {
         "group": group,
         "budgets": words.budgets(group.sample.threat),
-        "warnings": warned,
         "threats": ranking.by_threat(group),
         "attacks": ranking.by_attack(group),
         "pairs": changes.pairs(group),

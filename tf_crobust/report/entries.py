@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from tf_crobust import results
 from tf_crobust.config import DEFENSES, WITHOUT_BETA
 from tf_crobust.errors import UserError
+from tf_crobust.findings import Finding
 from tf_crobust.results import Results, paired
 from tf_crobust.results.stability import Stability
 from tf_crobust.store import files
@@ -55,12 +56,6 @@ class Entry:
     def training(self) -> dict:
         """How its model was trained; empty if tf_crobust did not train it."""
         return self.results.training or {}
-
-    @property
-    def warnings(self) -> list[str]:
-        """The warnings of its results and of its stability measurement, without repeats."""
-        of_stability = self.stability.warnings if self.stability else ()
-        return list(dict.fromkeys([*self.results.warnings, *of_stability]))
 
     @property
     def attack_settings(self) -> str:
@@ -132,6 +127,17 @@ class Group:
         digest = str(found.fingerprints["examples_fingerprint"])[:8]
         origin += " without labels" * (found.measure == "stability")
         return f"{found.num_examples:,} examples{origin} ({digest}); {found.threat}"
+
+    @property
+    def findings(self) -> dict[Finding, list[str]]:
+        """Each finding of its evaluations, with the names of those that have it."""
+        names: dict[Finding, list[str]] = {}
+        for entry in self.entries:
+            of_stability = entry.stability.warnings if entry.stability else ()
+            further = [text for text in of_stability if text not in entry.results.warnings]
+            for finding in (*entry.results.findings, *(Finding("untyped", t) for t in further)):
+                names.setdefault(finding, []).append(entry.name)
+        return names
 
     @property
     def attacked_alike(self) -> bool:

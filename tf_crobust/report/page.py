@@ -12,7 +12,6 @@ from tf_crobust.results import Results
 from tf_crobust.store import files, spool
 from tf_crobust.store.ownership import claim_file
 
-PAGE = "report.html"
 _SHOWN = 4
 
 

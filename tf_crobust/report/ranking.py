@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 
 from tf_crobust.config import ATTACK_THREATS, STUDY_ATTACKS
+from tf_crobust.data.classes import listed
 from tf_crobust.report.entries import Group, Line
 from tf_crobust.report.tables import LATEX_PREAMBLE, Score, Table
 from tf_crobust.report.words import THREAT_NAMES
@@ -67,12 +68,11 @@ def as_text(groups: Sequence[Group]) -> str:
     parts = [textwrap.fill(note, 100) for note in _opening(groups)]
     for group in groups:
         parts += [group.heading, str(_table(group, _headline(group)))]
-        parts += [textwrap.fill(note, 100) for note in _notes(group)]
-    warned = sum(bool(entry.warnings) for group in groups for entry in group.entries)
+        findings = [f"{finding} ({listed(names)})" for finding, names in group.findings.items()]
+        parts += [textwrap.fill(note, 100) for note in (*_notes(group), *findings)]
     pooled = any(len(line.entries) > 1 for group in groups for line in group.lines)
     spread = " ± the standard deviation between seeds" * pooled
     closing = f"{_measure(groups)} in %{spread}; * marks the best of a column."
-    closing += f" The page has warnings on {warned} result(s)." * (warned > 0)
     return "\n\n".join([*parts, closing])
 
 

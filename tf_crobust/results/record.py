@@ -1,6 +1,7 @@
 """The results of one evaluation."""
 
 import dataclasses
+import importlib
 import json
 import re
 from typing import Any, Self
@@ -24,7 +25,7 @@ from tf_crobust.threat import THREATS, ThreatModel
 FORMAT = 1
 RECORD, VERDICTS, EXHIBITS, WITNESSES = "results.json", "verdicts.npz", "exhibits.npz", "witnesses"
 PROOFS, DETAILS = "proofs.npz", "details.npz"
-UNFINISHED, COMPARISON = "progress/job.json", "report.json"
+UNFINISHED, COMPARISON, PAGE = "progress/job.json", "report.json", "report.html"
 ARRAYS = (VERDICTS, EXHIBITS, DETAILS)
 _GENERIC_NAMES = ("", "saved_model", "model.keras")
 _ARRAY_FIELDS = ("verdicts", "exhibits", "witnesses", "details")
@@ -42,11 +43,17 @@ def interval(accuracy: float, count: int) -> tuple[float, float]:
     return float(low), float(high)
 
 
+def _report() -> Any:
+    """It draws results, and so lies above this package. The gate never needs to load it."""
+    return importlib.import_module("tf_crobust.report")
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Results:
     """What an evaluation found: the fields of `results.json`, and the arrays beside it.
 
-    `cr.Results` adds the methods that print and draw them.
+        print(results.summary())
+        results.robust_accuracy["composition"]
 
     Args:
         accuracy: a fraction for `clean` and for each attack that was asked for by name; None if
@@ -186,14 +193,25 @@ class Results:
         names = self.class_names or ()
         return names[label] if 0 <= label < len(names) else str(label)
 
-    def save(self, folder: files.PathLike) -> None:
-        """Writes the arrays, and last the record. A folder that holds other results is refused."""
+    def summary(self) -> str:
+        """The tables and findings that `crobust evaluate` prints."""
+        return _report().as_text(self)
+
+    def plot(self) -> Any:
+        """A Matplotlib figure with a bar for each threat, and any curves."""
+        return _report().figures.overview(self)
+
+    def _repr_html_(self) -> str:
+        return _report().page.as_html(self)
+
+    def save(self, folder: files.PathLike, page: bool = True) -> None:
+        """Writes the results and their page. A folder that holds other results is refused."""
         self.check_arrays()
         owned = OwnedFolder(folder)
         arrays = {f"{WITNESSES}/{name}.npz": w.as_arrays() for name, w in self.witnesses.items()}
         arrays |= {VERDICTS: self.verdicts, EXHIBITS: self.exhibits, DETAILS: self.details}
         arrays |= {PROOFS: self.proofs.as_arrays()} if self.proofs else {}
-        owned.refuse_foreign(RECORD, *arrays)
+        owned.refuse_foreign(RECORD, *arrays, *[PAGE] * page)
         self._refuse_other_work(folder)
         for name, content in arrays.items():
             owned.write_arrays(name, content)
@@ -202,6 +220,8 @@ class Results:
         paths.remember(vars(self), folder)
         if not owned.has(RECORD):
             owned.write_json(RECORD, record | self.derived())
+        if page:
+            _report().write_page({self.model_name: self}, owned.path(PAGE))
 
     @classmethod
     def load(cls, folder: files.PathLike, arrays: bool = True) -> Self:
