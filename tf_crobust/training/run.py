@@ -36,7 +36,7 @@ RUN = JobKind(
         "search.json",
     ),
     # The data is compared by its fingerprint, so it may move between one start and the next.
-    ignored=("dataset", "data_dir", "manual_dir"),
+    ignored=("dataset", "data_dir", "manual_dir", "white_level"),
 )
 
 
