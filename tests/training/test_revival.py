@@ -82,7 +82,7 @@ def test_units_that_cannot_be_twinned_safely_are_left_alone(kind):
 def test_fine_tuning_revives_units_for_the_certified_defence_alone(
     digits_npz, tmp_path, defense, dead
 ):
-    saving.save_keras(half_dead(support.SHAPE), path := str(tmp_path / "start.keras"))
+    (half_dead(support.SHAPE)).save(path := str(tmp_path / "start.keras"))
     config = support.train_config(digits_npz, defense=defense, network=None, init_from=path)
     network = make_plan(config, None).build_model().network
     assert dead_units(network, support.digits()[0] / np.float32(255))[0] == dead
@@ -90,7 +90,7 @@ def test_fine_tuning_revives_units_for_the_certified_defence_alone(
 
 def test_a_narrower_network_starts_a_wide_one_with_its_logits(digits_npz, tmp_path):
     narrow = cr.networks.interval_cnn(support.SHAPE, 10, support.THREAT.epsilon)
-    saving.save_keras(narrow, path := str(tmp_path / "start.keras"))
+    (narrow).save(path := str(tmp_path / "start.keras"))
     settings = {"network": "wide_interval_cnn", "init_from": path, "precision": "float32"}
     plan = make_plan(support.train_config(digits_npz, defense="certified", **settings))
     wide, images = plan.build_model().network, plan._warped_sample()
@@ -113,7 +113,7 @@ def test_a_frozen_layer_takes_weights_of_its_own_size_but_is_not_widened(tmp_pat
         made.layers[frozen].trainable = False
         return made
 
-    saving.save_keras(start := network(5), path := str(tmp_path / "start.keras"))
+    (start := network(5)).save(path := str(tmp_path / "start.keras"))
     copy_weights(path, alike := network(5), may_widen=True)
     support.assert_same_arrays(alike.get_weights(), start.get_weights())
     with pytest.raises(cr.UserError, match="frozen"):

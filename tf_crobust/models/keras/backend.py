@@ -44,7 +44,7 @@ def of_run(folder: str) -> Loaded:
     exported, path = files.join(folder, saving.SAVED_MODEL), files.join(folder, saving.KERAS_FILE)
     network = keras_files.load_network(path)
     try:
-        stored = tf.train.load_checkpoint(files.join(exported, "variables", "variables"))
+        stored = tf.compat.v1.train.NewCheckpointReader(f"{exported}/variables/variables")
         names = [name for name in stored.get_variable_to_shape_map() if name.endswith("VALUE")]
         digests = {files.fingerprint(stored.get_tensor(name)) for name in names}
     except (tf.errors.OpError, ValueError) as error:
