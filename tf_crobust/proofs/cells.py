@@ -52,13 +52,13 @@ class CellBatch(NamedTuple):
 
     @classmethod
     def around(cls, centres: np.ndarray, radii: np.ndarray | float = 0.0) -> Self:
-        """With no whole-pixel shifts. By default they are single transforms."""
+        """Cells with no whole-pixel shifts. By default they are single transforms."""
         none = np.zeros((len(centres), 2, 2), np.int32)
         every = none + np.array([[-_ANY_OFFSET], [_ANY_OFFSET]], np.int32)
         return cls(centres, radii + np.zeros(centres.shape), none, every)
 
     def take(self, rows: np.ndarray | slice) -> "CellBatch":
-        """Some of them."""
+        """The cells in these rows."""
         return CellBatch(*(part[rows] for part in self))
 
 

@@ -56,7 +56,7 @@ def prover_for(classifier: Classifier) -> Prover:
 def prove_example(
     prover: Prover, claims: dict[str, Claim], budget: int, stop: Event, checker: Checker | None
 ) -> Proofs:
-    """The composition holds the other two: it needs noise to be proved, and it proves warps."""
+    """Proves one example's claims in turn. The composition needs noise proved, and covers RT."""
     attempts: dict[str, Attempt] = {}
     for name, claim in claims.items():
         noise = next((attempts[norm] for norm in NORMS if norm in attempts), None)

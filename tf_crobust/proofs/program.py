@@ -51,16 +51,16 @@ class Weighted:
 
 
 class Scale(Weighted):
-    """Value by value, with weights that are broadcast to the input."""
+    """An elementwise product, with weights that are broadcast to the input."""
 
 
 class Dense(Weighted):
-    """Along the last axis, with weights [inputs, outputs]."""
+    """A matrix product along the last axis, with weights [inputs, outputs]."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Convolution(Weighted):
-    """Of [H, W, C], with weights [height, width, C, filters]."""
+    """A convolution of [H, W, C], with weights [height, width, C, filters]."""
 
     strides: Pair
     padding: Padding

@@ -43,7 +43,7 @@ class Proofs:
 
     @classmethod
     def joined(cls, parts: Sequence["Proofs"]) -> "Proofs | None":
-        """Those of consecutive examples, as one. None if there are no parts."""
+        """Joins the proofs of consecutive examples. None if there are no parts."""
         if not parts:
             return None
         return cls({n: [a for part in parts for a in part.attempts[n]] for n in parts[0].attempts})
@@ -78,7 +78,7 @@ class Proofs:
         return {name: proved[name] for name in order if name in proved}
 
     def as_arrays(self) -> dict[str, np.ndarray]:
-        """Under the names that files use. Trees are joined end to end."""
+        """The arrays of `proofs.npz`. Trees are joined end to end."""
         arrays, outcomes, cells, transforms = {}, self.outcomes, self.cells, self.transforms
         for name, attempts in self.attempts.items():
             arrays[f"{name}_outcome"], arrays[f"{name}_cells"] = outcomes[name], cells[name]
@@ -89,7 +89,7 @@ class Proofs:
 
     @classmethod
     def from_arrays(cls, arrays: dict[str, np.ndarray]) -> "Proofs":
-        """From what `as_arrays` gave."""
+        """The inverse of `as_arrays`."""
 
         def attempts(name: str) -> list[Attempt]:
             trees = np.split(arrays[f"{name}_nodes"], arrays[f"{name}_ends"][:-1])

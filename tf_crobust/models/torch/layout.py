@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from tf_crobust.models.outputs import agree
 from tf_crobust.models.torch.function import Forward, TorchFunction
+from tf_crobust.models.torch.settings import full_precision
 
 
 class _WriteCounter(torch.overrides.TorchFunctionMode):
@@ -26,7 +27,8 @@ class _WriteCounter(torch.overrides.TorchFunctionMode):
         if func.__name__ in ("__bool__", "__float__", "__int__", "item", "tolist"):
             raise ValueError("Other pixels may take another branch.")
         for tensor in filter(torch.is_tensor, tree_leaves((args, kwargs))):
-            if tensor.grad_fn:  # One that TorchScript made out of sight raises a KeyError.
+            # One that TorchScript made out of sight raises a KeyError.
+            if tensor.grad_fn or tensor in self._first_versions:
                 self.counts.append(tensor._version - self._first_versions[tensor])
         result = func(*args, **kwargs or {})
         for tensor in filter(torch.is_tensor, tree_leaves(result)):
@@ -38,7 +40,7 @@ def allows_channels_last(forward: Forward, like: torch.Tensor, sample: np.ndarra
     """Whether both layouts give the same scores, and the same writes reach each call."""
 
     def counts_of_writes(layout: torch.memory_format) -> list[int]:
-        with torch.inference_mode(False), _WriteCounter() as counter:
+        with full_precision(), torch.inference_mode(False), _WriteCounter() as counter:
             inputs = torch.tensor(sample[:2]).to(like).requires_grad_()
             forward(inputs.clone(memory_format=layout)).clone()
         return counter.counts

@@ -123,7 +123,7 @@ class CheckedNetwork:
     def _crown(
         self, boxes: list[Box], place: int, functions: np.ndarray, adaptive: bool, ball: Ball
     ) -> np.ndarray:
-        """The most that linear functions of a node reach, by the best of all steps back."""
+        """Upper bounds on linear functions of a node: the best met in back-substitution."""
         pending, constant, best = {place: functions}, 0.0, np.inf
         while True:
             best = np.minimum(best, constant + sum(_reach(a, boxes[i]) for i, a in pending.items()))

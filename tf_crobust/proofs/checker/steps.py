@@ -53,7 +53,7 @@ Step = AffineMap | PiecewiseLinear | MaxPool
 
 
 def step_of(node: program.Node, shape: Shape) -> Step:
-    """For a node whose first source has that shape."""
+    """The step of a node whose first source has that shape."""
     step, size = node.step, math.prod(shape)
     if isinstance(step, program.Rectifier):
         return PiecewiseLinear(*step)

@@ -59,7 +59,7 @@ def transposed(linear: Map, like: tf.Tensor, coefficients: tf.Tensor) -> tf.Tens
 
 
 def operation_of(step: Any, shape: program.Shape, roundings: int) -> Any:
-    """For a step whose input has that shape, and whose terms the model rounds so often."""
+    """The bounds of a step whose input has that shape, and whose terms are rounded so often."""
     if isinstance(step, program.Rearrangement):
         return RearrangementBounds(step.places, math.prod(shape))
     if isinstance(step, program.Sum):
@@ -199,7 +199,7 @@ class RectifierBounds:
         return result if self._ceiling == np.inf else tf.minimum(result, self._ceiling)
 
     def forward(self, bounds: Interval) -> Interval:
-        """It never falls, so the ends stay the ends."""
+        """The step is monotone, so it maps each end of the interval."""
         low, high = map(self, bounds)
         if not self._leak:
             return Interval(low, high)
@@ -253,7 +253,7 @@ class MaxPoolBounds:
         return tf.nn.max_pool2d(values, size, strides, "VALID")
 
     def forward(self, bounds: Interval) -> Interval:
-        """It never falls, so the ends stay the ends."""
+        """The step is monotone, so it maps each end of the interval."""
         return Interval(*map(self, bounds))
 
     def backward(self, coefficients: tf.Tensor, bounds: Interval) -> Backward:

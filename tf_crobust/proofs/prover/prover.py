@@ -62,7 +62,7 @@ class _Boxes(NamedTuple):
     offsets: Any
 
     def take(self, chosen: Any) -> "_Boxes":
-        """Some of them, as tensors."""
+        """The chosen boxes, as tensors."""
         return _Boxes(*self[:2], *(tf.constant(part[chosen]) for part in self[2:]))
 
 
@@ -105,7 +105,7 @@ class Prover:
         return np.clip(image + claim.epsilon * NORM_BY_NAME[claim.norm].steepest(slope), 0, 1)[0]
 
     def pixel_ranges(self, claim: Claim, cells: CellBatch, margin: int = 0) -> Interval:
-        """For up to `BATCH` cells, which are repeated to fill a batch."""
+        """The range of each pixel over up to `BATCH` cells, which are repeated to fill a batch."""
         window = pixels.window_for(cells.radii.max(axis=0), claim.image.shape, claim.space)
         window = min(window, pixels.MAX_WINDOW)
         padded = (np.resize(rows, (BATCH, rows.shape[1])) for rows in cells[:2])
@@ -113,7 +113,7 @@ class Prover:
         return Interval(*self._ranges(claim.fill, window, claim.space.families, margin)(*boxes))
 
     def bound(self, method: Method, claim: Claim, cells: CellBatch) -> Bounds:
-        """For up to `BATCH` cells."""
+        """Upper bounds on the worst margin of up to `BATCH` cells."""
         boxes, cut_off = self._boxes(claim, cells)
         count, rows, offsets = len(cells.centres), boxes.rows, boxes.offsets
         margins = np.empty((len(rows), self.program.num_classes), np.float32)
@@ -155,7 +155,7 @@ class Prover:
         bound_by_lines(np.setdiff1d(np.flatnonzero(np.isin(cells, hopeful)), worst))
 
     def _boxes(self, claim: Claim, cells: CellBatch) -> tuple[_Boxes, np.ndarray]:
-        """Those of the cells with their noise, and `Bounds.cut_off`."""
+        """The boxes of these cells with their noise, and `Bounds.cut_off`."""
         count, margin, window = len(cells.centres), self.whole_shifts(claim), self.program.window
         ranges, label = self.pixel_ranges(claim, cells, margin), tf.constant(claim.label, tf.int32)
         noisy = _with_noise(ranges, tf.constant(claim.epsilon, tf.float32), claim.norm)

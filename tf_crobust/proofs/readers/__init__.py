@@ -16,7 +16,7 @@ _BATCH = 2
 
 
 def read(classifier: Classifier) -> Program:
-    """From pixels in [0, 1] to the model's answer. An op without a rule is refused by name."""
+    """The program from pixels in [0, 1] to the scores. An op without a rule is refused by name."""
     adapter = classifier.adapter
     _refuse_mixed_policy(classifier)
     shared.refuse_other_type(adapter.input_dtype.name)

@@ -1,4 +1,4 @@
-"""Spell the ops of a traced graph as a `Program`. Each library's reader calls these methods.
+"""Build a `Program` from the ops of a traced graph. Each library's reader calls these methods.
 
 An op that only moves values makes no step until one is needed, and a scale is folded into the
 weights before it. So one network gives one program, whichever layout its library prefers.
@@ -72,7 +72,7 @@ class Builder:
         self.pixels = self._add(None, (), shape)
 
     def shape_of(self, value: Value) -> Shape:
-        """As the graph sees it, with the whole batch."""
+        """The tensor's shape in the graph, with the whole batch."""
         shape = value.places.shape
         return (shape[0] * self.batch, *shape[1:]) if shape else ()
 
@@ -130,7 +130,7 @@ class Builder:
         return self._like(value, Scale(scale, offset, size, roundings), (value.node,))
 
     def add(self, *values: Value) -> Value:
-        """Their sum."""
+        """The sum of these tensors, with broadcasting."""
         shapes = [self.shape_of(value) for value in values]
         terms = [self._broadcast(value, *shapes) for value in values]
         first = self._whole(terms[0])
@@ -181,7 +181,7 @@ class Builder:
     def convolved(
         self, value: Value, weights: np.ndarray, strides: Pair, padding: Padding, dilations: Pair
     ) -> Value:
-        """Of [N, H, W, C], with weights [height, width, C / groups, filters]."""
+        """A convolution of [N, H, W, C], with weights [height, width, C / groups, filters]."""
         source, (*sides, channels) = self._as_picture(value), value.places.shape[1:]
         *size, each, filters = weights.shape
         size = [(side - 1) * gap + 1 for side, gap in zip(size, dilations, strict=True)]
@@ -196,7 +196,7 @@ class Builder:
         return self._add(step, (source,), (*_sides_after(sides, size, strides, padding), filters))
 
     def pooled(self, value: Value, pool: Pooling, counted: Padding = NO_PADDING) -> Value:
-        """Of [N, H, W, C]. A mean divides by its window's pixels, and the `counted` padding."""
+        """Pools [N, H, W, C]. A mean divides by its window's pixels and the `counted` padding."""
         source, (*sides, channels) = self._as_picture(value), value.places.shape[1:]
         if any(max(ends) >= size for ends, size in zip(pool.padding, pool.size, strict=True)):
             raise NoRuleError("has a window that holds only padding")
@@ -225,7 +225,7 @@ class Builder:
         return self.scaled(result, count) if kind == "sum" else result
 
     def headed(self, value: Value, head: str, axis: int = -1) -> Value:
-        """Under a `softmax`, `log_softmax` or `sigmoid`, or under the `log` of a softmax."""
+        """Applies a final `softmax`, `log_softmax` or `sigmoid`, or the `log` of a softmax."""
         if head == "log" and value.head == "softmax":
             return dataclasses.replace(value, head=head)
         is_over_classes = head == "sigmoid" or 1 < value.places.shape[axis] == value.places.size

@@ -73,7 +73,7 @@ def constant(operand: Any) -> np.ndarray:
 
 
 def refuse_other_type(name: str) -> None:
-    """For the result of a cast."""
+    """Refuses a tensor of any type but float32."""
     if name != "float32":
         raise UnsupportedError(f"it computes in {name}, and proofs are of float32")
 
@@ -111,7 +111,7 @@ def normalised(
 def convolved_channels_first(
     builder: Builder, value: Value, weights: Any, bias: Any, *settings: Any
 ) -> Value:
-    """Of [N, C, H, W], with weights [filters, C / groups, height, width]."""
+    """A convolution of [N, C, H, W], with weights [filters, C / groups, height, width]."""
     last = builder.transposed(value, *TO_LAST)
     result = builder.convolved(last, constant(weights).transpose(2, 3, 1, 0), *settings)
     result = result if bias is None else builder.scaled(result, 1.0, constant(bias))
@@ -121,7 +121,7 @@ def convolved_channels_first(
 def pooled_channels_first(
     builder: Builder, value: Value, pool: Pooling, rounds_up: bool, counts_padding: bool
 ) -> Value:
-    """Of [N, C, H, W]. If it `rounds_up`, a last window that starts inside may overhang."""
+    """Pools [N, C, H, W]. If it `rounds_up`, a last window that starts inside may overhang."""
 
     def ends(side: int, size: int, stride: int, padding: Pair) -> Pair:
         short = -(side + sum(padding) - size) % stride if rounds_up else 0

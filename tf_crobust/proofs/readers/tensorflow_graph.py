@@ -41,7 +41,7 @@ class _Dilated(NamedTuple):
 
 
 def program_of(flat: Any, batch: int) -> Program:
-    """Of the whole graph, or of all that follows a `CentredWindow` on its pixels."""
+    """The program of the whole graph, or of all that follows a `CentredWindow` on its pixels."""
     source, layer = _window_in(flat)
     builder = Builder(tuple(source.shape[1:]), batch)
     return builder.finished(read(builder, source, flat.outputs[0]), layer)
