@@ -15,8 +15,13 @@ _SHARE, _FEWEST = 0.02, 4
 _SAFETY = 3.0
 # Each further unit of effort widens it by this share of an example's gain from the start.
 _REACH_PER_EFFORT = 0.1
-# If more than this share of the examples come within reach, the brief search tells too little.
-_MOST_RETURNED = 1 / 3
+# A break in the audit widens it by this share as well, however near its example was.
+_REACH_AFTER_A_BREAK = 0.1
+# The brief search tells too little, and all the examples return, if it fell short by this share of
+# its gain, or if this share of them has come within reach.
+_MOST_SHORTFALL, _MOST_RETURNED = 0.25, 2 / 3
+# Networks meet noise of more than this for each pixel with thresholds, which no few steps cross.
+_MOST_NOISE = 0.08
 
 
 def audited(
@@ -33,8 +38,8 @@ def audited(
     should not lift its margin above, and the `gain` that is its unit of distance. The `audit`
     tests those ceilings on a sample, and so does the full search on those that return to it.
     """
-    if runner.masked or runner.pool.guides or runner.pool.model.randomised:
-        return full.stages(runner, examples, name)  # A few steps say nothing of such a model.
+    if not _can_be_brief(runner):
+        return full.stages(runner, examples, name)
     stages = brief.stages(runner, examples)
     if not len(waiting := survivors(examples, stages)):
         return stages
@@ -50,20 +55,30 @@ def audited(
     later = audit.stages(dataclasses.replace(runner, fill=0), tried, name)
     missed = len(tried) - len(survivors(tried, later))
     record |= {"audited": len(tried), "missed": missed, "returned": 0}
+    least_reach = reach + _REACH_AFTER_A_BREAK * bool(missed)
     for stage in set(later) - set(stages):
         stage.record["audit"] = True
     while True:
         stages, waiting = stages + later, survivors(waiting, later)
         margin = np.nan_to_num(np.max([stage.margin[tried] for stage in later], axis=0))
         shortfall = ((margin.clip(max=0) - ceiling[tried]) / gain[tried]).max(initial=0)
-        reach = max(reach, _SAFETY * shortfall)
+        reach = (
+            np.inf if shortfall > _MOST_SHORTFALL else max(reach, least_reach + _SAFETY * shortfall)
+        )
         if not len(tried := waiting[distance[waiting] <= reach]):
             return stages
-        is_most = record["returned"] + len(tried) > _MOST_RETURNED * standing
-        tried, fill = (waiting, 1) if is_most else (tried, len(tried) / standing)
+        is_most = reach == np.inf or record["returned"] + len(tried) > _MOST_RETURNED * standing
+        tried, fill = (waiting, 1) if is_most else (tried, len(tried) / len(runner.labels))
         later = full.stages(dataclasses.replace(runner, fill=fill), tried, name)
         waiting = np.setdiff1d(waiting, tried)
         record["returned"] += len(tried)
+
+
+def _can_be_brief(runner: Runner) -> bool:
+    """False where it is known beforehand that a few steps say little."""
+    threat, pool = runner.threat, runner.pool
+    noise = threat.epsilon / threat.noise.size(np.ones(runner.images.shape[1:]))
+    return not (runner.masked or pool.guides or pool.model.randomised or noise > _MOST_NOISE)
 
 
 def _sample(runner: Runner, dropped: np.ndarray, distance: np.ndarray) -> np.ndarray:

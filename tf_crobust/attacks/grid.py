@@ -19,6 +19,8 @@ from tf_crobust.attacks.engine.stage import Stage
 PER_SLOT = 12
 # Two transforms are neighbours within this distance, where each parameter's radius is 1.
 _NEAR = 0.55
+# Transforms are drawn from limits this much wider and clipped, as most worst cases lie on a limit.
+_WIDER = 1.5
 
 
 class Scan(NamedTuple):
@@ -132,6 +134,18 @@ def margins_at(stage: Stage, examples: np.ndarray, transforms: np.ndarray) -> np
     route = routes.reshape(-1, PER_SLOT, transforms.shape[2])
     seen = stage.step(_Visit(), field, PER_SLOT, ["margins"], route=route, reference=reference)
     return seen["margins"].reshape(len(examples), -1)[:, :count]
+
+
+def random_transforms(stage: Stage, examples: np.ndarray, count: int) -> np.ndarray:
+    """So many for each example: [N, count, P]."""
+    draws = stage.uniform(examples, [count, len(stage.space.names)])
+    return stage.space.clip(stage.space.at(_WIDER * draws))
+
+
+def half_pixel_shifts(stage: Stage, draws: np.ndarray) -> np.ndarray:
+    """For each row of draws from −1 to 1, one of the upright shifts at which a warp blurs most."""
+    shifts = stage.threat.half_pixel_shifts()
+    return shifts[((draws[..., 0] + 1) / 2 * len(shifts)).astype(int) % len(shifts)]
 
 
 def try_nearby(

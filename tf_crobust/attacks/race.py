@@ -12,7 +12,7 @@ from tf_crobust.attacks.engine.pooled import PooledAttack
 from tf_crobust.attacks.engine.runner import Runner, survivors
 from tf_crobust.attacks.engine.slots import Start
 from tf_crobust.attacks.engine.stage import Stage
-from tf_crobust.attacks.grid import Scan
+from tf_crobust.attacks.grid import Scan, half_pixel_shifts, random_transforms
 from tf_crobust.attacks.rt_refined import BRIEF_RT
 
 
@@ -29,17 +29,26 @@ class Heat(NamedTuple):
 
 
 # One step across the whole ball gains most of what there is on a network that is locally linear.
-_HEATS = (Heat(2, 2.0, 0.0, 0.5), Heat(4, 0.7, 0.3, 0.15), Heat(8, 0.3, 0.12, 0.04))
-_FINAL = Heat(16, 0.15, 0.03, 0.02)
-# Besides one for each rival, a joint race has so many transforms that lie well apart.
-_DIVERSE = 8
+_HEATS = (
+    Heat(2, 2.0, 0.0, 0.5),
+    Heat(4, 0.7, 0.3, 0.15),
+    Heat(8, 0.3, 0.12, 0.04),
+    Heat(16, 0.15, 0.03, 0.02),
+)
+# Besides one for each rival, a joint race has so many transforms of each further kind.
+_OF_EACH_KIND = 8
 
 
 @dataclasses.dataclass(frozen=True)
 class Race(PooledAttack):
-    """Aims from the image at each of its likeliest wrong classes. Its outcome is for `audited`."""
+    """Aims from the image at each of its likeliest wrong classes. Its outcome is for `audited`.
 
-    threat = "linf"
+    Attributes:
+        move: its step on the transform, and `caution` a factor on what is still to gain.
+        leeway: the share of its gain by which a start that it did not try may do better.
+    """
+
+    threat, move, caution, leeway = "linf", 0.0, 1, 0.0
 
     def cost(self, effort: float) -> float:
         return 8 * RIVALS
@@ -48,7 +57,7 @@ class Race(PooledAttack):
         def work(block: slice) -> Arrays:
             return self._run(stage, examples[block], *self._field(stage, examples[block], **given))
 
-        return stage.in_blocks(examples, work, stage.block_size(2 * RIVALS))
+        return stage.in_blocks(examples, work, stage.block_size(4 * RIVALS))
 
     def _field(self, stage: Stage, examples: np.ndarray, **given: Any) -> tuple[np.ndarray, ...]:
         """The transforms [N, K, P] to start from, and the class [N, K] to aim at, or −1 for any."""
@@ -60,16 +69,20 @@ class Race(PooledAttack):
         self, stage: Stage, examples: np.ndarray, transforms: np.ndarray, targets: np.ndarray
     ) -> Arrays:
         field: Candidates = stage.candidates(examples, transforms, Start.CENTRE)
-        move, target = MOVE * (self.threat == "composition"), targets.ravel()
+        target = targets.ravel()
         loss, rows = np.where(target < 0, Loss.MARGIN, Loss.TARGETED_MARGIN), np.arange(len(field))
         start, top, ceiling = np.full((3, len(field)), -np.inf)
-        for heat in (*_HEATS, _FINAL):
+        for heat in _HEATS:
             aim = heat.first, heat.last, loss[rows], target[rows]
             reports = ("first_loss", "top_loss", "point", "transform")
+            # Noise that was made for one transform is of little use after a long step away from it.
+            move = 0 if heat is _HEATS[0] else self.move
             seen = ascend(stage, field, heat.points - 1, *aim, move=move, reports=reports)
             start = seen["first_loss"] if heat is _HEATS[0] else start
             top[rows] = np.fmax(top[rows], seen["top_loss"])
-            ceiling[rows] = top[rows] + heat.still_to_gain * (top[rows] - start[rows])
+            ceiling[rows] = top[rows] + self.caution * heat.still_to_gain * (
+                top[rows] - start[rows]
+            )
             field.image, field.transform = seen["point"], seen["transform"]
             goes_on = (ceiling[rows] >= 0) & ~stage.broken[field.example]
             field, rows = field.take(goes_on), rows[goes_on]
@@ -77,17 +90,21 @@ class Race(PooledAttack):
                 break
         ceiling, gain = (values.reshape(targets.shape) for values in (ceiling, top - start))
         nearest = np.arange(len(examples)), ceiling.argmax(axis=1)
-        return {"ceiling": ceiling[nearest], "gain": gain[nearest]}
+        return {"ceiling": (ceiling + self.leeway * gain)[nearest], "gain": gain[nearest]}
 
 
 @dataclasses.dataclass(frozen=True)
 class JointRace(Race):
-    """Races transforms too: the worst for each wrong class, others well apart, and the identity."""
+    """Races transforms too.
 
-    threat = "composition"
+    They are the worst for each wrong class, the worst of all, the identity, bad ones that lie well
+    apart, shifts by half a pixel, and some at random.
+    """
+
+    threat, move, caution, leeway = "composition", 2 * MOVE, 2, 0.05
 
     def cost(self, effort: float) -> float:
-        return 16 * (RIVALS + _DIVERSE)
+        return 16 * (RIVALS + 3 * _OF_EACH_KIND) // 2
 
     def stages(self, runner: Runner, examples: np.ndarray, name: str | None = None) -> list[Stage]:
         scanned, refined = warps = BRIEF_RT.stages(runner, examples)
@@ -96,6 +113,9 @@ class JointRace(Race):
 
     def _field(self, stage: Stage, examples: np.ndarray, **given: Scan) -> tuple[np.ndarray, ...]:
         scan, worst = given["scan"].of(examples), stage.starts(examples)[:, None]
-        others = np.hstack([worst, 0 * worst, scan.diverse(stage.space.radius, _DIVERSE)])
+        diverse = scan.diverse(stage.space.radius, _OF_EACH_KIND)
+        blurred = half_pixel_shifts(stage, stage.uniform(examples, [_OF_EACH_KIND, 1], 1))
+        drawn = random_transforms(stage, examples, _OF_EACH_KIND)
+        others = np.hstack([worst, 0 * worst, diverse, blurred, drawn])
         targets = np.hstack([scan.targets, np.full(others.shape[:2], -1)])
         return np.hstack([scan.target_transforms, others]), targets

@@ -16,8 +16,8 @@ from tf_crobust.attacks.engine.runner import Runner, survivors
 from tf_crobust.attacks.engine.slots import Start
 from tf_crobust.attacks.engine.stage import Stage
 from tf_crobust.attacks.fallbacks import GradientAttack
-from tf_crobust.attacks.grid import Scan
-from tf_crobust.attacks.rt_refined import FULL_RT, RefinedRT
+from tf_crobust.attacks.grid import Scan, half_pixel_shifts
+from tf_crobust.attacks.rt_refined import BRIEF_RT, FULL_RT
 
 _LOSSES = (Loss.CROSS_ENTROPY, Loss.MARGIN)
 # The first step of a fresh start, and of one from a point that is already good, as shares of ε.
@@ -79,21 +79,20 @@ class JointRestarts(Restarts):
 
     Half of the fresh starts are upright and half a pixel off the grid, where the warp blurs most.
     The others are the image as it is, the worst points of the grid, and draws near the best.
-
-    Args:
-        warps: the search of transforms alone that it starts from.
     """
 
     shares: tuple[float, ...] = (1.0, 0.6, 0.4, 0.25, 0.18, 0.12, 0.08, 0.05, 0.04)
     starts: int = 18
     refinements: int = 4
-    warps: RefinedRT = FULL_RT
     threat = "composition"
 
     def stages(
         self, runner: Runner, examples: np.ndarray, name: str | None = None, **given: Any
     ) -> list[Stage]:
-        scanned, refined = warps = self.warps.stages(runner, examples)
+        # A few examples that are known to be near gain little from a finer scan.
+        scanned, refined = warps = (FULL_RT if runner.fill == 1 else BRIEF_RT).stages(
+            runner, examples
+        )
         runner = dataclasses.replace(runner, around=refined.transform)
         return warps + super().stages(
             runner, survivors(examples, warps), name, scan=scanned.outcome
@@ -209,8 +208,7 @@ class _JointRounds(_Rounds):
         stage, space = self.stage, self.stage.space
         scan, ranks = self.scan.of(best.example), copy // 2 % self.targets.shape[1]
         draws = stage.uniform(best.example, [len(copy), len(space.names)], number, 1)
-        blurred = stage.threat.half_pixel_shifts()
-        blurred = blurred[((draws[..., 0] + 1) / 2 * len(blurred)).astype(int) % len(blurred)]
+        blurred = half_pixel_shifts(stage, draws)
         diverse = scan.diverse(space.radius, len(copy) // 2 + 1)
         others = [
             scan.target_transforms[:, ranks] + _NEAR_TARGET * draws * space.radius,

@@ -78,6 +78,12 @@ def where_gradients_fail(stage: Stage, opening: Candidates, best: Candidates) ->
     _continue(stage, rows, query, stage.scaled(Square.queries))
 
 
+def try_starts(stage: Stage, field: Candidates) -> None:
+    """Tries each row's first point alone, in the kernel that Square has compiled."""
+    unused = np.zeros(len(field), np.float32)
+    stage.step(_SquareStep(), field, 1, query=unused, pace=unused)
+
+
 def _margins_in(others: Candidates, rows: Candidates) -> np.ndarray:
     return others.margin[np.searchsorted(others.example, rows.example)]
 
@@ -123,7 +129,7 @@ def _leg(
         for copy in range(1, copies):
             unmoved = images[:, copy - 1] == best.image
             images[:, copy] = np.where(unmoved, images[:, copy], images[:, copy - 1])
-        stage.step(_SquareStep(), tried, 1, **settings)
+        try_starts(stage, tried)
         field = tried
     return field.best().arrays()
 

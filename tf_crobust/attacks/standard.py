@@ -9,6 +9,7 @@ from tf_crobust.attacks.audit import audited
 from tf_crobust.attacks.engine.pooled import PooledAttack
 from tf_crobust.attacks.engine.runner import Runner, survivors
 from tf_crobust.attacks.engine.stage import Stage
+from tf_crobust.attacks.pull import Pull
 from tf_crobust.attacks.race import JointRace, Race
 from tf_crobust.attacks.restarts import JointRestarts, Restarts
 from tf_crobust.attacks.rt_refined import BRIEF_RT, FULL_RT
@@ -52,7 +53,7 @@ class AuditedNoise(PooledAttack):
 class AuditedJoint(PooledAttack):
     """A race of transforms and noise together, and `JointRestarts` where that is close.
 
-    The worst transform alone is seldom the one that noise does most with.
+    The worst transform alone is seldom the one that noise does most with. `Pull` comes last.
     """
 
     name = "joint"
@@ -63,8 +64,9 @@ class AuditedJoint(PooledAttack):
     def stages(self, runner: Runner, examples: np.ndarray, name: str | None = None) -> list[Stage]:
         if not runner.threat.epsilon:
             return AuditedRT().stages(runner, examples)
-        audit = JointRestarts(_AUDIT_ROUNDS[:1], warps=BRIEF_RT)
-        return audited(runner, examples, JointRace(), audit, JointRestarts())
+        audit = JointRestarts(_AUDIT_ROUNDS[:1])
+        stages = audited(runner, examples, JointRace(), audit, JointRestarts())
+        return [*stages, runner.run(Pull(), survivors(examples, stages))]
 
 
 Joint = AuditedJoint

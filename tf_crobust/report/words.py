@@ -29,6 +29,7 @@ _STAGES = {
     "coarse_refined": "Between the coarse scan's points",
     "race": "Noise, briefly towards each class",
     "joint_race": "Transform and noise, briefly",
+    "pull": "Noise that pulls the centre",
     "shifts": "Shifts alone",
     "rt_refined": "Between the scan's points",
     "bounds_for_rt": "Bounds over transforms",
