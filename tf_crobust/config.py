@@ -1,6 +1,7 @@
 """The settings of each job. They check themselves, and import no TensorFlow."""
 
 import dataclasses
+import functools
 import math
 import os
 import re
@@ -69,6 +70,7 @@ _RECIPES = ("fast", "fine_tuning", "paper")
 _PRECISIONS = ("auto", "float32", "bfloat16", "float16")
 _TUNERS = ("random", "grid", "bayesian", "hyperband")
 _NETWORK_NAMES = f"{', '.join(NETWORKS)}, wrn-DEPTH-WIDTH, a .keras file or module:function"
+_of_search = functools.partial(setting, defines_search=True)
 
 
 def is_users_network(name: str) -> bool:
@@ -245,17 +247,21 @@ class AttackConfig(Settings):
     `attacks` also takes `Attack` objects. Breaks are confirmed in float32 at any `precision`.
     """
 
-    attacks: tuple[Any, ...] = setting(("standard",), f"{', '.join(_ATTACKS)}, or module:Class.")
-    threats: tuple[str, ...] = setting(
+    attacks: tuple[Any, ...] = _of_search(("standard",), f"{', '.join(_ATTACKS)}, or module:Class.")
+    threats: tuple[str, ...] = _of_search(
         THREATS, "The threats for standard and for proofs.", choices=THREAT_KEYS
     )
-    effort: float = setting(1.0, "Scales the work of every attack but pgd and rt.", 0.01, 100)
-    pgd_steps: int = setting(40, "The steps of the pgd attacks.", 1)
-    pgd_step_size: float | None = setting(
+    effort: float = _of_search(1.0, "Scales the work of every attack but pgd and rt.", 0.01, 100)
+    pgd_steps: int = _of_search(40, "The steps of the pgd attacks.", 1)
+    pgd_step_size: float | None = _of_search(
         None, "pgd's step; if unset, ε/30 at 40 or more.", 1e-9, 1
     )
-    aaa_schedule: str = setting("auto", "Force one of aaa's two schedules.", choices=AAA_SCHEDULES)
-    eot_samples: int = setting(8, "Draws of a randomised model to average each gradient over.", 1)
+    aaa_schedule: str = _of_search(
+        "auto", "Force one of aaa's two schedules.", choices=AAA_SCHEDULES
+    )
+    eot_samples: int = _of_search(
+        8, "Draws of a randomised model to average each gradient over.", 1
+    )
     curves: tuple[str, ...] = setting(
         (), f"Find the least {', '.join(BUDGETS)} or own parameter that breaks each image."
     )
@@ -267,7 +273,7 @@ class AttackConfig(Settings):
     precision: str = setting(
         "auto", "auto lets standard search in bfloat16 if quicker.", choices=("auto", "float32")
     )
-    pixel_levels: int | None = setting(
+    pixel_levels: int | None = _of_search(
         None, "Count only breaks that survive rounding to so many levels, such as 256.", 2, 65_536
     )
 

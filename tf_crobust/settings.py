@@ -14,12 +14,17 @@ REQUIRED: Any = dataclasses.MISSING
 
 
 class Setting(NamedTuple):
-    """What `setting` declared about a field."""
+    """What `setting` declared about a field.
+
+    Args:
+        defines_search: whether figures compare only where it is the same.
+    """
 
     help: str
     low: float | None
     high: float
     choices: Collection[Any]
+    defines_search: bool
 
     def check(self, name: str, value: Any) -> None:
         """Refuses a value that is out of range, or not among the choices."""
@@ -38,12 +43,13 @@ def setting(
     high: float = math.inf,
     *,
     choices: Collection[Any] = (),
+    defines_search: bool = False,
 ) -> Any:
     """A field of a `Settings` dataclass. In a tuple, the range or the choices apply to each item.
 
     effort: float = setting(1.0, "Scales the work of the attacks.", 0.01, 100)
     """
-    metadata = {"setting": Setting(help, low, high, choices)}
+    metadata = {"setting": Setting(help, low, high, choices, defines_search)}
     return dataclasses.field(default=default, metadata=metadata)
 
 

@@ -9,7 +9,6 @@ import tf_crobust as cr
 from tests import support
 from tf_crobust.defenses.optimizer import ProportionalAdam
 from tf_crobust.defenses.search import Batch
-from tf_crobust.store import saving
 from tf_crobust.training.network_source import copy_weights
 from tf_crobust.training.plan import make_plan
 from tf_crobust.training.revival import revive_dead_units, revive_idle_units
@@ -100,7 +99,7 @@ def test_a_narrower_network_starts_a_wide_one_with_its_logits(digits_npz, tmp_pa
     assert hidden.any(axis=0).all()
     with pytest.raises(cr.UserError, match="do not fit"):
         make_plan(support.train_config(digits_npz, defense="natural", **settings)).build_model()
-    saving.save_keras(wide, path)
+    wide.save(path)
     settings["network"] = "interval_cnn"
     with pytest.raises(cr.UserError, match="do not fit"):
         make_plan(support.train_config(digits_npz, defense="certified", **settings)).build_model()

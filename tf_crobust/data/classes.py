@@ -25,13 +25,11 @@ class Classes:
         names: what to call them in results.
         written: how the data writes each. None if its labels are the model's own numbers.
         is_assumed: whether the order is only that of the sorted names.
-        is_stated: whether the user gave the order.
     """
 
     names: list[str] | None = None
     written: list[str] | None = None
     is_assumed: bool = False
-    is_stated: bool = False
 
     @property
     def order_as_text(self) -> np.ndarray | None:
@@ -65,7 +63,7 @@ def match(
     written, is_assumed = _by_number(list(own), count(), first_label)
     written = sorted(written) if order == "text" else written
     is_assumed = (is_assumed or _are_numbers(written)) and not order
-    return Classes(names or written, written, is_assumed, bool(order))
+    return Classes(names or written, written, is_assumed)
 
 
 def as_recorded(own: Sequence[str] | None, written: list[str] | None) -> list[str] | None:

@@ -35,6 +35,7 @@ from tf_crobust.models.examination import examined
 from tf_crobust.models.protocol import Passes
 from tf_crobust.proofs.certification import prover_for
 from tf_crobust.report import Results
+from tf_crobust.results import search
 from tf_crobust.runtime import hardware
 from tf_crobust.runtime.progress import announce, duration
 from tf_crobust.store import spool
@@ -184,7 +185,7 @@ def examine(job: Job, strategy: tf.distribute.Strategy) -> Measurement:
         **dict.fromkeys(("surrogate_fingerprint", "surrogate_graph")),
         **(surrogate.fingerprints("surrogate") if surrogate else {}),
         "examples_fingerprint": identity.examples_fingerprint(job.images, job.labels),
-        "search_fingerprint": identity.search_fingerprint(settings, ATTACK_VERSION),
+        "search_fingerprint": search.fingerprint(settings, ATTACK_VERSION),
     }
     known_by = {"settings": settings, "fingerprints": fingerprints}
     return Measurement(job, strategy, classifier, surrogate, attacks, prove, known_by, began)

@@ -75,6 +75,9 @@ def better_convention(
     most_right = max(better.values(), key=lambda fit: fit.recalls.mean())
     level = [flags for flags, fit in better.items() if not most_right.is_more_often_right(fit)]
     best = min(level, key=lambda flags: better[flags].loss.mean())
+    # On greyish pictures either order of the colours does as well.
+    if (plain := best.removesuffix(f" {_BGR}")) in level:
+        best = best if better[best].clearly_beats(better[plain]) else plain
     remedy = _reordering(order, known) if best == _PERMUTED else _REMEDIES.get(best)
     return Misfit(
         f"On a sample, the model does clearly better with {best} ({better[best]}) than as it was "

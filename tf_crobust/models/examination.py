@@ -64,7 +64,7 @@ def open_matched(
     found = classes.match(source.class_names, names or None, count, class_order, data.first_label)
     if found.written:
         source.renumber(found.written)
-    return source, dataclasses.replace(found, is_stated=found.is_stated or bool(class_names))
+    return source, found
 
 
 def training_images(model: Loaded) -> TrainingImages | None:
@@ -130,7 +130,7 @@ def _of_conventions(
     classifier: Classifier, known: Classes, may_be_untrained: bool
 ) -> Iterator[Finding]:
     better = conventions.better_convention(classifier, known, may_be_untrained)
-    if better and not (better.is_order and known.is_stated):
+    if better and (known.is_assumed or not better.is_order):
         raise UserError(better.text)
     if better:
         yield Finding("permuted_classes", better.text, Severity.BLOCKING)

@@ -1,6 +1,5 @@
-"""Fingerprints that tell whether stored work is that of the very model and search at hand."""
+"""Fingerprints that tell whether stored work is that of the very model at hand."""
 
-import json
 from typing import Any
 
 import keras
@@ -11,8 +10,6 @@ from tf_crobust import __version__
 from tf_crobust.store import files
 
 _LIBRARIES = f"{__version__}-{tf.__version__}-{keras.__version__}"
-_BUDGETS = ("epsilon", "max_rotation", "max_translation", "fill")
-_IN_ALL = (*_BUDGETS, "norm")
 ROLES = ("model", "surrogate")
 
 
@@ -68,13 +65,3 @@ def same_model(stored: dict[str, Any], wanted: dict[str, Any], role: str) -> boo
 def examples_fingerprint(images: np.ndarray, labels: np.ndarray | None) -> str:
     """A digest of the images, and of their labels if they came with any."""
     return files.fingerprint(images) if labels is None else files.fingerprint(images, labels)
-
-
-def search_fingerprint(settings: dict[str, Any], attack_version: int) -> str:
-    """A digest of the budgets and the effort, which witnesses cannot confirm."""
-    threat = [settings["threat"][name] for name in _BUDGETS]
-    threat += [norm for norm in [settings["threat"]["norm"]] if norm != "linf"]
-    threat += sorted(item for item in settings["threat"].items() if item[0] not in _IN_ALL)
-    effort = [settings[name] for name in ("attacks", "threats", "effort", "pgd_steps")]
-    effort += [settings[name] for name in ("own_attacks", "pixel_levels") if settings[name]]
-    return files.fingerprint(json.dumps([threat, effort, attack_version]))

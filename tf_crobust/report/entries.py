@@ -12,7 +12,7 @@ from tf_crobust import results
 from tf_crobust.config import DEFENSES, WITHOUT_BETA
 from tf_crobust.errors import UserError
 from tf_crobust.findings import Finding
-from tf_crobust.results import Results, paired
+from tf_crobust.results import Results, search
 from tf_crobust.results.stability import Stability
 from tf_crobust.store import files
 from tf_crobust.threat import NORMS
@@ -60,7 +60,7 @@ class Entry:
     @property
     def attack_settings(self) -> str:
         """Text that is equal for evaluations that searched equally hard."""
-        return json.dumps(paired.search_settings(self.results))
+        return json.dumps(search.described(self.results.settings, self.results.attack_version))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,19 +1,15 @@
 """Compare two results image by image."""
 
-import json
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import stats
 
+from tf_crobust.results import search
 from tf_crobust.results.record import Results
 
 SIGNIFICANCE = 0.05
 _SLIGHT = 0.02  # A figure this low has next to nothing to lose.
-_SEARCH_SETTINGS = (
-    *("attacks", "own_attacks", "threats", "effort", "pgd_steps", "pgd_step_size"),
-    *("aaa_schedule", "eot_samples", "pixel_levels"),
-)
 
 
 class Change(NamedTuple):
@@ -72,15 +68,6 @@ def hides_any_fall(before: np.ndarray) -> bool:
     return loss_of_all.before > _SLIGHT and loss_of_all.outcome != "worse"
 
 
-def search_settings(found: Results) -> dict[str, str]:
-    """Entries that are equal for evaluations that searched equally hard."""
-    values: dict[str, Any] = {name: found.settings[name] for name in _SEARCH_SETTINGS}
-    values |= {name: sorted(values[name]) for name in ("attacks", "threats")}
-    values["use of a surrogate"] = found.settings["surrogate"] is not None
-    values["version of the attacks"] = found.attack_version
-    return {name: json.dumps(value, sort_keys=True) for name, value in values.items()}
-
-
 def differences(first: Results, second: Results) -> list[str]:
     """A phrase for each thing that keeps their figures from being compared."""
     found = []
@@ -88,7 +75,7 @@ def differences(first: Results, second: Results) -> list[str]:
         found.append("their images or labels")
     if first.threat != second.threat:
         found.append(f"their budgets ({first.threat} against {second.threat})")
-    ours, theirs = search_settings(first), search_settings(second)
+    ours, theirs = (search.described(f.settings, f.attack_version) for f in (first, second))
     return found + [
         f"their {name} ({ours[name]} against {theirs[name]})"
         for name in ours

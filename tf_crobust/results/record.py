@@ -17,7 +17,7 @@ from tf_crobust.findings import Finding
 from tf_crobust.models import identity
 from tf_crobust.proofs.record import Proofs
 from tf_crobust.results import arrays as checks
-from tf_crobust.results import classes, paths, search_findings
+from tf_crobust.results import classes, paths, search
 from tf_crobust.store import files, legacy, records
 from tf_crobust.store.ownership import OwnedFolder
 from tf_crobust.threat import THREATS, ThreatModel
@@ -178,7 +178,7 @@ class Results:
     @property
     def findings(self) -> list[Finding]:
         """All that a reader should know, each with its `kind`, `text` and `severity`."""
-        of_search = search_findings.of_search(self.settings, self.attack_version, self.searched)
+        of_search = search.of_search(self.settings, self.attack_version, self.searched)
         is_explained = any(finding.kind == "permuted_classes" for finding in self.noticed)
         noticed = [f for f in self.noticed if not (is_explained and f.kind == "near_chance")]
         return [*noticed, *of_search]
@@ -234,7 +234,7 @@ class Results:
             record = paths.resolved(records.read(path), folder)
             record |= {name: record[key] for name, key in _STABILITY_KEYS.items() if key in record}
             stored = map(Finding.from_record, record["findings"])
-            record["noticed"] = [each for each in stored if each.kind not in search_findings.KINDS]
+            record["noticed"] = [each for each in stored if each.kind not in search.KINDS]
             found = records.pick(cls, record | unread | {"proofs": None})
             found._check_record()
         if not arrays:

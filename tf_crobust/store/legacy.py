@@ -64,6 +64,20 @@ def as_asked_today(settings: Record) -> Record:
     return settings | {"attacks": names}
 
 
+def search_fingerprint(settings: Record, attack_version: int) -> str | None:
+    """Up to version 6 of the attacks, it covered fewer settings. None for a later version."""
+    budgets = ("epsilon", "max_rotation", "max_translation", "fill")
+    threat = [settings["threat"][name] for name in budgets]
+    threat += [norm for norm in [settings["threat"]["norm"]] if norm != "linf"]
+    threat += sorted(
+        item for item in settings["threat"].items() if item[0] not in (*budgets, "norm")
+    )
+    effort = [settings[name] for name in ("attacks", "threats", "effort", "pgd_steps")]
+    effort += [settings[name] for name in ("own_attacks", "pixel_levels") if settings[name]]
+    digest = files.fingerprint(json.dumps([threat, effort, attack_version]))
+    return digest if attack_version <= 6 else None
+
+
 def curves_of_version(attack_version: int) -> tuple[tuple[int, ...], tuple[str, ...]]:
     """The percentages at which a curve then had a set of witnesses, and the curves it lacked."""
     percents = (0, 25, 50, 75) if attack_version <= 5 else ()

@@ -4,7 +4,7 @@ import dataclasses
 import re
 
 from tf_crobust.config import ATTACK_VERSION
-from tf_crobust.results.search_findings import older_attacks
+from tf_crobust.results.search import older_attacks
 from tf_crobust.store import files, records
 from tf_crobust.store.ownership import OwnedFolder
 

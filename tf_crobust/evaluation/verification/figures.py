@@ -10,8 +10,7 @@ from tf_crobust.data.arrays import as_unit
 from tf_crobust.evaluation.plan import EvaluationPlan, without
 from tf_crobust.evidence import membership
 from tf_crobust.evidence.curves import Measured
-from tf_crobust.models import identity
-from tf_crobust.results import Results
+from tf_crobust.results import Results, search
 from tf_crobust.store import legacy, records, spool
 from tf_crobust.threat import Threat, ThreatModel
 
@@ -45,7 +44,7 @@ def problems_of_settings(found: Results, labels: np.ndarray) -> Iterator[str]:
     if {found.num_examples, found.settings["num_examples"]} != {len(labels)}:
         yield f"num_examples: the results say {found.num_examples}, but there are {len(labels)}."
     sealed = found.fingerprints["search_fingerprint"]
-    if sealed and sealed != identity.search_fingerprint(found.settings, found.attack_version):
+    if sealed and sealed != search.fingerprint(found.settings, found.attack_version):
         yield "settings: the budgets, the effort or the attacks are not those that were run."
     named = [name for name in plan.named if name not in found.withheld]
     searched = [threat for threat in plan.searched if plan.column(threat) not in found.withheld]

@@ -1,14 +1,36 @@
-"""Findings that follow from how hard an evaluation searched. They are worked out, never read."""
+"""How hard an evaluation searched, and the findings that follow from that alone."""
 
+import json
 import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from tf_crobust.config import ATTACK_VERSION
+from tf_crobust.config import ATTACK_VERSION, AttackConfig
 from tf_crobust.findings import Finding, Severity
+from tf_crobust.settings import declared
+from tf_crobust.store import files, legacy
 from tf_crobust.threat import Threat
 
 KINDS = ("weak_attacks", "low_effort", "older_attacks")
+_DEFAULTS = {field.name: field.default for field, it in declared(AttackConfig) if it.defines_search}
+
+
+def described(settings: dict[str, Any], version: int) -> dict[str, str]:
+    """Entries that are equal for evaluations that searched equally hard."""
+    values = {name: settings[name] for name in (*_DEFAULTS, "own_attacks")}
+    values |= {name: sorted(values[name]) for name in ("attacks", "threats")}
+    values["use of a surrogate"] = settings["surrogate"] is not None
+    values["version of the attacks"] = version
+    return {name: json.dumps(value, sort_keys=True) for name, value in values.items()}
+
+
+def fingerprint(settings: dict[str, Any], version: int) -> str:
+    """A digest of the budgets and the search, which witnesses cannot confirm."""
+    # Defaults are left out, so that a new setting does not change the digests of stored results.
+    entries = described(settings, version).items()
+    given = {name: text for name, text in entries if text != json.dumps(_DEFAULTS.get(name))}
+    digest = files.fingerprint(json.dumps([settings["threat"], given], sort_keys=True))
+    return legacy.search_fingerprint(settings, version) or digest
 
 
 def of_search(
