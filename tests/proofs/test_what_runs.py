@@ -38,7 +38,7 @@ def test_sigmoids_that_saturate_and_tie_are_broken_and_never_proved(slope, is_se
         assert (scores[0, 1] > scores[0, 0]) == holds
         options = {"threats": ["linf"], "certify": True, "input_range": 1, "attack_proved": True}
         found = cr.evaluate(network, images, [1] * 4, cr.ThreatModel(epsilon), ["pgd"], **options)
-        assert found.certified_accuracy["linf"] == found.accuracy["pgd"] == holds
+        assert found.certified_accuracy["linf"] == found.robust_accuracy["linf"] == holds
         assert cr.verify(found, network, images, [1] * 4)
 
 
