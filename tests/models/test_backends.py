@@ -106,14 +106,13 @@ def test_an_onnx_file_gets_true_gradients(batch, tmp_path):
 
 
 def test_a_graph_without_gradients_names_its_op_and_gets_no_figure(tmp_path):
-    path, threat = (
-        onnx_file(tmp_path / "model.onnx", "com.microsoft.QuickGelu"),
-        cr.ThreatModel(0.3),
-    )
-    found = evaluate(path, threat=threat, input_range=1, effort=0.2)
+    path = onnx_file(tmp_path / "model.onnx", "com.microsoft.QuickGelu")
+    found = evaluate(path, threat=cr.ThreatModel(0.02), input_range=1)
     assert "QuickGelu" in found.warnings[0]
     assert found.accuracy["pgd"] is None
-    assert found.withheld["pgd"]["broke"] > found.verdicts["clean"].sum() / 2
+    # Where Square breaks every example, none is left that went unsearched.
+    broken = evaluate(path, threat=cr.ThreatModel(0.3), input_range=1, effort=0.2)
+    assert broken.accuracy["pgd"] == 0 < broken.accuracy["clean"]
 
 
 @pytest.mark.parametrize("imports", ["torch, tensorflow", "tensorflow, torch"])
