@@ -11,6 +11,9 @@ from tf_crobust.runtime import hardware, steps
 from tf_crobust.threat import ThreatModel
 from tf_crobust.threat.norm import Norm
 
+# A batch of images up to this size leaves most of a GPU idle, so all candidates share a pass.
+_MOST_VALUES_IN_ONE_PASS = 32 * 32
+
 
 class Batch(NamedTuple):
     """One replica's share of a step. The RT candidates are drawn in the step if they are None."""
@@ -101,13 +104,19 @@ class Search:
             # A user's own transform might use an op that XLA lacks.
             many = warp.warp_many if self.threat.transforms else hardware.compiled(warp.warp_many)
             warped = many(batch.images, batch.transforms, self.threat.fill, self.threat.families)
-        # One pass per candidate keeps the activations at the size of a batch.
-        logits = tf.map_fn(
-            self.logits_of, tf.transpose(seen_as(warped), [1, 0, 2, 3, 4]), parallel_iterations=1
-        )
-        logits = tf.transpose(logits, [1, 0, 2])
+        logits = self._logits_of_candidates(seen_as(warped))
         worst = tf.argmax(loss_of(logits), axis=1, output_type=tf.int32)
         return tf.gather(warped, worst, batch_dims=1), tf.gather(logits, worst, batch_dims=1)
+
+    def _logits_of_candidates(self, candidates: tf.Tensor) -> tf.Tensor:
+        """From [N, K, H, W, C] to [N, K, classes]."""
+        values = candidates.shape[2:].num_elements()
+        if hardware.wants_xla() and values and values <= _MOST_VALUES_IN_ONE_PASS:
+            logits = self.logits_of(tf.reshape(candidates, [-1, *candidates.shape[2:]]))
+            return tf.reshape(logits, [-1, tf.shape(candidates)[1], tf.shape(logits)[1]])
+        # One pass per candidate keeps the activations at the size of a batch.
+        by_candidate = tf.transpose(candidates, [1, 0, 2, 3, 4])
+        return tf.transpose(tf.map_fn(self.logits_of, by_candidate, parallel_iterations=1), [1, 0, 2])
 
     def worst_warp_by_kl(self, batch: Batch, clean: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Each image's warp that moves the prediction farthest from `clean`, and its logits."""

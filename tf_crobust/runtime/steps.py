@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_crobust.runtime import hardware
+from tf_crobust.runtime.gpu_gradients import fused_gradients
 from tf_crobust.runtime.thin_convolution import tiled_gradients
 
 # Far above float16's underflow, with room to grow 256-fold before it overflows.
@@ -46,8 +47,8 @@ def vjp(
             tape.watch(inputs)
             logits = logits_of(*inputs)
         gradients = tape.gradient(logits, list(inputs), slope_at(logits))
-    else:  # A tape would ignore the faster tiled gradient.
-        with tiled_gradients():
+    else:  # A tape would ignore the faster gradients.
+        with fused_gradients() if hardware.wants_xla() else tiled_gradients():
             logits = logits_of(*inputs)
         gradients = tf.gradients(logits, list(inputs), slope_at(logits))
     # A Python callback with no gradient gives a scalar zero.
