@@ -1,6 +1,8 @@
 """Our programs, exported from TensorFlow, give its outputs under JAX."""
 
+import gzip
 import json
+import re
 import runpy
 import subprocess
 import sys
@@ -13,7 +15,7 @@ from tests import support
 
 pytest.importorskip("jax")
 _WITHOUT_TENSORFLOW = (
-    "import sys; sys.modules['tensorflow'] = None; from benchmarks.portable.run import main; main()"
+    "import sys; sys.modules['tensorflow'] = None; from benchmarks.portable.{} import main; main()"
 )
 
 
@@ -28,9 +30,16 @@ def test_a_bundle_is_checked_timed_and_trained_and_comes_back_as_a_run(tmp_path,
     paper += ["--train_examples=16", "--batch_size=8"]
     run("export", "--networks=small_cnn", "--defenses=all", "--batch_size=3", "--pgd_steps=1")
     run("paper_run", *paper)
-    command = [sys.executable, "-c", _WITHOUT_TENSORFLOW, bundle, output, "--seconds=1e-9"]
-    subprocess.run(command, cwd=support.ROOT, check=True)
-    figures = json.loads((tmp_path / "output/figures.json").read_bytes())["programs"]
+    for program, *flags in (
+        ("run", f"--output={tmp_path / 'figures.json'}", "--seconds=1e-9"),
+        ("train", output),
+    ):
+        command = [sys.executable, "-c", _WITHOUT_TENSORFLOW.format(program), bundle, *flags]
+        subprocess.run(command, cwd=support.ROOT, check=True)
+    figures = json.loads((tmp_path / "figures.json").read_bytes())["programs"]
+    for path in (tmp_path / "bundle").glob("*.mlir.gz"):
+        # A CPU takes XLA's own ops too, and a GPU does not.
+        assert not re.search(rb"%\w+ = \"?mhlo\.", gzip.decompress(path.read_bytes()))
     assert all(
         figures[name]["agrees"] for name in ("attack", "bounds", "step_small_cnn_all_float32")
     )
@@ -38,9 +47,9 @@ def test_a_bundle_is_checked_timed_and_trained_and_comes_back_as_a_run(tmp_path,
     for found in figures.values():
         assert not any(found["stalls"].values())
     run("paper_run", *paper, output, f"--run_dir={tmp_path / 'run'}")
-    places = json.loads((tmp_path / "bundle/run_natural_beta6.json").read_bytes())["weights"]
+    places = json.loads((tmp_path / "bundle/run_natural_beta6_seed0.json").read_bytes())["weights"]
     before, after = (
-        np.load(tmp_path / side / "run_natural_beta6.npz") for side in ("bundle", "output")
+        np.load(tmp_path / side / "run_natural_beta6_seed0.npz") for side in ("bundle", "output")
     )
     support.assert_same_arrays(
         support.weights_of(tmp_path / "run"), [after[f"input_{n}"] for n in places]

@@ -5,7 +5,6 @@ python -m benchmarks.portable.export --bundle=runs/bundle
 
 import argparse
 import contextlib
-import dataclasses
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -62,7 +61,9 @@ class Program:
         traced = self._function.get_concrete_function(*specs)
         variables = {id(variable.handle): variable for variable in traced.variables}
         self.captured = [variables.get(id(handle), handle) for handle in traced.captured_inputs]
-        self.text = self._function.experimental_get_compiler_ir(*specs)(stage="stablehlo")
+        text = self._function.experimental_get_compiler_ir(*specs)(stage="stablehlo")
+        # A GPU's plugin takes StableHLO alone, whose conversion to the same type is a copy.
+        self.text = text.replace(" = mhlo.copy ", " = stablehlo.convert ")
         inputs = re.findall(r"@main\((.*?)\) ->", self.text)[0].split("%arg")[1:]
         assert len(inputs) == len(self.inputs()), "XLA took an input for a constant."
         aliases = re.findall(r"number = (\d+) : i64}, output_index = array<i64: (\d+)>", self.text)
@@ -133,9 +134,13 @@ def training_step(plan: Plan, batch_size: int) -> tuple[Program, defenses.Defens
 
 
 def export_steps(
-    folder: Path, network: str, names: list[str], batch_size: int, steps: int | None
+    folder: Path, network: str, names: list[str], batch_size: int, steps: dict[str, int | None]
 ) -> None:
-    """Each step at full size in bfloat16, to time, and on a few images in float32, to check."""
+    """Each step at full size in bfloat16, to time, and on a few images in float32, to check.
+
+    Args:
+        steps: those of PGD at each precision, or None for the recipe's.
+    """
     colour = network.startswith("wrn")
     rng, threat = np.random.default_rng(0), cr.ThreatModel(0.031 if colour else 0.3)
     data = cr.DataConfig(str(folder / "pixels.npz") if colour else "mnist_5k")
@@ -148,21 +153,21 @@ def export_steps(
             continue
         recipe, chosen = ("fast", None) if is_certified else ("paper", network)
         config = cr.TrainConfig(data, threat, defense, 6.0, recipe, chosen, validation_examples=0)
-        plan = make_plan(dataclasses.replace(config, pgd_steps=steps))
-        facts = {
-            "defense": defense,
-            "network": plan.config.network,
-            "pgd_steps": plan.config.pgd_steps,
-        }
+        whole = make_plan(config)
         for size, precision in ((_CHECKED_BATCH, "float32"), (batch_size, "bfloat16")):
             name, checked = f"step_{network}_{defense}_{precision}", precision == "float32"
+            plan = whole.with_settings(
+                precision=precision, pgd_steps=steps[precision] or whole.config.pgd_steps
+            )
+            facts = {key: getattr(plan.config, key) for key in ("defense", "network", "pgd_steps")}
             # One step of so large a network takes minutes on a CPU, so only one defence is checked.
             if (
                 not (checked and colour and defense != "all")
                 and not (folder / f"{name}.json").exists()
             ):
-                with memory.releasing_graphs():
-                    program, model = training_step(plan.with_settings(precision=precision), size)
+                products = hardware.full_precision() if checked else contextlib.nullcontext()
+                with memory.releasing_graphs(), products:
+                    program, model = training_step(plan, size)
                     with_random_head(model.network)
                     program.write(folder, name, checked, batch_size=size, **facts)
 
@@ -218,13 +223,18 @@ def main() -> None:
     parser.add_argument("--defenses", nargs="*", default=list(defenses.BY_NAME))
     parser.add_argument("--batch_size", type=int, default=128)
     parser.add_argument("--pgd_steps", type=int, help="fewer than the paper's, for a quick trial")
+    # Each signed step turns a difference in rounding into a larger one in the image.
+    parser.add_argument("--checked_pgd_steps", type=int, default=1, help="0 for the paper's")
     args = parser.parse_args()
+    steps = {"float32": args.checked_pgd_steps, "bfloat16": args.pgd_steps}
     digits = cr.data.open_source(cr.DataConfig("mnist_5k")).first("test", args.batch_size)
-    with as_for_a_gpu():
+    # As in an evaluation. Otherwise a GPU would round float32 products to TF32, and a CPU not.
+    with as_for_a_gpu(), hardware.full_precision():
         export_attack(args.bundle, *digits, args.batch_size, args.pgd_steps or 15)
         export_bounds(args.bundle, *digits)
+    with as_for_a_gpu():
         for network in args.networks:
-            export_steps(args.bundle, network, args.defenses, args.batch_size, args.pgd_steps)
+            export_steps(args.bundle, network, args.defenses, args.batch_size, steps)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 python -m benchmarks.portable.paper_run --mnist=mnist.npz --defense=all --bundle=runs/bundle
 python -m benchmarks.portable.paper_run --mnist=mnist.npz --defense=all --bundle=runs/bundle \\
-    --output=runs/measured --run_dir=runs/all
+    --output=runs/trained --run_dir=runs/all
 """
 
 import argparse
@@ -73,11 +73,12 @@ def main() -> None:
     parser.add_argument("--mnist", required=True)
     parser.add_argument("--defense", default="all")
     parser.add_argument("--beta", type=float, default=6.0)
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--precision", default="bfloat16")
     for smaller in ("epochs", "train_examples", "batch_size", "pgd_steps"):
         parser.add_argument(f"--{smaller}", type=int)
     parser.add_argument("--bundle", type=Path, required=True)
-    parser.add_argument("--output", type=Path, help="of benchmarks.portable.run")
+    parser.add_argument("--output", type=Path, help="of benchmarks.portable.train")
     parser.add_argument("--run_dir", help="where to write the finished run")
     args = vars(parser.parse_args())
     mnist, folder, output, run_dir = map(args.pop, ("mnist", "bundle", "output", "run_dir"))
@@ -85,7 +86,7 @@ def main() -> None:
         parser.error("--output and --run_dir go together")
     settings = {"recipe": "paper", "validation_examples": 0, **args}
     plan = make_plan(cr.TrainConfig(cr.DataConfig(mnist), cr.ThreatModel(0.3), **settings))
-    name = f"run_{args['defense']}_beta{args['beta']:g}"
+    name = f"run_{args['defense']}_beta{args['beta']:g}_seed{args['seed']}"
     if run_dir:
         adopt(plan, folder, name, output, run_dir)
     else:
