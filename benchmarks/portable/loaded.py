@@ -16,7 +16,7 @@ _CUDA_GRAPHS = {
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONVOLUTION",
     "xla_gpu_graph_min_graph_size": 1,
 }
-# XLA would compile dozens of Triton kernels for each product, which takes minutes and gains little.
+# XLA would compile dozens of Triton kernels for each product, which takes minutes in all.
 _QUICK_COMPILING = {
     "xla_gpu_enable_triton_gemm": False,
     "xla_gpu_experimental_enable_fusion_autotuner": False,
@@ -53,7 +53,9 @@ class Loaded:
         cuda_graphs: bool = False,
     ) -> None:
         self.facts, self._device = bundle.read_json(folder / f"{name}.json"), device
-        flags = _QUICK_COMPILING | (_CUDA_GRAPHS if cuda_graphs else {}) if is_cuda(device) else None
+        flags = (
+            _QUICK_COMPILING | (_CUDA_GRAPHS if cuda_graphs else {}) if is_cuda(device) else None
+        )
         options = jax.extend.backend.get_compile_options(1, 1, env_options_overrides=flags)
         options.executable_build_options.use_spmd_partitioning = False
         text = bundle.read_program(folder, name)

@@ -72,7 +72,9 @@ def _compiled(function: Callable[..., Any]) -> Any:
 def _frozen_copy(model: nn.Module) -> nn.Module:
     """For the search, whose many passes then need not cast the weights."""
     frozen = copy.deepcopy(model).eval().requires_grad_(False)
-    for layer in [part for part in frozen.modules() if isinstance(part, nn.Conv2d | nn.Linear)][:-1]:
+    for layer in [part for part in frozen.modules() if isinstance(part, nn.Conv2d | nn.Linear)][
+        :-1
+    ]:
         layer.bfloat16()
     return frozen
 
@@ -84,7 +86,10 @@ def tuned_step(
     is_wide = facts["network"].startswith("wrn")
     model = _wide_resnet(*map(int, facts["network"].split("-")[1:])) if is_wide else SmallCNN()
     model, epsilon = model.to(_DEVICE, memory_format=_LAYOUT), 0.031 if is_wide else 0.3
-    frozen, optimizer = _frozen_copy(model), torch.optim.SGD(model.parameters(), 0.01, 0.9, fused=True)
+    frozen, optimizer = (
+        _frozen_copy(model),
+        torch.optim.SGD(model.parameters(), 0.01, 0.9, fused=True),
+    )
     copies = [
         (list(kept.values()), [model.state_dict()[name] for name in kept])
         for dtype in (torch.bfloat16, torch.float32)
@@ -128,7 +133,9 @@ def tuned_step(
             return noisy(images, clean)
         warps, logits = worst_warps(images[third:], clean[third:])
         centres = torch.cat([images[:third], warps[:third]]).contiguous(memory_format=_LAYOUT)
-        return torch.cat([noisy(centres, torch.cat([clean[:third], logits[:third]])), warps[third:]])
+        return torch.cat(
+            [noisy(centres, torch.cat([clean[:third], logits[:third]])), warps[third:]]
+        )
 
     def step() -> torch.Tensor:
         for targets, sources in copies:

@@ -21,7 +21,9 @@ _SECONDS_BETWEEN_SAVES = 30
 _LAUNCHING = threading.Lock()
 
 
-def one_epoch(program: loaded.Loaded, data: dict[str, np.ndarray], progress: dict[str, Any]) -> None:
+def one_epoch(
+    program: loaded.Loaded, data: dict[str, np.ndarray], progress: dict[str, Any]
+) -> None:
     size, count = program.facts["batch_size"], len(data["labels"])
     epoch, began = progress["step"] // (count // size), time.monotonic()
     order = np.random.RandomState([program.facts["seed"], epoch]).permutation(count)
@@ -52,7 +54,7 @@ class Run:
         self._name, self._path = name, output / f"{name}.npz"
         arrays = dict(np.load(self._path if self._path.exists() else folder / self._path.name))
         self._progress = json.loads(str(arrays.pop("progress")))
-        # cuDNN can fail if a kernel's first launch is into a CUDA graph, so a plain step comes first.
+        # cuDNN can fail if a kernel is first launched into a CUDA graph, so a plain step is run.
         jax.block_until_ready(loaded.Loaded(folder, name, arrays, device)())
         self._program = loaded.Loaded(folder, name, arrays, device, cuda_graphs=True)
 

@@ -116,7 +116,9 @@ class Search:
             return tf.reshape(logits, [-1, tf.shape(candidates)[1], tf.shape(logits)[1]])
         # One pass per candidate keeps the activations at the size of a batch.
         by_candidate = tf.transpose(candidates, [1, 0, 2, 3, 4])
-        return tf.transpose(tf.map_fn(self.logits_of, by_candidate, parallel_iterations=1), [1, 0, 2])
+        return tf.transpose(
+            tf.map_fn(self.logits_of, by_candidate, parallel_iterations=1), [1, 0, 2]
+        )
 
     def worst_warp_by_kl(self, batch: Batch, clean: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Each image's warp that moves the prediction farthest from `clean`, and its logits."""
