@@ -36,6 +36,7 @@ nav:
   - studies.md
   - devices.md
   - first_gpu.md
+  - gpu_benchmark.md
   - extending.md
   - architecture.md
   - api.md
