@@ -10,6 +10,8 @@ import tensorflow as tf
 import tf_crobust as cr
 from tests import support
 from tests.support import SHAPE, digit_logits, digit_network, evaluate
+from tf_crobust.models.classifier import Classifier
+from tf_crobust.models.loading import load
 
 
 @functools.cache
@@ -135,3 +137,13 @@ def test_what_is_no_model_is_refused(tmp_path):
     ]:
         with pytest.raises(cr.UserError, match=message):
             evaluate(tmp_path / name)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_model_that_draws_a_branch_in_python_is_known_to_be_randomised(seed):
+    rng = np.random.default_rng(seed)
+
+    def model(images):
+        return support.digit_logits(np.asarray(images)) * (1 + (rng.random() < 0.3))
+
+    assert Classifier(load(model), cr.ModelConfig(), *support.digits()).randomised

@@ -49,7 +49,7 @@ def test_after_is_measured_on_the_drop_in_whose_sigmoids_tie(digits_npz):
 def test_repeated_input_flags_scale_once_and_other_ones_are_refused(digits_npz):
     digit_network([layers.Rescaling(0.3, 0.1)]).save("team.keras")
     flags, truth = {"input_mean": 0.1, "input_std": 0.3}, accuracy_of(digit_network())
-    cr.train(hardening(digits_npz, **flags), "first")
+    cr.train(hardening(digits_npz, **flags | {"input_mean": np.float32(0.1)}), "first")
     assert accuracy_of(cr.train(hardening(digits_npz, "first", **flags), "second")) == truth
     drop_in = keras.models.load_model("second/drop_in.keras")
     assert accuracy_of(drop_in, 1 / 255 / 0.3, -1 / 3) == truth

@@ -23,7 +23,7 @@ from tf_crobust.models.protocol import VERDICT_DRAWS, Loaded, Model, Passes
 from tf_crobust.runtime.batching import in_batches
 from tf_crobust.store import files, spool
 
-_PROBED, _PROBED_PIXELS = 16, 1 << 20
+_PROBED, _PROBED_PIXELS, _CALLS_OF_PYTHON = 16, 1 << 20, 24
 TINY, _FAR_BELOW = 1e-37, -1e30
 _SCALED_UP = note("scaled_up", "The model takes pixels from 0 to 255, so they were scaled up.")
 
@@ -66,7 +66,7 @@ class Classifier:
             scaled = dataclasses.replace(config, input_range=255)
             self._trace(dataclasses.replace(self.adapter, config=scaled))
         scores = self.run(self.graph, self.sample)
-        self.randomised = not agree(scores, self.run(self.graph, self.sample), 1e-5)
+        self.randomised = self._is_randomised(scores)
         self.num_outputs, self.num_classes = scores.shape[1], max(2, scores.shape[1])
         self.head = kind_of_head(scores)
         highest = max(labels.max(), fit_sample[1].max() if fit_sample else 0)
@@ -171,6 +171,14 @@ class Classifier:
     def _trace(self, adapter: Adapter) -> None:
         self.adapter, self.graph = adapter, adapter.trace(self.sample)
         self.flat = graphs.frozen(self.graph)
+
+    def _is_randomised(self, scores: np.ndarray) -> bool:
+        """Python may take a branch at random, which two calls would often miss."""
+        if not agree(scores, self.run(self.graph, self.sample), 1e-5):
+            return True
+        calls = range(_CALLS_OF_PYTHON if self.flat is None else 0)
+        again = [self.run(self.graph, self.sample[:1]) for _ in calls]
+        return not all(agree(again[0], each, 1e-5) for each in again)
 
     def _refuse_training_mode(self, scores: np.ndarray) -> None:
         if self.randomised or len(scores) < 2:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -77,7 +78,7 @@ def flags_for(model: Loaded, config: ModelConfig) -> ModelConfig:
     if not (model.scales_pixels or model.record):
         return config
     within = ModelConfig(**(model.record or {}).get("drop_in", {}))
-    repeated = [name for name, value in vars(config).items() if value == getattr(within, name)]
+    repeated = [name for name, value in vars(config).items() if _same(value, getattr(within, name))]
     left = dataclasses.replace(config, **{name: getattr(ModelConfig, name) for name in repeated})
     if left.input_range == 255 or left.input_mean or left.input_std or left.channel_order == "bgr":
         raise UserError(
@@ -119,6 +120,13 @@ def examined(
             raise UserError(f"{text} {conventions.STATE_THE_SCALE}")
         classifier.findings.append(Finding("constant_answer", text, Severity.BLOCKING))
     return classifier
+
+
+def _same(first: Any, second: Any) -> bool:
+    """A mean may have been typed once, and have passed through float32 the other time."""
+    if isinstance(first, tuple) and isinstance(second, tuple) and len(first) == len(second):
+        return np.allclose(first, second)
+    return bool(first == second)
 
 
 def _own_names(model: Loaded) -> list[str] | None:

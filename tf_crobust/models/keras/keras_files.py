@@ -64,13 +64,17 @@ def load_whole(path: files.PathLike) -> Any:
         local = os.path.join(scratch, "model.keras" if is_archive else "model.h5")
         with open(local, "wb") as file:
             file.write(content)
+        if not (is_archive or h5py.is_hdf5(local)):
+            raise UserError(f"{path} is not a .keras archive or an HDF5 file: save it again.")
         try:
             return _load(local, *(_read_archive if is_archive else _read_hdf5)(local))
         except UserError as error:
             raise UserError(f"Keras {keras.__version__} cannot open {path}: {error}.") from error
         except Exception as error:
+            is_lambda = "`Lambda` layer whose" in str(error)  # Keras's own advice does not apply.
+            cause = "its Lambda would run code from the file" if is_lambda else first_line(error)
             raise UserError(
-                f"Cannot open {path}: {first_line(error)}. If you trust it, load it in a function "
+                f"Cannot open {path}: {cause}. If you trust it, load it in a function "
                 "of your own, and give that as module:function in place of the file."
             ) from error
 
