@@ -75,3 +75,24 @@ def test_an_opaque_certified_model_gets_the_verdicts_that_its_proofs_give():
     proved = cr.certify(network, *examples, threat, ["rt"], input_range=1).proved["rt"]
     np.testing.assert_array_equal(found.verdicts["robust_rt"], proved)
     assert proved.any()
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_noise_that_pulls_a_window_is_found_without_a_gradient(seed):
+    """The model errs once the centre of mass has moved nearly as far as noise can move it."""
+    way = np.random.default_rng(seed).normal(size=2)
+    lever = np.float32(np.tensordot(way, np.indices((8, 8)) - 3.5, 1)).reshape(64, 1)
+    images, most = np.full((2, 8, 8, 1), 0.5, np.float32), 0.03 * abs(lever).sum()
+
+    def model(batch):
+        pixels = tf.reshape(batch, [-1, 64]) - 0.5
+        window = tf.numpy_function(
+            lambda x: np.float32(x @ lever > 0.9 * most), [pixels], "float32"
+        )
+        wrong = 2 * tf.reshape(window, [-1, 1]) - 1 + tf.reduce_mean(pixels, 1, True)
+        return tf.pad(wrong, [[0, 0], [1, 0]])
+
+    threat = cr.ThreatModel(0.03, 0, 0)
+    with support.unoptimised():
+        found = cr.evaluate(model, images, [0, 0], threat, ["joint"], effort=0.3, input_range=1)
+    assert found.accuracy == {"clean": 1, "joint": 0}

@@ -1,6 +1,7 @@
 """Search briefly, and let a longer search on a sample say how far the brief one can be trusted."""
 
 import dataclasses
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,27 +21,34 @@ _REACH_AFTER_A_BREAK = 0.1
 # The brief search tells too little, and all the examples return, if it fell short by this share of
 # its gain, or if this share of them has come within reach.
 _MOST_SHORTFALL, _MOST_RETURNED = 0.25, 2 / 3
+# A few examples still get this share of a batch, as a call for fewer costs nearly as much.
+_LEAST_FILL = 1 / 8
 # Networks meet noise of more than this for each pixel with thresholds, which no few steps cross.
 _MOST_NOISE = 0.08
 
 
-def audited(
-    runner: Runner,
-    examples: np.ndarray,
-    brief: PooledAttack,
-    audit: PooledAttack,
-    full: PooledAttack,
-    name: str | None = None,
-) -> list[Stage]:
-    """Gives the `full` search to the examples that `brief` leaves within reach of a break.
+class Searches(NamedTuple):
+    """The searches of one threat, from the shortest to the longest.
 
-    The outcome of `brief` has two values for each example: a `ceiling`, which a better search
-    should not lift its margin above, and the `gain` that is its unit of distance. The `audit`
-    tests those ceilings on a sample, and so does the full search on those that return to it.
+    Args:
+        brief: for all. Its outcome has two values for each example: a `ceiling`, which a better
+            search should not lift its margin above, and the `gain` that is its unit of distance.
+        audit: for a sample of those that `brief` drops, which tests their ceilings.
+        for_few: for those within reach of a break. It tests their ceilings too.
+        for_all: for every example, where `brief` tells too little.
     """
+
+    brief: PooledAttack
+    audit: PooledAttack
+    for_few: PooledAttack
+    for_all: PooledAttack
+
+
+def audited(runner: Runner, examples: np.ndarray, searches: Searches) -> list[Stage]:
+    """Spends the long search on the examples that the brief one leaves within reach of a break."""
     if not _can_be_brief(runner):
-        return full.stages(runner, examples, name)
-    stages = brief.stages(runner, examples)
+        return searches.for_all.stages(runner, examples)
+    stages = searches.brief.stages(runner, examples)
     if not len(waiting := survivors(examples, stages)):
         return stages
     outcome, record, standing = stages[-1].outcome, stages[-1].record, len(waiting)
@@ -52,7 +60,7 @@ def audited(
     distance, reach = -ceiling / gain, _REACH_PER_EFFORT * max(0, runner.config.effort - 1)
 
     tried = _sample(runner, waiting[distance[waiting] > reach], distance)
-    later = audit.stages(dataclasses.replace(runner, fill=0), tried, name)
+    later = searches.audit.stages(dataclasses.replace(runner, fill=0), tried)
     missed = len(tried) - len(survivors(tried, later))
     record |= {"audited": len(tried), "missed": missed, "returned": 0}
     least_reach = reach + _REACH_AFTER_A_BREAK * bool(missed)
@@ -67,9 +75,11 @@ def audited(
         )
         if not len(tried := waiting[distance[waiting] <= reach]):
             return stages
-        is_most = reach == np.inf or record["returned"] + len(tried) > _MOST_RETURNED * standing
-        tried, fill = (waiting, 1) if is_most else (tried, len(tried) / len(runner.labels))
-        later = full.stages(dataclasses.replace(runner, fill=fill), tried, name)
+        if reach == np.inf or record["returned"] + len(tried) > _MOST_RETURNED * standing:
+            tried, later = waiting, searches.for_all.stages(runner, waiting)
+        else:
+            fill = max(_LEAST_FILL, len(tried) / len(runner.labels))
+            later = searches.for_few.stages(dataclasses.replace(runner, fill=fill), tried)
         waiting = np.setdiff1d(waiting, tried)
         record["returned"] += len(tried)
 

@@ -13,7 +13,7 @@ from tf_crobust.attacks.engine.stage import Stage
 from tf_crobust.attacks.grid import random_transforms
 
 # So many tries come first. Each further round has so many near each of the best few.
-_TRIES, _ROUNDS, _KEPT, _NEIGHBOURS = 48, 4, 4, 24
+_TRIES, _ROUNDS, _KEPT, _NEIGHBOURS = 96, 4, 6, 16
 # How far a neighbour lies, as a share of the limits. Every third one pulls another way.
 _NEARBY, _NEW_DIRECTION = 0.3, 3
 # The last ascents take small steps on the noise, which keep most of its pull.

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from tf_crobust.attacks.audit import audited
+from tf_crobust.attacks.audit import Searches, audited
 from tf_crobust.attacks.engine.pooled import PooledAttack
 from tf_crobust.attacks.engine.runner import Runner, survivors
 from tf_crobust.attacks.engine.stage import Stage
@@ -15,8 +15,13 @@ from tf_crobust.attacks.restarts import JointRestarts, Restarts
 from tf_crobust.attacks.rt_refined import BRIEF_RT, FULL_RT
 from tf_crobust.threat import Threat
 
-# An audit is the long search's first two rounds, which are all that most examples get of it.
-_AUDIT_ROUNDS = (1.0, 0.5)
+_RT = Searches(BRIEF_RT, FULL_RT, FULL_RT, FULL_RT)
+# An audit is the long search's first rounds, which are all that most examples get of it. Its last
+# rounds narrow down to the nearest examples, which a few that are within reach already are.
+_NOISE = Searches(Race(), Restarts((1.0, 0.5)), Restarts((1.0, 1.0, 0.5, 0.5)), Restarts())
+_JOINT = Searches(
+    JointRace(), JointRestarts((1.0,)), JointRestarts((1.0, 0.6, 0.4, 0.25)), JointRestarts()
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +36,7 @@ class AuditedRT(PooledAttack):
     def stages(self, runner: Runner, examples: np.ndarray, name: str | None = None) -> list[Stage]:
         if runner.threat.transforms:  # Nothing says that a user's transforms are smooth.
             return FULL_RT.stages(runner, examples)
-        return audited(runner, examples, BRIEF_RT, FULL_RT, FULL_RT)
+        return audited(runner, examples, _RT)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,9 +49,7 @@ class AuditedNoise(PooledAttack):
         return Race().cost(effort) + Restarts().cost(effort) / 4
 
     def stages(self, runner: Runner, examples: np.ndarray, name: str | None = None) -> list[Stage]:
-        if not runner.threat.epsilon:
-            return []
-        return audited(runner, examples, Race(), Restarts(_AUDIT_ROUNDS), Restarts(), name)
+        return audited(runner, examples, _NOISE) if runner.threat.epsilon else []
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,8 +67,7 @@ class AuditedJoint(PooledAttack):
     def stages(self, runner: Runner, examples: np.ndarray, name: str | None = None) -> list[Stage]:
         if not runner.threat.epsilon:
             return AuditedRT().stages(runner, examples)
-        audit = JointRestarts(_AUDIT_ROUNDS[:1])
-        stages = audited(runner, examples, JointRace(), audit, JointRestarts())
+        stages = audited(runner, examples, _JOINT)
         return [*stages, runner.run(Pull(), survivors(examples, stages))]
 
 
