@@ -33,7 +33,8 @@ def autoattack(
 ) -> dict[str, Any]:
     from pyautoattack import AutoAttack
 
-    clean = torch.from_numpy(images[:, None] / np.float32(255))
+    pixels = images.reshape(*images.shape[:3], -1) / np.float32(255)
+    clean = torch.from_numpy(pixels).permute(0, 3, 1, 2)
     truth = torch.from_numpy(labels).long()
     start = time.perf_counter()
     attack = AutoAttack(module, norm=threat.norm.capitalize(), eps=threat.epsilon, seed=0)
@@ -46,13 +47,14 @@ def autoattack(
 def standard(
     model: Any, threat: cr.ThreatModel, images: np.ndarray, labels: np.ndarray
 ) -> dict[str, Any]:
-    start = time.perf_counter()
-    results = cr.evaluate(model, images, labels, threat, threats=[threat.norm])
+    evaluate, start = cr.evaluate, time.perf_counter()  # Its first use imports TensorFlow.
+    results = evaluate(model, images, labels, threat, threats=[threat.norm])
     seconds = time.perf_counter() - start
     return {
         **summary(results.verdicts[f"robust_{threat.norm}"], seconds),
         "wrong_when_clean": " ".join(map(str, np.flatnonzero(~results.verdicts["clean"]))),
         "passes": results.passes,
+        "attack_version": results.attack_version,
         "search_precision": results.search_precision,
         "witnesses_hold": bool(cr.verify(results, model, images, labels)),
     }

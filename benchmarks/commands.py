@@ -8,7 +8,6 @@ import subprocess
 import sys
 import tempfile
 import time
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -41,12 +40,20 @@ def evaluate(checkout: Path, flags: list[str], workers: int = 0) -> dict[str, An
         seconds = time.monotonic() - began
         found = json.loads(Path(folder, "results.json").read_text(encoding="utf-8"))
         with np.load(Path(folder, "verdicts.npz")) as verdicts:
-            checksum = zlib.crc32(b"".join(verdicts[name].tobytes() for name in sorted(verdicts)))
-    kept = ("seconds", "passes", "robust_accuracy", "certified_accuracy", "search_precision")
+            names = [name for name in verdicts if name.startswith("robust_")]
+            standing = {name: np.packbits(verdicts[name]).tobytes().hex() for name in names}
+    kept = (
+        "num_examples",
+        "seconds",
+        "passes",
+        "robust_accuracy",
+        "certified_accuracy",
+        "search_precision",
+    )
     return {
         "command_seconds": round(seconds, 1),
         "peak_mb": peak >> 10,
-        "verdicts_checksum": checksum,
+        "standing": standing,
         **{name: found[name] for name in kept},
     }
 

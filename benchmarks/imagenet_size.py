@@ -62,7 +62,7 @@ def seconds_per_pass(bfloat16: bool) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--counts", type=int, nargs="+", default=(4, 40))
+    parser.add_argument("--counts", type=int, nargs="*", default=(4, 40))
     commands.add_baseline(parser)
     parser.add_argument("--output", default=RESULTS / "imagenet_size.json")
     args = parser.parse_args()
@@ -70,7 +70,7 @@ def main() -> None:
     for precision in ("float32", "bfloat16"):
         record.measure(precision, functools.partial(seconds_per_pass, precision == "bfloat16"))
     with tempfile.TemporaryDirectory() as folder:
-        write_pictures(Path(folder), max(args.counts))
+        write_pictures(Path(folder), max(args.counts, default=1))
         flags = ["--model=benchmarks.imagenet_size:build", f"--dataset={folder}", "--sample=random"]
         flags += ["--resize=256", "--crop=224", "--epsilon=4/255"]
         flags += [

@@ -10,11 +10,11 @@ from tests import support
 EPSILON, PIXELS = 0.04, 36
 
 
-def attacked(feature, count, seed):
+def attacked(feature, tones, count, seed):
     """Results for a linear model of a feature of each pixel, and the exact verdicts."""
     rng = np.random.default_rng(seed)
     weights = np.float32(rng.normal(size=(PIXELS, 4)))
-    images = np.float32(rng.choice([0.45, 0.55], (count, PIXELS)))
+    images = np.float32(rng.choice(tones, (count, PIXELS)))
     labels = (np.asarray(feature(images)) @ weights).argmax(axis=1)
     reachable = np.asarray(
         feature(images + np.float32(np.linspace(-1, 1, 81) * EPSILON)[:, None, None])
@@ -36,9 +36,7 @@ def race_of(found):
 
 
 def test_a_linear_model_gets_its_exact_verdicts_for_few_gradients():
-    found, stands = attacked(
-        lambda x: 30 * (x - 0.5) * np.float32([1, 0, 0] * 12) + 9 * tf.eye(1, PIXELS), 400, 0
-    )
+    found, stands = attacked(lambda pixels: pixels - 0.5, [0.2, 0.8], 400, 0)
     np.testing.assert_array_equal(found.verdicts["robust_linf"], stands)
     assert 0.2 < stands.mean() < 0.9
     assert found.passes["gradient"] < 100 * stands.sum()
@@ -51,7 +49,7 @@ def test_a_threshold_behind_a_misleading_slope_gets_the_long_search_in_any_job(c
     def thresholded(pixels):
         return tf.clip_by_value(50 * (pixels - 0.5), -0.6, 0.6) - (pixels - 0.5)
 
-    found, stands = attacked(thresholded, count, seed)
+    found, stands = attacked(thresholded, [0.45, 0.55], count, seed)
     np.testing.assert_array_equal(found.verdicts["robust_linf"], stands)
     race = race_of(found)
     assert race["broken"] < (~stands).sum() < count

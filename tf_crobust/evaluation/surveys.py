@@ -13,8 +13,9 @@ from tf_crobust.attacks.engine.slots import Start
 from tf_crobust.attacks.engine.stage import Stage
 from tf_crobust.threat import Threat
 
-# The page's map has so many steps along an axis, over as many examples as hold so many pixels.
-_STEPS, _MAPPED_PIXELS = 13, 1 << 15
+# The page's map is of as many examples as hold so many pixels, with so many steps along an axis.
+# It has fewer steps for a larger image, where it would cost more than the attacks.
+_MAPPED_PIXELS, _STEPS, _FEWER_STEPS = 1 << 15, 13, 5
 # Gradients are masked if, of so many examples, this share has none, or if they help on less than
 # that share, where chance would help on half.
 _PROBED, _MOST_FLAT, _FEWEST_HELPED = 64, 0.25, 0.65
@@ -33,10 +34,12 @@ def clean_pass(stage: Stage, examples: np.ndarray) -> Arrays:
 
 def weakness(stage: Stage, examples: np.ndarray) -> Arrays:
     """A sample's mean margin along each parameter alone, and over the shifts, broken or not."""
-    count = min(1, stage.config.effort) * _MAPPED_PIXELS / math.prod(stage.image_shape)
+    pixels = math.prod(stage.image_shape)
+    count = min(1, stage.config.effort) * _MAPPED_PIXELS / pixels
+    steps = _STEPS if pixels <= _MAPPED_PIXELS else _FEWER_STEPS
     sample = examples[:: math.ceil(len(examples) / max(2, count))]
-    others = [[1] * axis + [_STEPS] for axis in range(3, len(stage.space.names))]
-    transforms = np.vstack([*map(stage.space.lattice, ([_STEPS], [1, _STEPS, _STEPS], *others))])
+    others = [[1] * axis + [steps] for axis in range(3, len(stage.space.names))]
+    transforms = np.vstack([*map(stage.space.lattice, ([steps], [1, steps, steps], *others))])
     margins = grid.scan(stage, sample, transforms, whole=True).margin
     return {
         "weakness_transforms": transforms,

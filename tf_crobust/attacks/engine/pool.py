@@ -152,7 +152,7 @@ class Pool:
         """The time of one image's forward pass in a full batch. It is not counted as work."""
         size = self._judged_size
         batch = tf.zeros([size, *image_shape]), tf.zeros([size], tf.int32)
-        return timeit.repeat(lambda: self._decide(*batch)[1].numpy(), repeat=3, number=1)[-1] / size
+        return timeit.repeat(lambda: self._decide(*batch)[1].numpy(), repeat=2, number=1)[-1] / size
 
     def run(
         self,
