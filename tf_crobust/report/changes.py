@@ -83,7 +83,7 @@ class Pair:
         return Table([title, "Images", "clean", *titles], shown)
 
     def as_text(self) -> str:
-        """A table of the changes."""
+        """A table of the changes, and one by class."""
         rows = [
             [
                 title,
@@ -94,7 +94,8 @@ class Pair:
             for title, change in self.changes.items()
         ]
         table = Table([self.heading, "Before", "After", "Change", "Gained", "Lost", "Test"], rows)
-        return "\n".join(filter(None, [str(table), textwrap.fill(self.unlike, 100)]))
+        parts = table, self.by_class(), textwrap.fill(self.unlike, 100)
+        return "\n\n".join(map(str, filter(None, parts)))
 
 
 def pairs(group: Group) -> list[Pair]:

@@ -10,6 +10,7 @@ import pandas as pd
 
 from tf_crobust.config import ATTACK_THREATS, STUDY_ATTACKS
 from tf_crobust.data.classes import listed
+from tf_crobust.findings import Severity
 from tf_crobust.report.entries import Group, Line
 from tf_crobust.report.tables import LATEX_PREAMBLE, Score, Table
 from tf_crobust.report.words import THREAT_NAMES
@@ -68,7 +69,11 @@ def as_text(groups: Sequence[Group]) -> str:
     parts = [textwrap.fill(note, 100) for note in _opening(groups)]
     for group in groups:
         parts += [group.heading, str(_table(group, _headline(group)))]
-        findings = [f"{finding} ({listed(names)})" for finding, names in group.findings.items()]
+        findings = [
+            f"{finding} ({listed(names)})"
+            for finding, names in group.findings.items()
+            if finding.severity is not Severity.NOTE
+        ]
         parts += [textwrap.fill(note, 100) for note in (*_notes(group), *findings)]
     pooled = any(len(line.entries) > 1 for group in groups for line in group.lines)
     spread = " ± the standard deviation between seeds" * pooled
