@@ -27,7 +27,11 @@ def warned(found, words):
 
 
 def test_an_honest_model_gets_no_warning():
-    assert [finding.kind for finding in honest().findings] == ["audit", "low_effort"]
+    assert [finding.kind for finding in honest().findings] == [
+        "audit",
+        "weak_attacks",
+        "low_effort",
+    ]
     assert warned(honest(), "5% of their usual effort")
     assert honest().accuracy["clean"] - honest().accuracy["pgd"] > 0.3
 
@@ -45,7 +49,7 @@ def test_silu_is_attacked_as_its_formula_is_and_gets_no_warning():
         evaluate(lambda x, f=f: digit_logits(f(4 * x) / 4))
         for f in (tf.nn.silu, lambda x: x * tf.sigmoid(x))
     )
-    assert found.warnings == []
+    assert found.noticed == []
     assert found.accuracy["pgd"] == plain.accuracy["pgd"] < found.accuracy["clean"]
 
 
@@ -137,6 +141,8 @@ def test_non_finite_outputs_never_count_as_robust():
 
 
 def test_a_constant_model_is_near_chance_and_a_tie_is_wrong():
-    constant = evaluate(lambda images: 0 * digit_logits(images) + 5 * tf.one_hot(3, 10))
+    constant = evaluate(
+        lambda images: 0 * digit_logits(images) + 5 * tf.one_hot(3, 10), input_range=1
+    )
     assert warned(constant, "near chance")
-    assert evaluate(lambda images: 0 * digit_logits(images)).accuracy["clean"] == 0
+    assert evaluate(lambda images: 0 * digit_logits(images), input_range=1).accuracy["clean"] == 0

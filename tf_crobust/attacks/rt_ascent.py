@@ -16,6 +16,9 @@ STARTS, _AIMED, _STEPS, _ROUNDS = 12, 4, 10, 4
 _FAR, _NEAR = 0.3, 0.08
 # Bilinear reads give the margin many small peaks, which random steps of these sizes cross.
 _RANDOM_STEPS = np.geomspace(1, 0.03, 48)
+# Along each axis of a user's transform of one, two or three parameters: a point for each pixel of a
+# small image's side, where that keeps the lattice near a thousand points.
+_OWN_POINTS = (65, 33, 11)
 # An example stays while its margin is within this many of the scan's standard deviations of zero.
 _WITHIN_REACH = 2.0
 
@@ -40,17 +43,26 @@ def climb(stage: Stage, scan: Scan, coarse: bool) -> None:
         starts = np.hstack([diverse[is_open][:, places], scan.target_transforms[is_open][:, ranks]])
         _ascend(stage, examples, starts, steps, _FAR)
         if not number:
-            _sweep_own_transforms(stage, examples)
+            _sweep_own_transforms(stage, examples, steps)
         if len(examples := examples[~stage.broken[examples]]):
             grid.try_nearby(stage, examples, stage.transform[examples], _RANDOM_STEPS, number)
+            _try_limits(stage, examples)
         if len(examples := examples[~stage.broken[examples]]):
             _ascend(stage, examples, stage.transform[examples, None], steps, _NEAR)
 
 
-def _sweep_own_transforms(stage: Stage, examples: np.ndarray) -> None:
+def _try_limits(stage: Stage, examples: np.ndarray) -> None:
+    """The best point with one parameter at either limit, as both ends are often peaks."""
+    space, best = stage.space, stage.transform[examples, None]
+    is_moved = np.diag(space.radius > 0)[space.radius > 0]
+    ends = [np.where(is_moved, end, best) for end in (space.low, space.high)]
+    grid.margins_at(stage, examples, np.hstack(ends))
+
+
+def _sweep_own_transforms(stage: Stage, examples: np.ndarray, steps: int) -> None:
     """A user's transform may have steps that no gradient shows, so each gets a lattice of its own.
 
-    The other parameters stay at the best point so far.
+    The other parameters stay at the best point so far, and then climb from its worst points.
     """
     space = stage.space
     for family in stage.threat.transforms:
@@ -59,10 +71,12 @@ def _sweep_own_transforms(stage: Stage, examples: np.ndarray) -> None:
             if not len(examples := examples[~stage.broken[examples]]):
                 return
             axes = np.isin(range(len(space.names)), varying[first : first + rt_cells.MOST_AXES])
-            counts = rt_cells.point_counts(stage, space.radius * axes)
+            counts = np.where(axes, _OWN_POINTS[axes.sum() - 1], 1).tolist()
             transforms = np.where(axes, space.lattice(counts), stage.transform[examples, None])
             margins = grid.margins_at(stage, examples, transforms)
-            rt_cells.refine(stage, examples, transforms, margins, counts)
+            rt_cells.refine(stage, examples, transforms, margins, counts, coarse=True)
+            worst = np.argsort(-margins, axis=1)[:, :STARTS, None]
+            _ascend(stage, examples, np.take_along_axis(transforms, worst, axis=1), steps, _FAR)
 
 
 def _ascend(

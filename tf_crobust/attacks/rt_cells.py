@@ -26,9 +26,9 @@ def has_lattice(stage: Stage) -> bool:
     return int(np.count_nonzero(stage.space.radius)) <= MOST_AXES
 
 
-def point_counts(stage: Stage, radius: np.ndarray, coarse: bool = False) -> list[int]:
+def point_counts(stage: Stage, coarse: bool) -> list[int]:
     """A lattice's points along each axis. The counts are odd, so that zero is among them."""
-    reach = radius * stage.space.pixels_per_unit(stage.image_shape)
+    reach = stage.space.radius * stage.space.pixels_per_unit(stage.image_shape)
     spacing = _SPACING * max(1, max(stage.image_shape[:2]) / _SPACED_SIDE)
     fewest = [*FEWEST_POINTS, *[_FEWEST_OTHERS] * (len(reach) - 3)]
     while True:
@@ -44,7 +44,7 @@ def refine(
     transforms: np.ndarray,
     margins: np.ndarray,
     counts: list[int],
-    coarse: bool = False,
+    coarse: bool,
 ) -> None:
     """Cuts the cells that have most room, round by round.
 

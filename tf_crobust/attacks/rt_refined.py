@@ -62,7 +62,7 @@ class RefinedRT(PooledAttack):
         if not rt_cells.has_lattice(stage):
             rt_ascent.climb(stage, scan, self.coarse)
         elif stage.space.moves:
-            counts = rt_cells.point_counts(stage, stage.space.radius, self.coarse)
+            counts = rt_cells.point_counts(stage, self.coarse)
             rt_cells.refine(stage, scan.examples, scan.transforms, scan.margin, counts, self.coarse)
 
 
@@ -81,7 +81,7 @@ class _SpacedScan(PooledAttack):
     def search(self, stage: Stage, examples: np.ndarray) -> Scan:
         space = stage.space
         if rt_cells.has_lattice(stage):
-            transforms = space.lattice(rt_cells.point_counts(stage, space.radius, self.coarse))
+            transforms = space.lattice(rt_cells.point_counts(stage, self.coarse))
         else:
             count = _FEWEST_SPREAD + stage.scaled(_SPREAD_POINTS / (4 if self.coarse else 1))
             transforms = space.spread(min(rt_cells.MOST_POINTS, count))
