@@ -17,7 +17,7 @@ from tf_crobust.attacks.engine.slots import Start
 from tf_crobust.attacks.engine.stage import Stage
 from tf_crobust.attacks.fallbacks import GradientAttack
 from tf_crobust.attacks.grid import Scan, half_pixel_shifts
-from tf_crobust.attacks.rt_refined import BRIEF_RT, FULL_RT
+from tf_crobust.attacks.rt_refined import FINER_RT, FULL_RT
 
 _LOSSES = (Loss.CROSS_ENTROPY, Loss.MARGIN)
 # The first step of a fresh start, and of one from a point that is already good, as shares of ε.
@@ -89,8 +89,8 @@ class JointRestarts(Restarts):
     def stages(
         self, runner: Runner, examples: np.ndarray, name: str | None = None, **given: Any
     ) -> list[Stage]:
-        # A few examples that are known to be near gain little from a finer scan.
-        scanned, refined = warps = (FULL_RT if runner.fill == 1 else BRIEF_RT).stages(
+        # A few examples that are known to be near gain little from the longest search of RT.
+        scanned, refined = warps = (FULL_RT if runner.fill == 1 else FINER_RT).stages(
             runner, examples
         )
         runner = dataclasses.replace(runner, around=refined.transform)

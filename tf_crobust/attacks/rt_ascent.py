@@ -74,7 +74,7 @@ def _sweep_own_transforms(stage: Stage, examples: np.ndarray, steps: int) -> Non
             counts = np.where(axes, _OWN_POINTS[axes.sum() - 1], 1).tolist()
             transforms = np.where(axes, space.lattice(counts), stage.transform[examples, None])
             margins = grid.margins_at(stage, examples, transforms)
-            rt_cells.refine(stage, examples, transforms, margins, counts, coarse=True)
+            rt_cells.refine(stage, examples, transforms, margins, counts, brief=True)
             worst = np.argsort(-margins, axis=1)[:, :STARTS, None]
             _ascend(stage, examples, np.take_along_axis(transforms, worst, axis=1), steps, _FAR)
 

@@ -14,9 +14,9 @@ _SPACING, _SPACED_SIDE = 1.5, 32
 FEWEST_POINTS, _FEWEST_OTHERS, MOST_POINTS, MOST_AXES = (11, 5, 5), 7, 4096, 3
 # A cell has room for a break if its margin would reach zero at this multiple of the example's
 # slope, which is the 32nd steepest between neighbouring points of the lattice.
-_SLOPE_FACTOR, _COARSE_SLOPE_FACTOR, _SLOPE_RANK = 3.0, 2.0, 32
+_SLOPE_FACTOR, _BRIEF_SLOPE_FACTOR, _SLOPE_RANK = 3.0, 2.0, 32
 # The most further points for an example, for each point of the lattice.
-_POINTS_PER_SCANNED, _COARSE_POINTS_PER_SCANNED = 24, 6
+_POINTS_PER_SCANNED, _BRIEF_POINTS_PER_SCANNED = 24, 6
 # In pixels. Within a smaller cell, the image hardly changes.
 _SMALLEST_CELL = 0.01
 
@@ -44,7 +44,7 @@ def refine(
     transforms: np.ndarray,
     margins: np.ndarray,
     counts: list[int],
-    coarse: bool,
+    brief: bool,
 ) -> None:
     """Cuts the cells that have most room, round by round.
 
@@ -53,9 +53,9 @@ def refine(
         margins: [N, G], at those transforms.
     """
     space, used = stage.space, margins.shape[1]
-    pixels, cuts_left = space.pixels_per_unit(stage.image_shape), _cuts(stage, used, coarse)
+    pixels, cuts_left = space.pixels_per_unit(stage.image_shape), _cuts(stage, used, brief)
     spacing = 2 * space.radius * np.greater(counts, 1) / np.maximum(np.subtract(counts, 1), 1)
-    steepest = _steepest(stage, margins, counts, spacing * pixels, coarse)
+    steepest = _steepest(stage, margins, counts, spacing * pixels, brief)
     shape = len(examples), used + 2 * cuts_left
     margin, size = np.zeros((2, *shape), np.float32)
     centres, radii = np.zeros((2, *shape, len(counts)), np.float32)
@@ -87,13 +87,13 @@ def refine(
         used, cuts_left = used + 2 * cuts, cuts_left - cuts
 
 
-def _cuts(stage: Stage, scanned: int, coarse: bool) -> int:
-    each = _COARSE_POINTS_PER_SCANNED if coarse else _POINTS_PER_SCANNED
+def _cuts(stage: Stage, scanned: int, brief: bool) -> int:
+    each = _BRIEF_POINTS_PER_SCANNED if brief else _POINTS_PER_SCANNED
     return stage.scaled(each * scanned) // 2
 
 
 def _steepest(
-    stage: Stage, margins: np.ndarray, counts: list[int], steps: np.ndarray, coarse: bool
+    stage: Stage, margins: np.ndarray, counts: list[int], steps: np.ndarray, brief: bool
 ) -> np.ndarray:
     """How fast each example's margin may rise within a cell, for each pixel that the edge moves."""
     lattice = margins[:, : math.prod(counts)].reshape(-1, *counts)
@@ -104,7 +104,7 @@ def _steepest(
     ]
     ranked = np.sort(np.nan_to_num(np.hstack(slopes)), axis=1)
     slope = ranked[:, -1 - min(_SLOPE_RANK, ranked.shape[1] // 20)]
-    factor = (_COARSE_SLOPE_FACTOR if coarse else _SLOPE_FACTOR) * max(
+    factor = (_BRIEF_SLOPE_FACTOR if brief else _SLOPE_FACTOR) * max(
         1, stage.config.effort
     ) ** 0.25
     # Scores that do not move say nothing of where a break lies, so every cell has room.

@@ -31,11 +31,13 @@ class RefinedRT(PooledAttack):
 
     Args:
         half_pixels: also try upright shifts by half a pixel, at which a warp blurs most.
-        coarse: scan every other point, and cut only the likeliest cells.
+        coarse: scan every other point.
+        brief: cut only the likeliest cells.
     """
 
     half_pixels: bool = False
     coarse: bool = False
+    brief: bool = False
     name, threat, is_separable = "rt_refined", "rt", True
 
     def cost(self, effort: float) -> float:
@@ -63,10 +65,11 @@ class RefinedRT(PooledAttack):
             rt_ascent.climb(stage, scan, self.coarse)
         elif stage.space.moves:
             counts = rt_cells.point_counts(stage, self.coarse)
-            rt_cells.refine(stage, scan.examples, scan.transforms, scan.margin, counts, self.coarse)
+            rt_cells.refine(stage, scan.examples, scan.transforms, scan.margin, counts, self.brief)
 
 
-BRIEF_RT, FULL_RT = RefinedRT(half_pixels=True, coarse=True), RefinedRT(half_pixels=True)
+BRIEF_RT = RefinedRT(half_pixels=True, coarse=True, brief=True)
+FINER_RT, FULL_RT = RefinedRT(half_pixels=True, brief=True), RefinedRT(half_pixels=True)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,16 +12,14 @@ from tf_crobust.attacks.engine.stage import Stage
 from tf_crobust.attacks.pull import Pull
 from tf_crobust.attacks.race import JointRace, Race
 from tf_crobust.attacks.restarts import JointRestarts, Restarts
-from tf_crobust.attacks.rt_refined import BRIEF_RT, FULL_RT
+from tf_crobust.attacks.rt_refined import BRIEF_RT, FINER_RT, FULL_RT
 from tf_crobust.threat import Threat
 
-_RT = Searches(BRIEF_RT, FULL_RT, FULL_RT, FULL_RT)
+_RT = Searches(BRIEF_RT, FINER_RT, FINER_RT, FULL_RT)
 # An audit is the long search's first rounds, which are all that most examples get of it. Its last
-# rounds narrow down to the nearest examples, which a few that are within reach already are.
+# rounds narrow down to the nearest examples, which under noise alone the few within reach are.
 _NOISE = Searches(Race(), Restarts((1.0, 0.5)), Restarts((1.0, 1.0, 0.5, 0.5)), Restarts())
-_JOINT = Searches(
-    JointRace(), JointRestarts((1.0,)), JointRestarts((1.0, 0.6, 0.4, 0.25)), JointRestarts()
-)
+_JOINT = Searches(JointRace(), JointRestarts((1.0,)), JointRestarts(), JointRestarts())
 
 
 @dataclasses.dataclass(frozen=True)
