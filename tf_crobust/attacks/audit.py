@@ -8,6 +8,7 @@ import numpy as np
 from tf_crobust.attacks.engine.pooled import PooledAttack
 from tf_crobust.attacks.engine.runner import Runner, survivors
 from tf_crobust.attacks.engine.stage import Stage
+from tf_crobust.threat import ThreatModel
 
 # The audit takes this share of the dropped examples twice: the nearest, and others at random.
 # It never takes fewer than so many of each, or a small job would learn less than a large one.
@@ -23,6 +24,8 @@ _REACH_AFTER_A_BREAK = 0.1
 _MOST_SHORTFALL, _MOST_RETURNED = 0.25, 2 / 3
 # A few examples still get this share of a batch, as a call for fewer costs nearly as much.
 _LEAST_FILL = 1 / 8
+# For the forecast of a job's time.
+_USUALLY_RETURNED = 0.2
 # Networks meet noise of more than this for each pixel with thresholds, which no few steps cross.
 _MOST_NOISE = 0.08
 
@@ -43,10 +46,17 @@ class Searches(NamedTuple):
     for_few: PooledAttack
     for_all: PooledAttack
 
+    def cost(self, effort: float, threat: ThreatModel, image_shape: tuple[int, ...]) -> float:
+        """About how many passes an example costs if it stands."""
+        if _is_large(threat, image_shape):
+            return self.for_all.cost(effort)
+        return self.brief.cost(effort) + _USUALLY_RETURNED * self.for_few.cost(effort)
+
 
 def audited(runner: Runner, examples: np.ndarray, searches: Searches) -> list[Stage]:
     """Spends the long search on the examples that the brief one leaves within reach of a break."""
-    if not _can_be_brief(runner):
+    is_unusual = runner.masked or runner.pool.guides or runner.pool.model.randomised
+    if is_unusual or _is_large(runner.threat, runner.images.shape[1:]):  # A few steps say little.
         return searches.for_all.stages(runner, examples)
     stages = searches.brief.stages(runner, examples)
     if not len(waiting := survivors(examples, stages)):
@@ -84,11 +94,8 @@ def audited(runner: Runner, examples: np.ndarray, searches: Searches) -> list[St
         record["returned"] += len(tried)
 
 
-def _can_be_brief(runner: Runner) -> bool:
-    """False where it is known beforehand that a few steps say little."""
-    threat, pool = runner.threat, runner.pool
-    noise = threat.epsilon / threat.noise.size(np.ones(runner.images.shape[1:]))
-    return not (runner.masked or pool.guides or pool.model.randomised or noise > _MOST_NOISE)
+def _is_large(threat: ThreatModel, image_shape: tuple[int, ...]) -> bool:
+    return threat.epsilon > _MOST_NOISE * threat.noise.size(np.ones(image_shape))
 
 
 def _sample(runner: Runner, dropped: np.ndarray, distance: np.ndarray) -> np.ndarray:

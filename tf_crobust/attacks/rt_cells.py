@@ -104,8 +104,6 @@ def _steepest(
     ]
     ranked = np.sort(np.nan_to_num(np.hstack(slopes)), axis=1)
     slope = ranked[:, -1 - min(_SLOPE_RANK, ranked.shape[1] // 20)]
-    factor = (_BRIEF_SLOPE_FACTOR if brief else _SLOPE_FACTOR) * max(
-        1, stage.config.effort
-    ) ** 0.25
+    factor = (_BRIEF_SLOPE_FACTOR if brief else _SLOPE_FACTOR) * max(1, stage.config.effort) ** 0.25
     # Scores that do not move say nothing of where a break lies, so every cell has room.
     return np.where(slope > 0, factor * slope, np.inf)

@@ -13,7 +13,7 @@ from tf_crobust.attacks.pull import Pull
 from tf_crobust.attacks.race import JointRace, Race
 from tf_crobust.attacks.restarts import JointRestarts, Restarts
 from tf_crobust.attacks.rt_refined import BRIEF_RT, FINER_RT, FULL_RT
-from tf_crobust.threat import Threat
+from tf_crobust.threat import Threat, ThreatModel
 
 _RT = Searches(BRIEF_RT, FINER_RT, FINER_RT, FULL_RT)
 # An audit is the long search's first rounds, which are all that most examples get of it. Its last
@@ -28,9 +28,6 @@ class AuditedRT(PooledAttack):
 
     threat = "rt"
 
-    def cost(self, effort: float) -> float:
-        return BRIEF_RT.cost(effort) + FULL_RT.cost(effort) / 4
-
     def stages(self, runner: Runner, examples: np.ndarray, name: str | None = None) -> list[Stage]:
         if runner.threat.transforms:  # Nothing says that a user's transforms are smooth.
             return FULL_RT.stages(runner, examples)
@@ -42,9 +39,6 @@ class AuditedNoise(PooledAttack):
     """A race towards each likely wrong class, and `Restarts` where that is close."""
 
     threat = "linf"
-
-    def cost(self, effort: float) -> float:
-        return Race().cost(effort) + Restarts().cost(effort) / 4
 
     def stages(self, runner: Runner, examples: np.ndarray, name: str | None = None) -> list[Stage]:
         return audited(runner, examples, _NOISE) if runner.threat.epsilon else []
@@ -60,7 +54,7 @@ class AuditedJoint(PooledAttack):
     name = "joint"
 
     def cost(self, effort: float) -> float:
-        return JointRace().cost(effort) + JointRestarts().cost(effort) / 4
+        return _JOINT.for_all.cost(effort)
 
     def stages(self, runner: Runner, examples: np.ndarray, name: str | None = None) -> list[Stage]:
         if not runner.threat.epsilon:
@@ -87,6 +81,16 @@ def standard(runner: Runner, examples: np.ndarray, threats: Collection[Threat]) 
             widest = Threat.COMPOSITION if Threat.COMPOSITION in served else own
             stages += attack.stages(runner, runner.unproved(standing, widest))
     return stages
+
+
+def cost_of_standard(
+    threats: Collection[Threat], effort: float, threat: ThreatModel, image_shape: tuple[int, ...]
+) -> float:
+    """About how many passes an example costs if it stands."""
+    parts = {Threat.RT: _RT, Threat.NOISE: _NOISE, Threat.COMPOSITION: _JOINT}
+    return sum(
+        parts[own].cost(effort, threat, image_shape) for own in parts if served_by(own, threats)
+    )
 
 
 def served_by(own: Threat, threats: Collection[Threat]) -> list[Threat]:

@@ -19,7 +19,7 @@ from tf_crobust.attacks.engine.pool import Pool, slots_for
 from tf_crobust.attacks.engine.pooled import PooledAttack
 from tf_crobust.attacks.engine.runner import Runner
 from tf_crobust.attacks.engine.strongest import Strongest
-from tf_crobust.attacks.standard import STANDARD, served_by
+from tf_crobust.attacks.standard import cost_of_standard
 from tf_crobust.config import ATTACK_VERSION
 from tf_crobust.data.arrays import as_unit
 from tf_crobust.evaluation import certification, diagnostics, guidance
@@ -141,9 +141,9 @@ class Measurement:
 
     def _announce(self, pool: Pool, plan: EvaluationPlan) -> None:
         """Says how long a long job may take, from the time of one batch."""
-        job = self.job
-        attacks = [attack for attack in STANDARD if served_by(Threat(attack.threat), plan.standard)]
-        each = sum(attack.cost(job.config.effort) for attack in (*attacks, *self.attacks.values()))
+        job, effort = self.job, self.job.config.effort
+        each = cost_of_standard(plan.standard, effort, job.threat, job.images.shape[1:])
+        each += sum(attack.cost(effort) for attack in self.attacks.values())
         passes = each * len(job.images) * pool.draws
         if passes * math.prod(job.images.shape[1:]) < _TIMED_PIXELS:
             return
