@@ -52,7 +52,8 @@ def test_done_rows_are_skipped_and_all_reach_the_table_and_figures(config, merge
     assert [(row["defense"], row["beta"]) for row in rows] == [("natural", ""), ("linf", "2.0")]
     record = json.loads((merged / "linf-beta2-seed0/results.json").read_text(encoding="utf-8"))
     assert {name: float(rows[1][name]) for name in record["accuracy"]} == record["accuracy"]
-    assert set(record["accuracy"]) == {"clean", *STUDY_ATTACKS}
+    assert set(record["accuracy"]) == {"clean", *STUDY_ATTACKS} - {"standard"}
+    assert "standard" in record["witness_sets"]
     assert record["settings"]["pgd_steps"] == 5
     assert float(rows[1]["training_seconds"]) > 0
     assert "TRADES ℓ∞" in text
