@@ -67,8 +67,6 @@ def main() -> None:
     parser.add_argument("--output", default=RESULTS / "imagenet_size.json")
     args = parser.parse_args()
     record = Record(args.output)
-    for precision in ("float32", "bfloat16"):
-        record.measure(precision, functools.partial(seconds_per_pass, precision == "bfloat16"))
     with tempfile.TemporaryDirectory() as folder:
         write_pictures(Path(folder), max(args.counts, default=1))
         flags = ["--model=benchmarks.imagenet_size:build", f"--dataset={folder}", "--sample=random"]
@@ -83,7 +81,8 @@ def main() -> None:
         for name, own in jobs.items():
             for label, checkout in commands.checkouts(args).items():
                 command = functools.partial(commands.evaluate, checkout, [*flags, *own])
-                record.measure(f"{label}: {name}", command)
+                precision = record.measure(f"{label}: {name}", command)["search_precision"]
+            record.measure(precision, functools.partial(seconds_per_pass, precision == "bfloat16"))
 
 
 if __name__ == "__main__":
