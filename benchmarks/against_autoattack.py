@@ -34,7 +34,9 @@ def autoattack(
     from pyautoattack import AutoAttack
 
     pixels = images.reshape(*images.shape[:3], -1) / np.float32(255)
-    clean = torch.from_numpy(pixels).permute(0, 3, 1, 2)
+    clean = torch.from_numpy(pixels).permute(0, 3, 1, 2).contiguous()
+    # AutoAttack needs contiguous gradients, which a module with channels last does not give.
+    module = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Unflatten(1, clean.shape[1:]), module)
     truth = torch.from_numpy(labels).long()
     start = time.perf_counter()
     attack = AutoAttack(module, norm=threat.norm.capitalize(), eps=threat.epsilon, seed=0)

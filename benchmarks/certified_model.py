@@ -1,7 +1,7 @@
 """A certified model's proofs against their cost, and a check of the attack by plain sampling.
 
-The attacks get no gradient for the choice of a window. So each example that stands unproved also
-meets random transforms, with noise that pulls its centre of mass in a random direction.
+No gradient shows the choice of a window. So each example that stands unproved also meets random
+transforms with noise that pulls its centre of mass: by plain sampling, and by `standard`'s stage.
 """
 
 import argparse
@@ -15,6 +15,7 @@ from matplotlib.ticker import PercentFormatter
 
 import tf_crobust as cr
 from benchmarks.record import FIGURES, RESULTS, Record
+from tf_crobust.attacks.pull import Pull
 from tf_crobust.evaluation.verification.recorded import read_examples
 from tf_crobust.report import figures
 from tf_crobust.report.words import THREAT_NAMES
@@ -60,6 +61,14 @@ def by_sampling(found: cr.Results, mnist: str) -> dict[str, Any]:
     }
 
 
+def by_pull(found: cr.Results, mnist: str) -> dict[str, int]:
+    """What the last stage of `standard` breaks of the unknown examples."""
+    unknown = found.verdicts["robust_composition"] & ~found.verdicts["certified_composition"]
+    examples = read_examples(found, mnist)[0][unknown], found.verdicts["label"][unknown]
+    pulled = cr.evaluate(found.model_name, *examples, found.threat, [Pull()])
+    return {"examples": int(unknown.sum()), "broken": len(pulled.witnesses["pull"].example)}
+
+
 def draw(costs: dict[str, dict[str, Any]]) -> bytes:
     figure, panels = figures.canvas(len(costs))
     for panel, (title, cells) in zip(panels, costs.items(), strict=True):
@@ -82,6 +91,7 @@ def main() -> None:
     record = Record(args.output)
     for found in map(cr.Results.load, args.results_dirs):
         record.measure(found.model_name, functools.partial(by_sampling, found, args.mnist))
+        record.measure(f"{found.model_name}: pull", functools.partial(by_pull, found, args.mnist))
         costs[f"ε = {found.threat.epsilon:g}"] = by_cells(found)
     (FIGURES / f"{args.output.stem}.png").write_bytes(draw(costs))
 

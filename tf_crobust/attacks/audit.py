@@ -67,6 +67,7 @@ def audited(runner: Runner, examples: np.ndarray, searches: Searches) -> list[St
     is_judged = np.isfinite(outcome["ceiling"]) & (outcome["gain"] > 0)
     judged = stages[-1].examples[is_judged]
     ceiling[judged], gain[judged] = outcome["ceiling"][is_judged], outcome["gain"][is_judged]
+    ceiling += runner.pool.tolerance  # In bfloat16, a margin may be off by that much.
     distance, reach = -ceiling / gain, _REACH_PER_EFFORT * max(0, runner.config.effort - 1)
 
     tried = _sample(runner, waiting[distance[waiting] > reach], distance)
@@ -86,10 +87,10 @@ def audited(runner: Runner, examples: np.ndarray, searches: Searches) -> list[St
         if not len(tried := waiting[distance[waiting] <= reach]):
             return stages
         if reach == np.inf or record["returned"] + len(tried) > _MOST_RETURNED * standing:
-            tried, later = waiting, searches.for_all.stages(runner, waiting)
-        else:
-            fill = max(_LEAST_FILL, len(tried) / len(runner.labels))
-            later = searches.for_few.stages(dataclasses.replace(runner, fill=fill), tried)
+            record["returned"] += len(waiting)
+            return stages + searches.for_all.stages(runner, survivors(examples, stages))
+        fill = max(_LEAST_FILL, len(tried) / len(runner.labels))
+        later = searches.for_few.stages(dataclasses.replace(runner, fill=fill), tried)
         waiting = np.setdiff1d(waiting, tried)
         record["returned"] += len(tried)
 
