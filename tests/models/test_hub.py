@@ -92,7 +92,7 @@ def test_a_local_folder_is_the_same_model(published):
     saved_by_transformers(published)
     local, named = measured(published, published), measured(published)
     assert (local.fingerprints, local.class_names) == (named.fingerprints, named.class_names)
-    with pytest.raises(cr.UserError, match="scales its own pixels"):
+    with pytest.raises(cr.UserError, match="scales them itself"):
         cr.evaluate(published, np.zeros((2, 32, 32, 3)), None, cr.ThreatModel(0), input_range=255)
 
 

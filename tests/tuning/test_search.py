@@ -10,6 +10,7 @@ import tensorflow as tf
 import tf_crobust as cr
 from tests import support
 from tf_crobust.tuning.hypermodel import BetaHyperModel
+from tf_crobust.tuning.trials import Candidate
 
 SEARCH = cr.TuneConfig("grid", 2, "rt", min_beta=1, max_beta=4, effort=0.05)
 
@@ -106,3 +107,11 @@ def test_the_hypermodel_works_in_a_stock_tuner(digits_npz, tmp_path):
     support.assert_same_arrays(
         tuner.get_best_models()[0].network.get_weights(), support.weights_of(run)
     )
+
+
+def test_a_network_that_gives_one_answer_scores_below_any_other(digits_npz, tmp_path):
+    search = cr.TuneConfig(objective="linf", num_examples=40, effort=0.01)
+    hypermodel = cr.BetaHyperModel(support.train_config(digits_npz), tmp_path, search)
+    (network := support.digit_network()).layers[-1].kernel.assign(np.zeros((24, 10), "f"))
+    trial = hypermodel._scored(Candidate(1.0, 0.1, 1), hypermodel._attack(network))
+    assert (trial.status, trial.score < 0 < trial.clean_accuracy) == ("collapsed", True)

@@ -149,15 +149,13 @@ def _choose(hypermodel: BetaHyperModel, folder: OwnedFolder) -> Trial:
     threat = words.THREAT_NAMES[hypermodel.search.objective]
     folder.write_bytes(PLOT, figures.trade_off(betas, clean, robust, threat))
     best = max(whole, key=lambda trial: (trial.score, trial.clean_accuracy))
-    if best.status == "collapsed":
-        raise UserError(
-            "Every full trial gives one answer to all images: lower β, or train longer."
-        )
     if best.status == "below_floor":
         raise UserError(
             f"No trial reached --min_clean_accuracy; the best had {best.clean_accuracy:.1%}. "
             f"{folder.path(TABLE)} lists them all."
         )
+    if best.status == "collapsed":
+        log.warning("Every full trial gives one answer to all images: lower β, or train longer.")
     if not best.score and len(whole) > 1:
         log.warning("No trial kept an example, so clean accuracy chose the winner: train longer.")
     return best
