@@ -67,6 +67,12 @@ def summary(robust: np.ndarray, seconds: float) -> dict[str, Any]:
     return {"accuracy": float(robust.mean()), "seconds": round(seconds, 1), "broken": broken}
 
 
+def compared(name: str, ours: dict[str, Any], theirs: dict[str, Any]) -> str:
+    missed = set(theirs["broken"].split()) - set(ours["broken"].split())
+    ratio = theirs["seconds"] / ours["seconds"]
+    return f"{name}: {ratio:.1f} times as fast, and misses {missed or 'no break'}"
+
+
 def main() -> None:
     args = published_parser(__doc__, "against_autoattack.json").parse_args()
     data = np.load(args.mnist)
@@ -84,9 +90,7 @@ def main() -> None:
         }
     theirs = record.measure("autoattack", lambda: autoattack(module, *inputs))
     for name, found in ours.items():
-        missed = set(theirs["broken"].split()) - set(found["broken"].split())
-        ratio = theirs["seconds"] / found["seconds"]
-        print(f"{name}: {ratio:.1f} times as fast, and misses {missed or 'no break'}")
+        print(compared(name, found, theirs))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import numpy as np
 
 import tf_crobust as cr
 from benchmarks import torch_copies
-from benchmarks.against_autoattack import autoattack, standard
+from benchmarks.against_autoattack import autoattack, compared, standard
 from benchmarks.record import RESULTS, Record
 
 
@@ -46,9 +46,7 @@ def main() -> None:
             f"{name}: autoattack", functools.partial(autoattack, module, *inputs)
         )
         for form, found in ours.items():
-            missed = set(theirs["broken"].split()) - set(found["broken"].split())
-            ratio = theirs["seconds"] / found["seconds"]
-            print(f"{name} as {form}: {ratio:.1f} times as fast, and misses {missed or 'no break'}")
+            print(compared(f"{name} as {form}", found, theirs))
 
 
 if __name__ == "__main__":

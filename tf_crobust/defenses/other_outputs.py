@@ -19,7 +19,7 @@ Penalty = Callable[[tf.Tensor], tf.Tensor]
 def penalty_on_drift(network: keras.Model, image_shape: tuple[int, ...]) -> Penalty | None:
     """A loss for each clean image, on how far those outputs have moved from today's."""
     # Only Keras 3 can call a network with other weights than its own.
-    if not (compat.KERAS_3 and (keys := _independent(network, image_shape))):
+    if not (compat.KERAS_3 and (keys := independent_outputs(network, image_shape))):
         return None
     original = [(variable, tf.constant(variable.numpy())) for variable in network.weights]
 
@@ -35,13 +35,12 @@ def penalty_on_drift(network: keras.Model, image_shape: tuple[int, ...]) -> Pena
 
 def drift(before: keras.Model, after: keras.Model, images: np.ndarray) -> dict[str, float]:
     """How far each of those outputs has moved, as a share of its spread over the images."""
-    if not (keys := _independent(before, images.shape[1:])):
-        return {}
+    keys = independent_outputs(before, images.shape[1:])
     old, new = (all_outputs(network, tf.constant(images))[0] for network in (before, after))
     return {str(key): float(np.mean(_squared_error(old[key], new[key])) ** 0.5) for key in keys}
 
 
-def _independent(network: keras.Model, image_shape: tuple[int, ...]) -> list[str | int]:
+def independent_outputs(network: keras.Model, image_shape: tuple[int, ...]) -> list[str | int]:
     """The outputs that are not the class scores in another form, and so should not move."""
     blank = tf.zeros([1, *image_shape])
     with tf.GradientTape(persistent=True) as tape:

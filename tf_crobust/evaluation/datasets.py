@@ -66,7 +66,7 @@ def evaluate_dataset(
         loaded, model_config, source_config, split, threat.fill, class_names, class_order
     )
     held_out = loaded.run_setting("validation_examples") if held_out is None else held_out
-    trained_on = examination.training_images(loaded) or _trained_on_source(loaded, source)
+    trained_on = loaded.trained_on or _trained_on_source(loaded, source)
     chosen = select(source, split, held_out, num_examples, sample, config.seed, indices, trained_on)
     fields = dataclasses.asdict(source_config) | {"channels": source.image_shape[2]}
     origin = {"source": fields, "split": split, "held_out": held_out}

@@ -12,7 +12,6 @@ from tf_crobust.data.arrays import as_unit
 from tf_crobust.data.classes import Classes
 from tf_crobust.errors import UserError, check_choice
 from tf_crobust.findings import Finding, Severity
-from tf_crobust.models.examination import training_images
 from tf_crobust.models.protocol import Loaded
 from tf_crobust.proofs.certification import refuse_huge_limits
 from tf_crobust.store import spool
@@ -49,7 +48,7 @@ class Job:
 
 def of_training_images(job: Job) -> Iterator[Finding]:
     """Examples that the user picked one by one stay, even if they trained the model."""
-    trained_on = training_images(job.model)
+    trained_on = job.model.trained_on
     if trained_on and (count := trained_on.holds(job.images).sum()):
         text = f"{count:,} of these examples trained the model, so the figures are too high."
         yield Finding("training_images", text, Severity.BLOCKING)

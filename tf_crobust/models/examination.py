@@ -12,7 +12,6 @@ from tf_crobust.data import Source, classes
 from tf_crobust.data.classes import Classes
 from tf_crobust.data.label_table import read_class_names
 from tf_crobust.data.sources import open_split
-from tf_crobust.data.training_images import TrainingImages
 from tf_crobust.errors import UserError, check_choice
 from tf_crobust.findings import Finding, Severity, note
 from tf_crobust.models import conventions
@@ -66,11 +65,6 @@ def open_matched(
     if found.written:
         source.renumber(found.written)
     return source, found
-
-
-def training_images(model: Loaded) -> TrainingImages | None:
-    """Those that its file carries, if it is from one of our runs."""
-    return TrainingImages.of_model(model.path) if model.path and not model.scales_pixels else None
 
 
 def flags_for(model: Loaded, config: ModelConfig) -> ModelConfig:
@@ -130,7 +124,7 @@ def _same(first: Any, second: Any) -> bool:
 
 
 def _own_names(model: Loaded) -> list[str] | None:
-    trained_on = None if model.class_names else training_images(model)
+    trained_on = None if model.class_names else model.trained_on
     return trained_on.class_names if trained_on else model.class_names
 
 

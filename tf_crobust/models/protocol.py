@@ -1,12 +1,15 @@
 """What a back end makes of a model, and all that attacks then know of it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
+
+from tf_crobust.data.training_images import TrainingImages
 
 Scores = Callable[[tf.Tensor], tf.Tensor]
 # A randomised model is wrong on an image if it errs in this share of so many draws.
@@ -106,6 +109,11 @@ class Loaded:
     def name(self) -> str:
         """What a message calls it."""
         return self.path or "The model"
+
+    @functools.cached_property
+    def trained_on(self) -> TrainingImages | None:
+        """The images that its file carries, if it is from one of our runs."""
+        return TrainingImages.of_model(self.path) if self.path and not self.scales_pixels else None
 
     def run_setting(self, name: str) -> Any:
         """A setting of the run that made it, or None."""

@@ -53,10 +53,10 @@ def resolved(record: Record, folder: files.PathLike) -> Record:
 def without_folders(command: str) -> str:
     """A command line in which each absolute path is cut to its last name."""
     words = [re.fullmatch(r"(--\w+=)?(.*)", word, re.S) for word in shlex.split(command)]
-    return shlex.join(f"{word[1] or ''}{last_name(word[2])}" for word in words if word)
+    return shlex.join(f"{word[1] or ''}{_last_name(word[2])}" for word in words if word)
 
 
-def last_name(path: str) -> str:
+def _last_name(path: str) -> str:
     """Of an absolute path. Anything else stays as it is."""
     return Path(path).name if os.path.isabs(path) else path
 

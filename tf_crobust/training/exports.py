@@ -72,7 +72,8 @@ def _extras(run_dir: files.PathLike) -> dict[str, bytes]:
 
 
 def _kept_other_outputs(plan: Plan, network: keras.Model) -> bool:
-    if not plan.config.init_from:
+    shape = plan.source.image_shape
+    if not (plan.config.init_from and other_outputs.independent_outputs(network, shape)):
         return True
     images = as_unit((plan.monitored or class_sample(plan.source, "train"))[0][:_DRIFT_EXAMPLES])
     shares = other_outputs.drift(plan.starting_network(), network, images)

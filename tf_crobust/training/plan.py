@@ -225,7 +225,7 @@ def make_plan(config: TrainConfig, strategy: tf.distribute.Strategy | None = Non
     @functools.cache
     def training_images() -> TrainingImages:
         own = TrainingImages.of(examples, source.class_names or classes.names)
-        return own.after(examination.training_images(start) if start else None)
+        return own.after(start.trained_on if start else None)
 
     return Plan(config, strategy, source, examples, monitored, start, classes, training_images)
 
