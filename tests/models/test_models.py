@@ -147,3 +147,9 @@ def test_a_model_that_draws_a_branch_in_python_is_known_to_be_randomised(seed):
         return support.digit_logits(np.asarray(images)) * (1 + (rng.random() < 0.3))
 
     assert Classifier(load(model), cr.ModelConfig(), *support.digits()).randomised
+
+
+def test_an_hdf5_file_under_the_name_of_an_archive_is_evaluated(tmp_path):
+    support.digit_network().save(tmp_path / "old.h5")
+    path = (tmp_path / "old.h5").rename(tmp_path / "old.keras")
+    assert support.evaluate(path, ["none"]).accuracy == support.evaluate(attacks=["none"]).accuracy

@@ -70,7 +70,9 @@ def save_keras(network: keras.Model, path: files.PathLike, extras: Mapping[str, 
 def read_extra(path: files.PathLike, name: str) -> bytes | None:
     """One of the extras of a `.keras` file, a SavedModel or a run, if it has that one."""
     if os.fspath(path).lower().endswith(".keras") and files.gfile.exists(path):
-        with zipfile.ZipFile(io.BytesIO(files.read_bytes(path))) as archive:
+        if not zipfile.is_zipfile(content := io.BytesIO(files.read_bytes(path))):
+            return None  # Before 2.13, Keras wrote HDF5 under this name.
+        with zipfile.ZipFile(content) as archive:
             member = f"{_EXTRAS}/{name}"
             return archive.read(member) if member in archive.namelist() else None
     places = [(_EXTRAS, name), (SAVED_MODEL, _EXTRAS, name)] if files.gfile.isdir(path) else []
