@@ -29,6 +29,7 @@ NETWORKS = (
     "centred_interval_cnn",
     "wide_interval_cnn",
     "compact_resnet",
+    "pooled_resnet",
 )
 KERAS_SUFFIXES = (".keras", ".h5", ".hdf5")
 WIDE_RESNET = re.compile(r"wrn[-_](\d+)[-_](\d+)", re.IGNORECASE)

@@ -17,14 +17,14 @@ from tf_crobust.defenses.inputs import (
     sample_of,
     with_arrays_as_datasets,
 )
+from tf_crobust.defenses.quick_passes import QuickPasses
 from tf_crobust.defenses.recipes import (
     FastRecipe,
     FineTuningRecipe,
     PaperRecipe,
     Recipe,
-    default_step_size,
 )
-from tf_crobust.defenses.search import Batch, Search
+from tf_crobust.defenses.search import Batch, Search, default_step_size
 from tf_crobust.errors import UserError, check_range
 from tf_crobust.models.keras import backend
 from tf_crobust.runtime import compat, hardware
@@ -37,6 +37,8 @@ _fold_in = tf.random.experimental.stateless_fold_in
 _NOISE, _TRANSFORMS, _LAYERS = range(3)
 # The accuracy under the quick attack that tracks training. It is far above the robust accuracy.
 WEAK_ATTACK = "weak_attack_accuracy"
+# A network can learn to defeat one or two steps, and no more.
+_FEWEST_MONITORING_STEPS = 4
 
 
 class Defense(keras.Model):
@@ -255,7 +257,8 @@ class Defense(keras.Model):
         weights = self.network.trainable_weights
         layer_seed = self._seed(_LAYERS, step, replica)
         with compat.seeded_layers(self.network, layer_seed), tf.GradientTape() as tape:
-            loss, logits = self.example_losses(batch, perturbed)
+            with QuickPasses(self.network, folds=False).in_use():
+                loss, logits = self.example_losses(batch, perturbed)
             if self._drift_penalty:
                 loss += self._drift_penalty(batch.images)
             if batch.weights is not None:
@@ -276,7 +279,7 @@ class Defense(keras.Model):
         search = self._search(share, self._seed(_NOISE, step, replica), replica, replicas)
         if self.uses_warps:
             batch = self._with_transforms(batch, self._seed(_TRANSFORMS, step, replica))
-        perturbed = self.perturb(search, batch, self._logits(batch.images))
+        perturbed = self.perturb(search, batch, search.logits_of(batch.images))
         return tf.stop_gradient(tf.ensure_shape(perturbed, batch.images.shape))
 
     def monitor(self, batch: Batch) -> dict[str, tf.Tensor]:
@@ -287,7 +290,8 @@ class Defense(keras.Model):
         if self.has_threat:
             seed = self._seed(_TRANSFORMS, 0, 0)
             batch = self._with_transforms(batch, seed)
-            survives = self._search(1.0, seed).survives(batch, self.monitored_threat)
+            search = self._search(1.0, seed).with_steps(_FEWEST_MONITORING_STEPS)
+            survives = search.survives(batch, self.monitored_threat)
             figures[WEAK_ATTACK] = correct & survives
         figures["logits"] = logits
         return {name: tf.cast(values, tf.float32) for name, values in figures.items()}
@@ -355,8 +359,14 @@ class Defense(keras.Model):
         self, share: tf.Tensor | float, seed: tf.Tensor, replica: Any = 0, replicas: int = 1
     ) -> Search:
         epsilon, size = share * self.threat.epsilon, share * self.pgd_step_size
+        passes = QuickPasses(self.network, folds=True)
+
+        def logits_of(images: tf.Tensor) -> tf.Tensor:
+            with passes.in_use():
+                return self._logits(images)
+
         return Search(
-            self._logits, self.threat, epsilon, size, self.pgd_steps, seed, replica, replicas
+            logits_of, self.threat, epsilon, size, self.pgd_steps, seed, replica, replicas
         )
 
     def _with_transforms(self, batch: Batch, seed: tf.Tensor) -> Batch:

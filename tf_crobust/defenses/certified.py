@@ -31,7 +31,8 @@ _CELL_SETTINGS = ("blurred_share", "cell", "loss_exponent", "noiseless_share", "
 
 class _IntervalRecipe(FastRecipe):
     def defaults(self, config: TrainConfig, shape: tuple[int, ...], size: int) -> dict[str, Any]:
-        values, threat = super().defaults(config, shape, size), config.threat
+        values = self._common_defaults(config, size) | {"network": "interval_cnn"}
+        threat = config.threat
         suits = looks_like_digits(shape) and not threat.fill and threat.max_translation >= 1
         if config.network != _CENTRED and (config.network or not suits):
             return values
@@ -47,12 +48,15 @@ class _IntervalRecipe(FastRecipe):
             **dict.fromkeys(("noiseless_share", "upright_share"), round(left * epsilon / 3, 3)),
         }
 
-    def ramp_share(self, config: TrainConfig) -> float:
+    def ramp_share(self, config: TrainConfig, shape: tuple[int, ...]) -> float:
         return 0.12 if config.network == _CENTRED else EPSILON_RAMP_SHARE
 
-    def optimizer(self, rate: float, colour: bool, total_steps: int) -> keras.optimizers.Optimizer:
+    def optimizer(
+        self, config: TrainConfig, shape: tuple[int, ...], total_steps: int
+    ) -> keras.optimizers.Optimizer:
+        assert config.learning_rate is not None
         options = {"beta_2": 0.99, "global_clipnorm": 5.0, **compat.optimizer_options()}
-        return ProportionalAdam(Trapezoid(rate, total_steps), **options)
+        return ProportionalAdam(Trapezoid(config.learning_rate, total_steps), **options)
 
 
 class _RampOverFit(keras.callbacks.Callback):
@@ -91,9 +95,7 @@ class Certified(Defense):
 
     usual_rt_draws, rt_spread = 1, 1.3
     settings = ("beta", "rt_draws", *_CELL_SETTINGS)
-    recipes = {
-        "fast": _IntervalRecipe(1_200_000, most_epochs=100, batch_size=128, network="interval_cnn")
-    }
+    recipes = {"fast": _IntervalRecipe(1_200_000, most_epochs=100, batch_size=128)}
     revives_units = needs_ranges = True
 
     def __init__(

@@ -7,10 +7,13 @@ import tensorflow as tf
 from tf_crobust import losses, warp
 from tf_crobust.config import TrainConfig
 from tf_crobust.defenses.base import Defense
-from tf_crobust.defenses.recipes import FastRecipe
+from tf_crobust.defenses.recipes import FastRecipe, FineTuningRecipe
 from tf_crobust.defenses.search import Batch, Search
 from tf_crobust.runtime import compat
 from tf_crobust.settings import check_values
+
+# A single step does most harm if it aims at the nearest rivals, so its logits are magnified.
+_SHARPNESS = 4.0
 
 
 @compat.register
@@ -19,7 +22,8 @@ class Joint(Defense):
 
         model = Joint(network, ThreatModel(0.3))
 
-    By default it takes the worst of 3 warps, and 4 steps of PGD around it.
+    By default it takes the worst of 3 warps, and 4 steps of PGD around it. For ε up to 8/255,
+    `pgd_steps=1` serves as well, at half the cost.
 
     Args:
         blurred_share: this share of the images get warps that are upright and half a pixel off
@@ -28,7 +32,10 @@ class Joint(Defense):
 
     usual_pgd_steps, usual_rt_draws, rt_spread = 4, 3, 2.0
     settings = ("pgd_steps", "pgd_step_size", "rt_draws", "blurred_share")
-    recipes = Defense.recipes | {"fast": FastRecipe(images=240_000, pgd_steps=usual_pgd_steps)}
+    recipes = Defense.recipes | {
+        "fast": FastRecipe(images=240_000, pgd_steps=usual_pgd_steps, takes_one_step=True),
+        "fine_tuning": FineTuningRecipe(pgd_steps=usual_pgd_steps, takes_one_step=True),
+    }
 
     def __init__(self, *args: Any, blurred_share: float = 0.0, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -57,11 +64,16 @@ class Joint(Defense):
             chosen = tf.random.stateless_uniform(tf.shape(labels), search.seed + 1)
             transforms = warp.blurring(batch.transforms, self.threat, chosen < self.blurred_share)
             batch = batch._replace(transforms=transforms, warped=None)
-        warped, _ = search.worst_warp(
-            batch,
-            lambda logits: losses.margin(logits, labels[:, None]),
-            lambda candidates: self.start(search, candidates),
-        )
+
+        def margins(logits: tf.Tensor) -> tf.Tensor:
+            return losses.margin(logits, labels[:, None])
+
+        if search.pgd_steps == 1:
+            warped, _ = search.worst_warp(batch, margins)
+            return search.single_step(
+                warped, lambda logits: losses.log_odds_against(_SHARPNESS * logits, labels)
+            )
+        warped, _ = search.worst_warp(batch, margins, lambda warps: self.start(search, warps))
         return search.pgd(
             self.start(search, warped),
             warped,

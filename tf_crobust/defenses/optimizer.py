@@ -19,23 +19,44 @@ _ADAM_STEP = 0.2
 _SHRINKAGE = 0.1
 # A weight that is exactly zero still gets this share of its gradient, or it could never grow.
 _SLOPE_AT_ZERO = 1e-3
+# Iterating on the small Gram matrix alone is cheaper, but it magnifies rounding twelvefold a time.
+_ITERATIONS_ON_GRAM = 3
 
 
-def orthogonalised(matrix: tf.Tensor) -> tf.Tensor:
+def orthogonalised(matrix: tf.Tensor, iterations: int = 5) -> tf.Tensor:
     """The matrix with its singular values brought near 1, by Muon's Newton-Schulz iteration."""
-    if matrix.shape[0] > matrix.shape[1]:
-        return tf.transpose(orthogonalised(tf.transpose(matrix)))
+    is_tall = matrix.shape[0] > matrix.shape[1]
     # The norm of a dead layer's fading momentum underflows, and the iteration diverges above 1.
     matrix /= tf.norm(matrix) + 1e-15
-    for _ in range(5):
-        gram = tf.matmul(matrix, matrix, transpose_b=True)
-        matrix = 3.4445 * matrix + (2.0315 * gram @ gram - 4.775 * gram) @ matrix
+    for done in range(0, iterations, _ITERATIONS_ON_GRAM):
+        gram = tf.matmul(matrix, matrix, transpose_a=is_tall, transpose_b=not is_tall)
+        product = None
+        for _ in range(min(_ITERATIONS_ON_GRAM, iterations - done)):
+            factor = 3.4445 * tf.eye(gram.shape[0]) - 4.775 * gram + 2.0315 * (gram @ gram)
+            product = factor if product is None else factor @ product
+            gram = factor @ gram @ factor
+        matrix = matrix @ product if is_tall else product @ matrix
     return matrix
 
 
 @compat.register
 class OrthogonalAdam(keras.optimizers.Adam):
-    """Adam, but wide kernels follow their orthogonalised momentum: Muon, which Keras 2 lacks."""
+    """Adam, but wide kernels follow their orthogonalised momentum: Muon, which Keras 2 lacks.
+
+    Args:
+        kernel_decay: those kernels' decoupled weight decay.
+    """
+
+    def __init__(
+        self, *args: Any, iterations_of_muon: int = 5, kernel_decay: float = 0.0, **kwargs: Any
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self.iterations_of_muon, self.kernel_decay = iterations_of_muon, kernel_decay
+
+    def get_config(self) -> dict[str, Any]:
+        """What Keras stores of the optimiser."""
+        own = {"iterations_of_muon": self.iterations_of_muon, "kernel_decay": self.kernel_decay}
+        return super().get_config() | own
 
     def update_step(self, gradient: tf.Tensor, variable: Any, *rate: tf.Tensor) -> None:
         """Keras's hook for one variable's update."""
@@ -47,11 +68,14 @@ class OrthogonalAdam(keras.optimizers.Adam):
         momentum = self._momentums[compat.slot_of(self, variable)]
         carried = self.beta_1 * tf.convert_to_tensor(momentum) + gradient
         momentum.assign(carried)
-        direction = orthogonalised(tf.reshape(gradient + self.beta_1 * carried, [rows, columns]))
+        ahead = tf.reshape(gradient + self.beta_1 * carried, [rows, columns])
+        direction = tf.reshape(orthogonalised(ahead, self.iterations_of_muon), gradient.shape)
+        change = _ADAM_STEP * math.sqrt(max(rows, columns)) * direction
+        if self.kernel_decay:
+            change += self.kernel_decay * tf.convert_to_tensor(variable)
         # Keras 3 hands the rate over, and Keras 2 does not.
         adam_rate = tf.cast(rate[0] if rate else self.learning_rate, direction.dtype)
-        size = adam_rate * (MATRIX_RATE_SHARE * _ADAM_STEP * math.sqrt(max(rows, columns)))
-        variable.assign_sub(size * tf.reshape(direction, gradient.shape))
+        variable.assign_sub(adam_rate * MATRIX_RATE_SHARE * change)
 
 
 @compat.register

@@ -9,16 +9,15 @@ import tensorflow as tf
 
 from tf_crobust.config import TrainConfig
 from tf_crobust.defenses.optimizer import MATRIX_RATE_SHARE, OrthogonalAdam
+from tf_crobust.defenses.search import default_step_size
 from tf_crobust.runtime import compat
 
 # The share of a run over which ε grows, unless the user says otherwise.
 EPSILON_RAMP_SHARE = 0.3
 _WARM_UP_SHARE = 0.05
-
-
-def default_step_size(epsilon: float, steps: int) -> float:
-    """PGD's steps add up to 5/3 of ε, but no step is larger than ε."""
-    return epsilon * min(1.0, 5 / 3 / steps)
+_SMALL_NOISE = 8 / 255
+# With fewer training images, large batches would leave too few steps.
+_MANY_IMAGES = 10_000
 
 
 def looks_like_digits(image_shape: tuple[int, ...]) -> bool:
@@ -56,36 +55,68 @@ class Trapezoid(WarmUpCosine):
 
 @dataclasses.dataclass(frozen=True)
 class FastRecipe:
-    """Muon and Adam on about `images` images, in 2 to `most_epochs` epochs."""
+    """Muon and Adam on about `images` images, in 2 to `most_epochs` epochs.
+
+    Args:
+        pgd_steps: for digits, and wherever the noise is large.
+        takes_one_step: whether the loss has a gradient at the image itself, which KL has not.
+    """
 
     images: int = 120_000
     most_epochs: int = 30
     batch_size: int = 64
     pgd_steps: int = 5
-    network: str | None = None
+    takes_one_step: bool = False
+    balances_classes = True
 
-    def ramp_share(self, config: TrainConfig) -> float:
+    def ramp_share(self, config: TrainConfig, shape: tuple[int, ...]) -> float:
         """The share of the run over which ε grows."""
-        return EPSILON_RAMP_SHARE
+        return EPSILON_RAMP_SHARE if looks_like_digits(shape) else 0.2
 
     def defaults(self, config: TrainConfig, shape: tuple[int, ...], size: int) -> dict[str, Any]:
         """A value for each open setting, for `size` training images of that shape."""
-        steps = config.pgd_steps or self.pgd_steps
-        network = "small_cnn" if looks_like_digits(shape) else "compact_resnet"
+        values = self._common_defaults(config, size)
+        if looks_like_digits(shape):
+            return values
+        return values | {
+            "network": "pooled_resnet",
+            "batch_size": 128 if size >= _MANY_IMAGES else self.batch_size,
+            "learning_rate": 5e-4 if config.init_from else 3e-3,
+            # With one step there is no clean image, and the warps already move the others.
+            "random_crop": shape[2] > 1
+            and not (self.takes_one_step and config.threat.max_translation),
+            **self._lean_search(config),
+        }
+
+    def _common_defaults(self, config: TrainConfig, size: int) -> dict[str, Any]:
         return {
-            "network": self.network or network,
+            "network": "small_cnn",
             "epochs": min(max(round(self.images / size), 2), self.most_epochs),
             "batch_size": self.batch_size,
             "learning_rate": 5e-4 if config.init_from else 5e-3,
             "weight_decay": 0.0,
-            "pgd_steps": steps,
-            "pgd_step_size": default_step_size(config.threat.epsilon, steps),
+            **_noise_search(config, self.pgd_steps),
         }
 
-    def optimizer(self, rate: float, colour: bool, total_steps: int) -> keras.optimizers.Optimizer:
-        """The optimiser, with a schedule that peaks at `rate`."""
-        schedule = WarmUpCosine(rate / MATRIX_RATE_SHARE, total_steps)
-        return OrthogonalAdam(schedule, **compat.optimizer_options())
+    def _lean_search(self, config: TrainConfig) -> dict[str, Any]:
+        """Within small noise the loss is nearly linear, and further steps find little more."""
+        threat, steps = config.threat, self.pgd_steps
+        if threat.norm == "linf" and threat.epsilon <= _SMALL_NOISE:
+            steps = 1 if self.takes_one_step else 2 if threat.epsilon <= _SMALL_NOISE / 2 else 3
+        return {"rt_draws": 2 if steps == 1 else 3, **_noise_search(config, steps)}
+
+    def optimizer(
+        self, config: TrainConfig, shape: tuple[int, ...], total_steps: int
+    ) -> keras.optimizers.Optimizer:
+        """The optimiser, with a schedule that peaks at the config's rate."""
+        assert config.learning_rate is not None
+        peak, options = config.learning_rate / MATRIX_RATE_SHARE, compat.optimizer_options()
+        if looks_like_digits(shape):
+            return OrthogonalAdam(WarmUpCosine(peak, total_steps), **options)
+        options |= {"beta_2": 0.99, "iterations_of_muon": 3}
+        if config.init_from:  # Decay would make it forget.
+            return OrthogonalAdam(WarmUpCosine(peak, total_steps), **options)
+        return OrthogonalAdam(Trapezoid(peak, total_steps), kernel_decay=0.4, **options)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,22 +127,26 @@ class FineTuningRecipe(FastRecipe):
 
     def defaults(self, config: TrainConfig, shape: tuple[int, ...], size: int) -> dict[str, Any]:
         """A value for each open setting, for `size` training images of that shape."""
-        threat = config.threat
-        # Within small noise the loss is nearly linear, and further steps find little more.
-        is_small = threat.norm == "linf" and threat.epsilon <= 4 / 255
-        steps = config.pgd_steps or (2 if is_small else self.pgd_steps)
-        return super().defaults(dataclasses.replace(config, pgd_steps=steps), shape, size) | {
+        return super().defaults(config, shape, size) | {
+            "batch_size": self.batch_size,
             "learning_rate": 2e-3,
-            "rt_draws": 3,
+            **self._lean_search(config),
             # The warps already vary the images, and a mirror image may be of another class.
             **dict.fromkeys(("random_crop", "random_flip"), False),
         }
 
 
+def _noise_search(config: TrainConfig, usual_steps: int) -> dict[str, Any]:
+    steps = config.pgd_steps or usual_steps
+    return {"pgd_steps": steps, "pgd_step_size": default_step_size(config.threat.epsilon, steps)}
+
+
 class PaperRecipe:
     """The paper's SGD. Grey images get its settings for MNIST, and colour ones CIFAR-10's."""
 
-    def ramp_share(self, config: TrainConfig) -> float:
+    balances_classes = False
+
+    def ramp_share(self, config: TrainConfig, shape: tuple[int, ...]) -> float:
         """ε is whole from the first step."""
         return 0.0
 
@@ -138,9 +173,12 @@ class PaperRecipe:
             [rate * 0.1**fallen for fallen in range(len(drops) + 1)],
         )
 
-    def optimizer(self, rate: float, colour: bool, total_steps: int) -> keras.optimizers.Optimizer:
-        """The optimiser, with a schedule that starts at `rate`."""
-        schedule = self.schedule(rate, colour, total_steps)
+    def optimizer(
+        self, config: TrainConfig, shape: tuple[int, ...], total_steps: int
+    ) -> keras.optimizers.Optimizer:
+        """The optimiser, with a schedule that starts at the config's rate."""
+        assert config.learning_rate is not None
+        schedule = self.schedule(config.learning_rate, shape[2] > 1, total_steps)
         return keras.optimizers.SGD(schedule, momentum=0.9, **compat.optimizer_options())
 
 

@@ -13,6 +13,12 @@ from tf_crobust.threat.norm import Norm
 
 # A batch of images up to this size leaves most of a GPU idle, so all candidates share a pass.
 _MOST_VALUES_IN_ONE_PASS = 32 * 32
+_RANDOM_START = 0.5  # The size of a single step's random start, in units of ε.
+
+
+def default_step_size(epsilon: float, steps: int) -> float:
+    """PGD's steps add up to 5/3 of ε, but no step is larger than ε."""
+    return epsilon * min(1.0, 5 / 3 / steps)
 
 
 class Batch(NamedTuple):
@@ -47,6 +53,31 @@ class Search:
         """The norm that bounds the noise."""
         return self.threat.noise
 
+    def with_steps(self, fewest: int) -> "Search":
+        """The search with at least so many steps of PGD."""
+        if self.pgd_steps >= fewest:
+            return self
+        size = default_step_size(1.0, fewest) * self.epsilon
+        return dataclasses.replace(self, pgd_steps=fewest, step_size=size)
+
+    def single_step(
+        self, centres: tf.Tensor, loss_of: Callable[[tf.Tensor], tf.Tensor]
+    ) -> tf.Tensor:
+        """One step up `loss_of` from a random start, not brought back within ε.
+
+        That is N-FGSM (de Jorge et al., 2022). A network soon learns to defeat a projected step.
+        """
+        noise = self.norm.random(tf.random.stateless_uniform(tf.shape(centres), self.seed, -1, 1))
+        start = tf.clip_by_value(centres + _RANDOM_START * self.epsilon * noise, 0.0, 1.0)
+        return tf.clip_by_value(start + self.step_size * self._ascent(loss_of, start), 0.0, 1.0)
+
+    def _ascent(self, loss_of: Callable[[tf.Tensor], tf.Tensor], points: tf.Tensor) -> tf.Tensor:
+        def ascent(points: tf.Tensor) -> tf.Tensor:
+            _, (gradient,) = steps.scaled_gradients(self.logits_of, loss_of, [points])
+            return self.norm.steepest(gradient)
+
+        return steps.in_own_graph(ascent, points)
+
     def pgd(
         self,
         start: tf.Tensor,
@@ -60,13 +91,8 @@ class Search:
             scales: a factor on the step size for each step and image.
         """
 
-        def ascent(points: tf.Tensor) -> tf.Tensor:
-            return self.norm.steepest(
-                steps.scaled_gradients(self.logits_of, loss_of, [points])[1][0]
-            )
-
         def step(done: tf.Tensor, points: tf.Tensor) -> list[tf.Tensor]:
-            direction = steps.in_own_graph(ascent, points)
+            direction = self._ascent(loss_of, points)
             scale = 1.0 if scales is None else steps.per_row(tf.gather(scales, done), points)
             moved = self.norm.project(
                 points + scale * self.step_size * direction, centres, self.epsilon

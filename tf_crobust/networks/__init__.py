@@ -5,6 +5,7 @@ from tf_crobust.networks.convolutional import half_width_cnn, small_cnn, strided
 from tf_crobust.networks.input_scale import with_input_scale
 from tf_crobust.networks.interval import centred_interval_cnn, interval_cnn, wide_interval_cnn
 from tf_crobust.networks.logits import Logits
+from tf_crobust.networks.pooled import pooled_resnet
 from tf_crobust.networks.residual import compact_resnet, wide_resnet
 from tf_crobust.networks.window import CentredWindow
 
@@ -16,6 +17,7 @@ __all__ = [
     "compact_resnet",
     "half_width_cnn",
     "interval_cnn",
+    "pooled_resnet",
     "small_cnn",
     "steep_centring_cnn",
     "strided_cnn",

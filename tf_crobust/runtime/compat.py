@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -110,16 +110,21 @@ def seeded_layers(network: keras.Model, seed: tf.Tensor) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def without_augmentation(network: keras.Model) -> Iterator[None]:
-    """Keeps Keras's random image layers idle. They would move an image away from its attack."""
-    layers = list(filter(is_augmentation, all_layers(network)))
-    for layer in layers:
-        vars(layer)["call"] = functools.partial(_in_inference, layer.call)
+def replaced_calls(calls: list[tuple[Any, Callable[..., Any]]]) -> Iterator[None]:
+    """Gives each of these layers another `call` for a while."""
+    for layer, call in calls:
+        vars(layer)["call"] = call
     try:
         yield
     finally:
-        for layer in layers:
+        for layer, _ in calls:
             vars(layer).pop("call", None)
+
+
+def without_augmentation(network: keras.Model) -> contextlib.AbstractContextManager[None]:
+    """Keeps Keras's random image layers idle. They would move an image away from its attack."""
+    layers = filter(is_augmentation, all_layers(network))
+    return replaced_calls([(one, functools.partial(_in_inference, one.call)) for one in layers])
 
 
 def is_augmentation(layer: Any) -> bool:

@@ -121,8 +121,7 @@ class Plan:
 
     def build_model(self) -> defenses.Defense:
         """The compiled model at step 0, spread over the strategy's devices."""
-        config, colour = self.config, self.source.image_shape[2] > 1
-        assert config.learning_rate is not None
+        config, shape = self.config, self.source.image_shape
         keras.utils.set_random_seed(config.seed)
         with self.strategy.scope():
             network = self.starting_network()
@@ -130,9 +129,9 @@ class Plan:
                 revive_dead_units(network, self._warped_sample(), config.seed)
             model = self.wrap(compat.with_precision(network, self.precision))
             if config.init_from:
-                model.keep_other_outputs(self.source.image_shape)
+                model.keep_other_outputs(shape)
             recipe = recipes.recipe_of(config)
-            model.compile(recipe.optimizer(config.learning_rate, colour, self.total_steps))
+            model.compile(recipe.optimizer(config, shape, self.total_steps))
         return model
 
     def refuse_unfit(self) -> None:
@@ -173,7 +172,8 @@ class Plan:
         names |= _OPTIONAL_SETTINGS.intersection(self.defense.settings)
         given = {name: value for name in names if (value := getattr(config, name)) is not None}
         # A model that is fine-tuned can meet the whole budget at once.
-        ramp_share = 0 if config.init_from else recipes.recipe_of(config).ramp_share(config)
+        recipe, shape = recipes.recipe_of(config), self.source.image_shape
+        ramp_share = 0 if config.init_from else recipe.ramp_share(config, shape)
         ramp_steps = round(ramp_share * self.total_steps)
         return self.defense(network, config.threat, epsilon_ramp_steps=ramp_steps, **given)
 
