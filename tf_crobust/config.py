@@ -40,6 +40,7 @@ SPLITS = ("test", "validation")
 CLASS_ORDERS = ("numeric", "text")
 CLASS_NAMES_HELP = "The model's classes in order, or a file of them."
 CLASS_ORDER_HELP = "How the model's training sorted numbered folders."
+_ERRORS_HELP = "Count only these mistakes, each TRUE:ANSWER, as in defect:ok or *:ok."
 MAX_IMAGE_SIDE = 1024
 MAX_CLASSES = 10_000
 MAX_STUDY_ROWS = 1000
@@ -92,6 +93,17 @@ def largest_step(threat: ThreatModel | None) -> float:
 def _check_name(field: str, name: str, ours: tuple[str, ...]) -> None:
     if not (isinstance(name, str) and user_code.NAME.fullmatch(name)):
         check_choice(field, name, (*ours, "or module:Class"))
+
+
+def _checked_errors(errors: Any) -> tuple[str, ...] | None:
+    """Only their form: `Criterion.of` finds the classes."""
+    if errors is None:
+        return None
+    texts = tuple(errors) if isinstance(errors, list | tuple | set) else (errors,)
+    for text in texts:
+        if not (isinstance(text, str) and ":" in text):
+            raise UserError(f"--errors takes TRUE:ANSWER, such as defect:ok or *:ok; got {text!r}.")
+    return texts or None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,6 +159,9 @@ class ModelConfig(Settings):
     channels_first: bool = setting(False, "The model takes (N, C, H, W).")
     channel_order: str | None = setting(None, "The model's colour order.", choices=("rgb", "bgr"))
     background_class: bool = setting(False, "The model's first output is a class the data lacks.")
+    threshold: float | None = setting(
+        None, "Of two classes, the model answers class 1 above this probability.", 0, 1
+    )
 
     @classmethod
     def taken_from(cls, options: dict[str, Any]) -> "ModelConfig":
@@ -159,6 +174,11 @@ class ModelConfig(Settings):
         """Whether the user has said what scale of pixels the model takes."""
         return bool(self.input_range or self.input_mean or self.input_std)
 
+    @property
+    def threshold_logit(self) -> float:
+        """How far class 1's logit must lead for that to be the answer; 0 without a threshold."""
+        return math.log(self.threshold / (1 - self.threshold)) if self.threshold else 0.0
+
     def __post_init__(self) -> None:
         if self.output_key is not None:  # The outputs of a tuple are keyed by their index.
             object.__setattr__(self, "output_key", str(self.output_key))
@@ -166,6 +186,12 @@ class ModelConfig(Settings):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, tuple(np.ravel(getattr(self, name)).tolist()))
         super().__post_init__()
+        if self.threshold is not None:
+            object.__setattr__(self, "threshold", float(self.threshold))
+            if not 0 < np.float32(self.threshold) < 1:
+                raise UserError(
+                    f"threshold is a probability, above 0 and below 1; got {self.threshold}."
+                )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -219,6 +245,8 @@ class TrainConfig(Settings):
     background_class: bool = same_as(ModelConfig, "background_class")
     class_names: tuple[str, ...] | None = setting(None, CLASS_NAMES_HELP)
     class_order: str | None = setting(None, CLASS_ORDER_HELP, choices=CLASS_ORDERS)
+    threshold: float | None = same_as(ModelConfig, "threshold")
+    errors: tuple[str, ...] | None = setting(None, _ERRORS_HELP)
 
     @property
     def model_config(self) -> ModelConfig:
@@ -226,8 +254,9 @@ class TrainConfig(Settings):
         return ModelConfig.taken_from(dict(vars(self)))
 
     def __post_init__(self) -> None:
-        for name in ("input_mean", "input_std"):
+        for name in ("input_mean", "input_std", "threshold"):
             object.__setattr__(self, name, getattr(self.model_config, name))
+        object.__setattr__(self, "errors", _checked_errors(self.errors))
         if isinstance(self.class_names, str | os.PathLike):
             object.__setattr__(self, "class_names", (os.fspath(self.class_names),))
         super().__post_init__()

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-_FAR_BELOW = -1e30
+FAR_BELOW = -1e30
 
 
 def kl_divergence(reference: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
@@ -71,4 +71,4 @@ def _pick(logits: tf.Tensor, classes: tf.Tensor) -> tf.Tensor:
 
 
 def _wrong(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-    return tf.where(_is_class(logits, labels), _FAR_BELOW, logits)
+    return tf.where(_is_class(logits, labels), FAR_BELOW, logits)

@@ -73,6 +73,28 @@ def as_recorded(own: Sequence[str] | None, written: list[str] | None) -> list[st
     return written if written and set(own) & set(map(normal, written)) else None
 
 
+def number_of(name: str, known: Sequence[str] | int) -> int:
+    """The class that a user means, among these names or so many unnamed classes.
+
+    A number is a class's place, unless some of the names are numbers themselves.
+    """
+    names, count = ([], known) if isinstance(known, int) else (list(known), len(known))
+    indices = _indices(names)
+    places = _places(normal(name), indices)
+    if len(places) > 1:
+        raise UserError(f"{name!r} fits the classes {places[0]} and {places[1]}: give its number.")
+    if places:
+        return places[0]
+    if name.isdecimal() and int(name) < count and not any(map(str.isdecimal, names)):
+        return int(name)
+    if names:
+        raise UserError(f"There is no class {name!r}: the classes are {listed(names)}.")
+    raise UserError(
+        f"There is no class {name!r}: give a number from 0 to {count - 1}, or name the classes "
+        "with --class_names."
+    )
+
+
 def normal(name: str) -> str:
     """macOS spells accents as two code points, and other systems as one."""
     return unicodedata.normalize("NFC", name)
@@ -118,14 +140,25 @@ def _loosely(name: str) -> str:
     return " ".join(normal(name).casefold().replace("_", " ").split())
 
 
-def _by_name(own: Sequence[str], names: list[str]) -> list[str]:
-    """By the exact name, or else whatever its case, or else by one of ImageNet's synonyms."""
-    exact, loose, synonyms = indices = [dict[str, list[int]]() for _ in range(3)]
+def _indices(names: Sequence[str]) -> list[dict[str, list[int]]]:
+    """The places of each exact name, of each loose one, and of each of ImageNet's synonyms."""
+    indices = [dict[str, list[int]]() for _ in range(3)]
     for place, name in enumerate(names):
         spellings = [normal(name)], [_loosely(name)], set(_loosely(name).split(", "))
         for index, keys in zip(indices, spellings, strict=True):
             for key in keys:
                 index.setdefault(key, []).append(place)
+    return indices
+
+
+def _places(name: str, indices: list[dict[str, list[int]]]) -> list[int]:
+    (exact, loose, synonyms), key = indices, _loosely(name)
+    return exact.get(name) or loose.get(key) or synonyms.get(key, [])
+
+
+def _by_name(own: Sequence[str], names: list[str]) -> list[str]:
+    """By the exact name, or else whatever its case, or else by one of ImageNet's synonyms."""
+    _, loose, _ = indices = _indices(names)
     # Lists of ImageNet's classes tell the two cranes apart in different ways.
     odd = [a for a, b in zip(own, names, strict=False) if _loosely(a) != _loosely(b)]
     is_same_list = len(own) == len(names) and len(odd) <= _RESPELT_SHARE * len(own)
@@ -133,9 +166,7 @@ def _by_name(own: Sequence[str], names: list[str]) -> list[str]:
         return list(own)
     placed: dict[int, str] = {}
     for name in own:
-        key = _loosely(name)
-        places = exact.get(name) or loose.get(key) or synonyms.get(key)
-        if not places:
+        if not (places := _places(name, indices)):
             raise UserError(
                 f"The data has a class {name!r}, which is not among the model's ({listed(names)}): "
                 f"rename or remove it, or {_LIST_THEM}."

@@ -1,0 +1,123 @@
+"""What counts as a mistake. Attacks, proofs, curves, `verify` and training all ask here."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tf_crobust import losses
+from tf_crobust.data import classes
+from tf_crobust.errors import UserError
+
+_EVERY_CLASS = "*"
+
+
+class Mistake(NamedTuple):
+    """An image of the class `true` is taken for `answer`. None stands for any other class."""
+
+    true: int | None
+    answer: int | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Criterion:
+    """The mistakes that count. By default every one does.
+
+        criterion = Criterion.of(["defect:ok"], ["ok", "defect", "dirty"])
+        is_wrong = criterion.margin(logits, labels) >= 0
+
+    A model is wrong if its answer is a mistake that counts, if such a class ties for first place,
+    or if a score is not finite. Any other answer is harmless, like the true class.
+
+    Logits are [..., K], and labels broadcast against [...]. All of it can be compiled by XLA.
+    """
+
+    mistakes: tuple[Mistake, ...] = ()
+
+    @classmethod
+    def of(cls, errors: Sequence[str] | None, known: Sequence[str] | int) -> "Criterion":
+        """From texts such as `defect:ok`, `*:ok` or `1:0`, and the classes' names or count."""
+        mistakes = {_parsed(text, known) for text in errors or ()}
+        return cls() if (None, None) in mistakes else cls(tuple(sorted(mistakes, key=str)))
+
+    def texts(self, names: Sequence[str] | None = None) -> tuple[str, ...]:
+        """As `of` takes them: by these names, or else by number."""
+
+        def spelt(label: int | None) -> str:
+            if label is None:
+                return _EVERY_CLASS
+            return names[label] if names and label < len(names) else str(label)
+
+        return tuple(":".join(map(spelt, mistake)) for mistake in self.mistakes)
+
+    def counts(self, labels: Any) -> Any:
+        """Whether images of these labels count at all: a mask, in NumPy or TensorFlow as given."""
+        counted = labels < 0 if self.mistakes else labels >= 0
+        for true, answer in self.mistakes:
+            counted = counted | (labels != answer if true is None else labels == true)
+        return counted
+
+    def is_mistake(self, labels: Any, answers: Any) -> Any:
+        """Whether each answer to an image of that label counts, in NumPy or TensorFlow as given."""
+        differs = answers != labels
+        if not self.mistakes:
+            return differs
+        listed = differs & False
+        for true, answer in self.mistakes:
+            is_of_class = True if true is None else labels == true
+            listed = listed | (differs & is_of_class & (answer is None or answers == answer))
+        return listed
+
+    def targets(self, labels: np.ndarray, num_classes: int) -> np.ndarray:
+        """[N, K]: the classes that an attack on each image may aim at."""
+        return self.is_mistake(np.asarray(labels)[..., None], np.arange(num_classes))
+
+    def margin(self, logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        """The best logit that counts less the best harmless one. Only below zero is right.
+
+        It is infinite where a logit is not finite, and else far below zero for a label that does
+        not count.
+        """
+        if not self.mistakes:
+            return losses.margin(logits, labels)
+        counted, harmless = self._sides(logits, labels)
+        gap = tf.reduce_max(counted, axis=-1) - tf.reduce_max(harmless, axis=-1)
+        return tf.where(tf.reduce_all(tf.math.is_finite(logits), axis=-1), gap, float("inf"))
+
+    def log_odds(self, logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        """The log-odds of a mistake that counts: a smooth margin for a search to climb.
+
+        Its softplus is minus the logarithm of the probability of a harmless answer.
+        """
+        if not self.mistakes:
+            return losses.log_odds_against(logits, labels)
+        counted, harmless = self._sides(logits, labels)
+        return tf.reduce_logsumexp(counted, axis=-1) - tf.reduce_logsumexp(harmless, axis=-1)
+
+    def _sides(self, logits: tf.Tensor, labels: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """The logits twice: with the harmless classes put far below, and with the others."""
+        answers = tf.range(tf.shape(logits)[-1])
+        counts = self.is_mistake(tf.cast(labels, tf.int32)[..., None], answers)
+        far = losses.FAR_BELOW
+        return tf.where(counts, logits, far), tf.where(counts, far, logits)
+
+
+def _parsed(text: str, known: Sequence[str] | int) -> Mistake:
+    """A class's name may hold a colon itself, so each colon is tried."""
+    readings, unknown = [], []
+    for colon in (place for place, letter in enumerate(text) if letter == ":"):
+        sides = text[:colon].strip(), text[colon + 1 :].strip()
+        try:
+            places = [None if s == _EVERY_CLASS else classes.number_of(s, known) for s in sides]
+            readings.append(Mistake(*places))
+        except UserError as error:
+            unknown.append(error)
+    if not readings and unknown:
+        raise UserError(f"--errors has {text!r}. {unknown[0]}")
+    if len(readings) != 1:
+        raise UserError(f"--errors takes TRUE:ANSWER, such as defect:ok or *:ok; got {text!r}.")
+    if readings[0].true is not None and readings[0].true == readings[0].answer:
+        raise UserError(f"--errors has {text!r}, which is a right answer: name two classes.")
+    return readings[0]
