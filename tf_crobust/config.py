@@ -106,9 +106,31 @@ def _checked_errors(errors: Any) -> tuple[str, ...] | None:
     return texts or None
 
 
+class HeldData(str):
+    """A `dataset` that is arrays or a loader. As text it is the name that records keep of it."""
+
+    given: Any
+    read: Any = None
+    NAME = re.compile(r"<\w+ in Python>")
+
+    @classmethod
+    def of(cls, given: Any) -> "HeldData":
+        """Of a loader, of images, or of a pair of images and labels."""
+        is_array = isinstance(given, tuple | list) or hasattr(given, "shape")
+        data = cls(f"<{'arrays' if is_array else 'loader'} in Python>")
+        data.given = given
+        return data
+
+    def __deepcopy__(self, memo: Any) -> "HeldData":
+        return self
+
+
 @dataclasses.dataclass(frozen=True)
 class DataConfig(Settings):
-    """Where the images come from; see docs/data.md."""
+    """Where the images come from; see docs/data.md.
+
+    In Python, `dataset` may also be a loader, or a pair of images and labels.
+    """
 
     dataset: str = setting(
         REQUIRED, "A TFDS name, mnist_5k, a folder, or a .npz, .npy or .parquet file."
@@ -131,8 +153,11 @@ class DataConfig(Settings):
     white_level: int | None = setting(None, "White in 16-bit pictures: 4095 for 12 bits.", 1, 65535)
 
     def __post_init__(self) -> None:
+        if isinstance(self.image_size, int):
+            object.__setattr__(self, "image_size", (self.image_size,) * 2)
         super().__post_init__()
-        object.__setattr__(self, "dataset", str(self.dataset))
+        is_name = isinstance(self.dataset, str | os.PathLike)
+        object.__setattr__(self, "dataset", (os.fspath if is_name else HeldData.of)(self.dataset))
         check_range("resize", self.resize, self.crop or 1, 4 * MAX_IMAGE_SIDE)
         if self.resize and not self.crop:
             raise UserError("--resize keeps each image's shape, so it needs --crop as well.")

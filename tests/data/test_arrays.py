@@ -17,6 +17,7 @@ def read(path, **contents):
     [
         (lambda x: x[..., 0], lambda y: y[:, None]),
         (lambda x: x / 255, lambda y: np.eye(10)[y]),
+        (lambda x: x.transpose(0, 3, 1, 2), np.int32),
         (np.float32, np.float64),
         (np.int64, np.uint8),
     ],
@@ -31,7 +32,7 @@ def test_every_usual_form_reads_the_same(as_images, as_labels, tmp_path):
     ("change", "message"),
     [
         (lambda x, y: {"x_test": x / 100 - 1, "y_test": y}, "--input_mean"),
-        (lambda x, y: {"x_test": x.transpose(0, 3, 1, 2), "y_test": y}, "channels-first"),
+        (lambda x, y: {"x_test": x / 16, "y_test": y}, "the value of white"),
         (lambda x, y: {"x_test": x * np.nan, "y_test": y}, "NaN"),
         (lambda x, y: {"x_test": x, "y_test": y[1:]}, "40 images"),
         (lambda x, y: {"x_test": x, "y_test": y - 0.5}, "whole numbers"),

@@ -1,110 +1,118 @@
 """Convert images and labels to one standard form, and refuse what is ambiguous."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
 from tf_crobust.config import MAX_CLASSES, MAX_IMAGE_SIDE
 from tf_crobust.errors import UserError, first_line
 from tf_crobust.store import spool
 
-_CHANNEL_COUNTS = (1, 2, 3, 4)
+CHANNEL_COUNTS = (1, 2, 3, 4)
+# By this share of white, float32 may put a pixel outside its range.
+ROUNDING = 1e-6
+# Fractions that stay below this may be on any scale, and not that of 0 to 255.
+_DARKEST_WHITE = 64
+# Pixels whose normalisation was undone lie this near a level, or this near black and white.
+_OFF_LEVEL, _OFF_ENDS = 1e-5, 0.02
 
 
-def clean_images(images: Any, name: str = "images") -> np.ndarray:
-    """[N, H, W, C], as uint8 or as float32 in [0, 1]."""
-    images = np.asarray(images)
+class Normalisation(NamedTuple):
+    """Pixels from 0 to `white`, less a mean and divided by a deviation, perhaps by channel."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    white: int = 1
+
+    def undone(self, images: np.ndarray) -> np.ndarray | None:
+        """The pixels before it, or None unless they show that it is what was done to them."""
+        if images.ndim != 4 or not {len(self.mean), len(self.std)} <= {1, images.shape[3]}:
+            return None
+
+        def plain(block: np.ndarray) -> np.ndarray:
+            return (block * np.array(self.std) + self.mean) / self.white
+
+        low, high, off_level = np.inf, -np.inf, 0.0
+        for block in map(plain, spool.blocks(images)):
+            low, high = np.minimum(low, block.min()), np.maximum(high, block.max())
+            off_level = max(off_level, abs(block - np.round(255 * block) / 255).max())
+        if not -_OFF_LEVEL <= low <= high <= 1 + _OFF_LEVEL:
+            return None
+        if off_level <= _OFF_LEVEL:
+            return _converted(images, np.uint8, lambda block: np.round(255 * plain(block)))
+        is_whole = low <= _OFF_ENDS and high >= 1 - _OFF_ENDS
+        return _converted(images, np.float32, lambda b: plain(b).clip(0, 1)) if is_whole else None
+
+
+def as_array(values: Any) -> np.ndarray:
+    """From a list, an array, or a tensor of any library on any device."""
+    if hasattr(values, "detach"):
+        values = values.detach().cpu()
+        values = values.float() if "bfloat16" in str(values.dtype) else values
+    try:
+        return np.asarray(values)
+    except ValueError as error:
+        raise UserError(f"The images must be of one size ({first_line(error)}).") from error
+
+
+def channels_last(images: np.ndarray) -> np.ndarray:
+    """[N, H, W, C], from that, from grey images without channels, or from [N, C, H, W]."""
     if images.ndim == 3:
-        images = images[..., None]
+        return images[..., None]
+    is_first = images.ndim == 4 and images.shape[1] in CHANNEL_COUNTS
+    return (
+        images.transpose(0, 2, 3, 1)
+        if is_first and images.shape[3] not in CHANNEL_COUNTS
+        else images
+    )
+
+
+def pixel_range(images: np.ndarray) -> tuple[float, float]:
+    """The least and the greatest value."""
+    ends = np.array([(block.min(), block.max()) for block in spool.blocks(images)], float)
+    return ends.min(), ends.max()
+
+
+def clean_images(images: Any, name: str = "images", white: int | None = None) -> np.ndarray:
+    """[N, H, W, C], as uint8 or as float32 in [0, 1]. `white` is their scale, if that is known."""
+    images = channels_last(as_array(images))
     if images.ndim != 4 or images.size == 0 or images.dtype.kind not in "buif":
         raise UserError(
-            f"{name} must be numbers of shape (N, H, W) or (N, H, W, C), with N above 0; "
-            f"got {images.dtype} {images.shape}."
-        )
-    if images.shape[3] not in _CHANNEL_COUNTS and images.shape[1] in _CHANNEL_COUNTS:
-        raise UserError(
-            f"{name} of shape {images.shape} looks channels-first: "
-            "transpose it to (N, H, W, C) with .transpose(0, 2, 3, 1)."
+            f"{name} must be numbers of shape (N, H, W), (N, H, W, C) or (N, C, H, W), with N "
+            f"above 0; got {images.dtype} {images.shape}."
         )
     check_image_shape(images.shape[1:], name)
-    ends = np.array([(block.min(), block.max()) for block in spool.blocks(images)], float)
-    low, high = ends.min(), ends.max()
+    low, high = pixel_range(images)
     if not np.isfinite([low, high]).all():
         raise UserError(f"{name} holds NaN or infinite pixels.")
     if images.dtype == np.uint8 and high != 1:
         return images
-    if low >= -1e-6 and high <= 1 + 1e-6:
+    if low >= -ROUNDING and high <= 1 + ROUNDING:
         is_clean = images.dtype == np.float32 and low >= 0 and high <= 1
-        return images if is_clean else _converted(images, np.float32, 1)
+        return images if is_clean else _converted(images, np.float32, lambda b: b.clip(0, 1))
     if low >= 0 and high <= 255 and all((block % 1 == 0).all() for block in spool.blocks(images)):
-        return _converted(images, np.uint8, 255)
+        return _converted(images, np.uint8, lambda block: block)
+    if white or (low >= -255 * ROUNDING and _DARKEST_WHITE <= high <= 255 * (1 + ROUNDING)):
+        return _converted(images, np.float32, lambda block: (block / (white or 255)).clip(0, 1))
     raise UserError(
-        f"{name} runs from {low:.4g} to {high:.4g}. Give pixels from 0 to 1, or whole numbers from "
-        "0 to 255; if the model needs them normalised, use --input_mean and --input_std."
+        f"{name} runs from {low:.4g} to {high:.4g}. Give pixels from 0 to 1 or from 0 to 255"
+        + (
+            ", as they were before any normalisation, and state that with --input_mean and "
+            "--input_std. If they only overshoot after resizing, clip them."
+            if low < 0
+            else ": divide them by the value of white."
+        )
     )
 
 
-def _converted(images: np.ndarray, dtype: type, white: int) -> np.ndarray:
+def _converted(
+    images: np.ndarray, dtype: type, change: Callable[[np.ndarray], np.ndarray]
+) -> np.ndarray:
     converted = spool.Spool(images.shape[1:], dtype)
     for block in spool.blocks(images):
-        converted.append(block.clip(0, white))
+        converted.append(change(block))
     return converted.array()
-
-
-def clean_examples(images: Any, labels: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Clean images and labels, from arrays or from a `tf.data.Dataset` that holds both."""
-    images, labels = clean_inputs(images, labels)
-    if labels is None:
-        raise UserError("Give the images' labels, or a tf.data.Dataset of (image, label).")
-    return images, labels
-
-
-def clean_inputs(images: Any, labels: Any) -> tuple[np.ndarray, np.ndarray | None]:
-    """As `clean_examples`, but there need be no labels."""
-    if isinstance(images, tf.data.Dataset):
-        if labels is not None:
-            raise UserError("A tf.data.Dataset holds its own labels: leave that argument out.")
-        images, labels = _read_dataset(images)
-    images = clean_images(images)
-    return images, None if labels is None else clean_labels(labels, len(images))
-
-
-def _read_dataset(dataset: tf.data.Dataset) -> tuple[np.ndarray, np.ndarray | None]:
-    """It is read once, so a shuffled one gives one order to all the attacks."""
-    if dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
-        raise UserError("The data set repeats for ever: cut it short with .take(N).")
-    if isinstance(spec := dataset.element_spec, tf.TensorSpec):
-        is_batch = spec.shape.rank == 4 or spec.shape[-1] not in (*_CHANNEL_COUNTS, None)
-        single = dataset.unbatch() if is_batch and spec.shape.rank > 2 else dataset
-        return _read_dataset(single.map(lambda image: (image, 0)))[0], None
-    keys = ("image", "label") if isinstance(dataset.element_spec, dict) else (0, 1)
-    try:
-        image_spec, label_spec = (dataset.element_spec[key] for key in keys)
-    except (LookupError, TypeError):
-        raise UserError(
-            "The data set must hold (image, label), or a dict with those keys."
-        ) from None
-    # Three axes are one image with its channels, or else a batch of grey ones.
-    is_grey_batch = bool(label_spec.shape.rank) and image_spec.shape[-1] not in (
-        *_CHANNEL_COUNTS,
-        None,
-    )
-    if image_spec.shape.rank == 4 or (image_spec.shape.rank == 3 and is_grey_batch):
-        dataset = dataset.unbatch()
-    images, labels = None, []
-    try:
-        for batch in dataset.batch(64).as_numpy_iterator():
-            images = images or spool.Spool(batch[keys[0]].shape[1:], batch[keys[0]].dtype)
-            images.append(batch[keys[0]])
-            labels.append(batch[keys[1]])
-    except (tf.errors.InvalidArgumentError, spool.ShapeError) as error:
-        raise UserError(
-            f"The data set's images must be of one size ({first_line(error)})."
-        ) from error
-    if images is None:
-        raise UserError("The data set is empty.")
-    return images.array(), np.concatenate(labels)
 
 
 def check_image_shape(shape: tuple[int, ...], name: str) -> None:
@@ -118,7 +126,7 @@ def check_image_shape(shape: tuple[int, ...], name: str) -> None:
 
 def clean_labels(labels: Any, count: int, name: str = "labels") -> np.ndarray:
     """int32 [N], from (N,), (N, 1) or one-hot."""
-    labels = np.asarray(labels)
+    labels = as_array(labels)
     if labels.dtype.kind not in "buif":
         raise UserError(f"{name} must be class numbers from 0; got {labels.dtype}.")
     if labels.ndim == 2 and labels.shape[1] == 1:

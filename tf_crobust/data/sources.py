@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from tf_crobust.config import DataConfig
+from tf_crobust.config import DataConfig, HeldData
 from tf_crobust.data import classes, parquet
 from tf_crobust.data.examples import Source
 from tf_crobust.data.folder import FolderSource, pictures_below
+from tf_crobust.data.held import HeldSource
 from tf_crobust.data.npz import npy_files, open_mnist_5k, open_npy, open_npz
 from tf_crobust.errors import UserError, first_line
 from tf_crobust.store import files
@@ -61,6 +62,10 @@ def _labelled(source: Source) -> Source:
 
 def _open(config: DataConfig, split: str, background: float) -> Source:
     name = config.dataset
+    if isinstance(name, HeldData):
+        return HeldSource(config)
+    if HeldData.NAME.fullmatch(name):
+        raise UserError("The images were handed over in Python: give them again, or --dataset.")
     if name == "mnist_5k":
         return open_mnist_5k(config, split)
     if name.lower().endswith(".npz"):

@@ -20,8 +20,8 @@ class Attacked:
     """What `attack` found, with a row for every image.
 
     Args:
-        images: float32 from 0 to 1. Each is a break, or else the point that came nearest to one.
-            An image that the model already gets wrong is left as it is.
+        images: float32 [N, H, W, C] from 0 to 1. Each is a break, or else the point that came
+            nearest to one. An image that the model already gets wrong is left as it is.
         transforms: [N, P], how each image was moved before its noise was added.
         broken: whether the model is wrong on each.
         labels: those that were given, or else the model's answers on the clean images.
@@ -54,7 +54,7 @@ def attack(
     Args:
         labels: without them, a break is any change of the model's own answer.
         threats: what `standard` may do. Give `["linf"]` for noise alone, or `["rt"]` for none.
-        **options: any field of `AttackConfig` or `ModelConfig`.
+        **options: those of `evaluate`.
     """
     job = job_of(model, images, labels, threat, attacks, surrogate, {**options, "threats": threats})
     best = Strongest(job.images, len(job.threat.space.names))

@@ -12,7 +12,7 @@ from tf_crobust.attacks.engine.pool import Arrays, Pool, slots_for
 from tf_crobust.attacks.engine.slots import Start
 from tf_crobust.attacks.engine.stage import Stage
 from tf_crobust.config import AttackConfig, ModelConfig
-from tf_crobust.data.arrays import clean_examples
+from tf_crobust.data import held
 from tf_crobust.models.attacked import model_for_attacks
 from tf_crobust.models.examination import examined
 from tf_crobust.models.loading import load
@@ -37,7 +37,7 @@ def measure_stability(
     Args:
         **options: any field of `ModelConfig`, such as `input_range=255`.
     """
-    images, labels = clean_examples(images, labels)
+    images, labels = held.labelled(images, labels)
     with hardware.full_precision():
         config = ModelConfig(**options)
         classifier = examined(

@@ -6,14 +6,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_crobust.config import AttackConfig, ModelConfig
-from tf_crobust.data.arrays import clean_inputs
-from tf_crobust.data.classes import Classes
+from tf_crobust.config import AttackConfig, DataConfig, ModelConfig
+from tf_crobust.data import held
 from tf_crobust.errors import UserError
 from tf_crobust.evaluation.folder import EVALUATION, measure_in
+from tf_crobust.evaluation.inputs import Choice, data_config, job_on
 from tf_crobust.evaluation.job import Job
 from tf_crobust.evaluation.measurement import examine
-from tf_crobust.models import surrogates
 from tf_crobust.models.identity import ROLES
 from tf_crobust.models.loading import load
 from tf_crobust.proofs.record import Proofs
@@ -46,15 +45,18 @@ def evaluate(
         model: a Keras model, a `torch.nn.Module`, a function from a batch of images to class
             scores, or anything that `--model` takes: a SavedModel, a `.keras`, `.h5` or `.onnx`
             file, a run's folder, a shipped model's name, or `module:function`.
-        images: [N, H, W, C], as uint8 or as floats from 0 to 1; or a `tf.data.Dataset` of
-            (image, label), batched or not.
+        images: an array or a tensor, with pixels from 0 to 1 or to 255; a folder's path, or
+            anything else that `--dataset` takes; a `tf.data.Dataset`; a Keras `PyDataset`; or a
+            PyTorch `DataLoader` or `Dataset`.
         labels: class numbers, unless the data set holds them. Without any, the model's own answers
             stand in for them, and the figures are its stability and not its accuracy.
         attacks: names, or `Attack` objects.
         threat: by default that of the run that made the model.
         surrogate: another model, whose gradients the attacks also try.
         output_dir: where to write the results, and to resume.
-        **options: any field of `AttackConfig` or `ModelConfig`, such as `certify=True`.
+        **options: any field of `AttackConfig` or `ModelConfig`, such as `certify=True`; a field
+            of `DataConfig`, such as `image_size`; or `class_names`, `num_examples` and the other
+            arguments by which `evaluate_dataset` chooses examples.
     """
     job = job_of(model, images, labels, threat, attacks, surrogate, options)
     return run_job(job, output_dir, strategy)
@@ -71,6 +73,8 @@ def job_of(
 ) -> Job:
     """The job that the arguments of `evaluate` describe."""
     model_config = ModelConfig.taken_from(options)
+    choice = Choice(**{name: options.pop(name) for name in Choice._fields if name in options})
+    data = {name: options.pop(name) for name in DataConfig.__dataclass_fields__ if name in options}
     config = AttackConfig(attacks, **options)  # type: ignore[arg-type]
     loaded = load(model, model_config.signature, model_config.output_key)
     if isinstance(labels, ThreatModel) and threat is None:
@@ -79,10 +83,8 @@ def job_of(
         threat = records.build(ThreatModel, loaded.run_setting("threat"))
     if not isinstance(threat, ThreatModel):
         raise UserError(f"threat must be a ThreatModel; got {threat!r}.")
-    images, labels = clean_inputs(images, labels)
-    guide = None if surrogate is None else surrogates.load_like(surrogate, model_config)
-    classes = Classes(loaded.class_names)
-    return Job(loaded, images, labels, threat, config, model_config, guide, classes)
+    source = data_config(loaded, data | {"dataset": held.dataset_of(images, labels)})
+    return job_on(loaded, source, threat, config, model_config, surrogate, choice)
 
 
 def certify(

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tf_crobust.config import HeldData
 from tf_crobust.results import Results
 from tf_crobust.threat import NORMS, ThreatModel
 from tf_crobust.threat.model import BUDGETS
@@ -176,7 +177,8 @@ def amount(budget: str, value: float, budgets: ThreatModel) -> str:
 def data(found: Results) -> str:
     """Which examples were measured."""
     count, origin = f"{found.num_examples:,}", found.settings["data"] or {}
-    if not (dataset := (origin.get("source") or {}).get("dataset")):
+    dataset = (origin.get("source") or {}).get("dataset")
+    if not dataset or HeldData.NAME.fullmatch(dataset):
         return f"{count} images, handed over in Python"
     how = {"indices": "chosen", "spread": "evenly spaced"}.get(
         sample := origin.get("sample", ""), sample

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tf_crobust import __version__, defenses, warp
 from tf_crobust.config import KERAS_SUFFIXES, TrainConfig, is_users_network
-from tf_crobust.data import Examples, Pipeline, Source
+from tf_crobust.data import Examples, Pipeline, Source, held
 from tf_crobust.data.arrays import as_unit
 from tf_crobust.data.classes import Classes
 from tf_crobust.data.label_table import read_class_names
@@ -201,6 +201,9 @@ def make_plan(config: TrainConfig, strategy: tf.distribute.Strategy | None = Non
     config = _resolved(config)
     defenses.named(config.defense)  # A mistake in its name should not wait for the data.
     start, given = users_model(config), (config.class_names, config.class_order)
+    is_scaled = not start or bool(start.scales_pixels or start.record)
+    scale = held.with_normalisation(config.data.dataset, config.model_config, is_scaled)[0]
+    config = dataclasses.replace(config, input_mean=scale.input_mean, input_std=scale.input_std)
     source, classes = examination.open_matched(
         start, config.model_config, config.data, "validation", config.threat.fill, *given
     )

@@ -11,7 +11,7 @@ from tf_crobust.attacks.engine.runner import Runner
 from tf_crobust.attacks.engine.stage import Stage
 from tf_crobust.attacks.engine.strongest import Strongest
 from tf_crobust.config import AttackConfig, ModelConfig
-from tf_crobust.data.arrays import clean_examples
+from tf_crobust.data import held
 from tf_crobust.models.attacked import model_for_attacks
 from tf_crobust.models.examination import examined
 from tf_crobust.models.loading import load
@@ -59,8 +59,8 @@ class PooledAttack(Attack):
     def run(
         self, model: Any, images: Any, labels: Any, threat: ThreatModel
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """As any attack's. It also takes any model and images that `cr.evaluate` does."""
-        images, labels = clean_examples(images, labels)
+        """As any attack's. It also takes any model, arrays or loader that `cr.evaluate` does."""
+        images, labels = held.labelled(images, labels)
         if not isinstance(model, Model):
             classifier = examined(load(model), ModelConfig(), images, labels)
             model = model_for_attacks(classifier, threat)

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tf_crobust.config import DataConfig
-from tf_crobust.data import classes
+from tf_crobust.config import DataConfig, HeldData, ModelConfig
+from tf_crobust.data import classes, held
 from tf_crobust.data.pictures import WHITE_OF_16_BITS
 from tf_crobust.data.sources import open_split
 from tf_crobust.errors import UserError
@@ -80,6 +80,20 @@ def read_examples(found: Results, dataset: str | None) -> tuple[np.ndarray, np.n
     else:
         images, labels = source.first(split, found.num_examples, data["held_out"])
     return images, labels if source.has_labels else None
+
+
+def given_examples(
+    found: Results, dataset: str, config: ModelConfig
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """As `read_examples`, from what was handed to `verify` as it was to the evaluation."""
+    if not isinstance(dataset, HeldData):
+        return read_examples(found, dataset)
+    given = held.read(dataset, config)
+    if given.labels is None and not found.settings["own_answers"]:
+        raise UserError("Give the images' labels, or a data set of (image, label).")
+    origin = ((found.settings["data"] or {}).get("source") or {}).get("dataset", "")
+    is_chosen_from = HeldData.NAME.fullmatch(origin)
+    return read_examples(found, dataset) if is_chosen_from else (given.images, given.labels)
 
 
 def _imports_code(config: DataConfig) -> bool:

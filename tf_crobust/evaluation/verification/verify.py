@@ -9,7 +9,8 @@ import numpy as np
 
 from tf_crobust.attacks.engine.pool import Pool, slots_for
 from tf_crobust.config import ModelConfig
-from tf_crobust.data.arrays import as_unit, clean_examples, clean_inputs
+from tf_crobust.data import held
+from tf_crobust.data.arrays import as_unit
 from tf_crobust.errors import UserError
 from tf_crobust.evaluation.verification import figures as figures_check
 from tf_crobust.evaluation.verification import recorded
@@ -70,7 +71,7 @@ def verify(
     Args:
         results_dir: an evaluation's folder, or the results themselves.
         model: if it has moved, was never a file, or is a program, such as a SavedModel.
-        images: with `labels`, if the evaluation was of arrays.
+        images: with any `labels`, as they were given, if the evaluation was of arrays or a loader.
         dataset: if the data set has moved.
         transforms: the threat's transforms of your own, since a record's code is never run.
     """
@@ -114,7 +115,8 @@ def _verify(
     )
     if images is None:
         images, labels = recorded.read_examples(found, dataset)
-    images, labels = (clean_inputs if settings["own_answers"] else clean_examples)(images, labels)
+    else:
+        images, labels = recorded.given_examples(found, held.dataset_of(images, labels), config)
     if identity.examples_fingerprint(images, labels) != found.fingerprints["examples_fingerprint"]:
         raise UserError("These are not the examples that were evaluated: check --dataset.")
     if labels is None:  # The clean verdicts then show that they are the model's answers.
