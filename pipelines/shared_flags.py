@@ -11,6 +11,7 @@ from absl import flags
 from tf_crobust import config, settings
 from tf_crobust.errors import UserError
 from tf_crobust.threat import ThreatModel, resolve_threat
+from tf_crobust.threat.presets import PRESETS
 
 
 class _Fraction(flags.ArgumentParser):
@@ -20,6 +21,17 @@ class _Fraction(flags.ArgumentParser):
             return float(fractions.Fraction(top) / fractions.Fraction(bottom if slash else 1))
         except (ValueError, ZeroDivisionError):
             raise ValueError("expected a number such as 0.3 or 8/255") from None
+
+
+class _FractionOr(_Fraction):
+    def __init__(self, words: Collection[str]) -> None:
+        self._words = words
+
+    def parse(self, argument: str) -> Any:
+        try:
+            return argument if argument in self._words else super().parse(argument)
+        except ValueError:
+            raise ValueError(f"expected a number, {' or '.join(self._words)}") from None
 
 
 class _Fractions(_Fraction):
@@ -98,7 +110,8 @@ class Flags(flags.FlagValues):
         elif settings.is_sequence(kind) and kind not in _PARSERS:
             flags.DEFINE_list(name, default, meaning, **here)
         else:
-            flags.DEFINE(_PARSERS[kind], name, default, meaning, serializer=_AsTyped(), **here)
+            parser = _FractionOr(tuple(choices)) if kind is float and choices else _PARSERS[kind]
+            flags.DEFINE(parser, name, default, meaning, serializer=_AsTyped(), **here)
 
     def define_repeated(self, name: str, meaning: str) -> None:
         """Defines a flag that takes a name or a path, and may be given several times."""
@@ -119,6 +132,8 @@ class Flags(flags.FlagValues):
 def define_shared(values: Flags) -> None:
     """The flags for the data, the threat and the devices."""
     values.add(config.DataConfig, ThreatModel)
+    meaning = "A mild threat that follows the images' size. Any flag overrides it."
+    values.define("preset", str, None, meaning, choices=PRESETS)
     values.define("strategy", str, "auto", "How to spread the work.", choices=config.STRATEGIES)
     values.define("tpu", str, None, "The name or address of a remote TPU.")
     values.define("xla", bool, True, "Compile with XLA; give --noxla if it lacks an op.")
@@ -137,11 +152,11 @@ def given_budgets(values: Flags) -> dict[str, Any]:
     """The threat flags that were set, already checked."""
     budgets = values.given_for(ThreatModel)
     ThreatModel(**{"epsilon": 0, **budgets, "transforms": ()})
-    return budgets
+    return budgets | ({"preset": values.preset} if values.preset else {})
 
 
 def train_config(values: Flags) -> config.TrainConfig:
-    """The run that the flags describe, but for what `with_own_transforms` adds."""
+    """The run that the flags describe, but for what `with_whole_threat` adds."""
     values.require("dataset")
     threat = resolve_threat(given_budgets(values) | {"transforms": ()}, values.dataset)
     data = config.DataConfig(**values.given_for(config.DataConfig))
@@ -150,7 +165,12 @@ def train_config(values: Flags) -> config.TrainConfig:
     return run
 
 
-def with_own_transforms(run: config.TrainConfig, values: Flags) -> config.TrainConfig:
-    """Imports `--transforms`. That may start TensorFlow, so it waits until devices are set up."""
-    threat = dataclasses.replace(run.threat, transforms=values.transforms or ())
+def with_whole_threat(run: config.TrainConfig, values: Flags) -> config.TrainConfig:
+    """Fits `--preset` to the data and imports `--transforms`, once the devices are set up."""
+    threat = run.threat
+    if values.preset:
+        from tf_crobust.training.plan import image_shape_of
+
+        threat = resolve_threat(given_budgets(values), values.dataset, None, image_shape_of(run))
+    threat = dataclasses.replace(threat, transforms=values.transforms or ())
     return dataclasses.replace(run, threat=threat)

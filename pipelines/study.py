@@ -22,7 +22,7 @@ def run() -> None:
     with program.running(FLAGS) as strategy:
         from tf_crobust import study
 
-        config = shared_flags.with_own_transforms(config, FLAGS)
+        config = shared_flags.with_whole_threat(config, FLAGS)
         folder = FLAGS.output_dir
         if FLAGS.dry_run:
             print(study.estimate(config, grid, folder, strategy))

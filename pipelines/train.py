@@ -19,7 +19,7 @@ def run() -> None:
         from tf_crobust.store import files, saving
         from tf_crobust.training import forecast
 
-        config, folder = shared_flags.with_own_transforms(config, FLAGS), FLAGS.output_dir
+        config, folder = shared_flags.with_whole_threat(config, FLAGS), FLAGS.output_dir
         if FLAGS.dry_run:
             print(forecast.estimate(config, folder, strategy))
             return

@@ -19,7 +19,7 @@ def run() -> None:
     with program.running(FLAGS) as strategy:
         from tf_crobust import report, tuning
 
-        config = shared_flags.with_own_transforms(config, FLAGS)
+        config = shared_flags.with_whole_threat(config, FLAGS)
         seconds = FLAGS.checkpoint_seconds, FLAGS.worker_timeout
         if winner := tuning.tune(config, search, FLAGS.output_dir, strategy, *seconds):
             print(f"On the validation split, under standard:\n{winner}\n")

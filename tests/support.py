@@ -139,3 +139,13 @@ def program_of(network, shape=None):
 def leaves_of(tree, ends):
     levels = checker.levels_of(tree, ends)
     return [cells.take(np.isin(nodes, (LEAF, REFINED_LEAF))) for cells, nodes, _ in levels]
+
+
+@contextlib.contextmanager
+def eagerly():
+    """For a function that would be compiled anew for each of many small cases."""
+    tf.config.run_functions_eagerly(True)
+    try:
+        yield
+    finally:
+        tf.config.run_functions_eagerly(False)

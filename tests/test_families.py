@@ -17,7 +17,7 @@ import tf_crobust as cr
 from tests import support
 from tests.own_transforms import BoundedHaze, Haze, Occlusion
 from tf_crobust import warp
-from tf_crobust.evidence.membership import reference_warp
+from tf_crobust.evidence.reference import reference_warp
 from tf_crobust.proofs.checker import pixels as checker_pixels
 from tf_crobust.proofs.prover import pixels
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tests.support import scipy_warp
 from tf_crobust import warp
-from tf_crobust.evidence.membership import reference_warp
+from tf_crobust.evidence.reference import reference_warp
 from tf_crobust.threat import ThreatModel
 
 TRANSFORMS = st.tuples(st.floats(-180, 180), st.floats(-12, 12), st.floats(-12, 12))

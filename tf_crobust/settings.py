@@ -27,10 +27,10 @@ class Setting(NamedTuple):
     defines_search: bool
 
     def check(self, name: str, value: Any) -> None:
-        """Refuses a value that is out of range, or not among the choices."""
-        if self.low is not None:
+        """Refuses a value that is out of range, or not among the choices. It may have both."""
+        if self.low is not None and not (self.choices and isinstance(value, str)):
             check_range(name, value, self.low, self.high)
-        if any(isinstance(choice, str) for choice in self.choices):
+        elif any(isinstance(choice, str) for choice in self.choices):
             check_choice(name, value, self.choices)
         elif self.choices and value not in self.choices:
             raise UserError(f"{name} must be {' or '.join(map(str, self.choices))}; got {value}.")

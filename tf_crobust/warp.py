@@ -7,15 +7,24 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_crobust.errors import check_choice
 from tf_crobust.threat import ThreatModel, Transform
-from tf_crobust.threat.family import BuiltIn, after_resampling, in_reading_order, mapped
+from tf_crobust.threat.family import (
+    BuiltIn,
+    after_resampling,
+    check_channels,
+    in_reading_order,
+    mapped,
+)
+from tf_crobust.threat.fill import FILL_MODES, Fill, folded, grey_level
 from tf_crobust.threat.model import ROTATION_AND_TRANSLATION
 from tf_crobust.threat.translation import farthest_half_pixel
 
 Families = Sequence[Transform]
+_HOST_MODES: dict[Fill, str] = {"reflect": "REFLECT", "edge": "NEAREST"}
 
 
-def warp(images: tf.Tensor, transforms: tf.Tensor, fill: float = 0.0) -> tf.Tensor:
+def warp(images: tf.Tensor, transforms: tf.Tensor, fill: Fill = 0.0) -> tf.Tensor:
     """Turns each image counter-clockwise by θ degrees, then moves it dx right and dy down.
 
         warp(images, [[15.0, 2.0, -1.0]])
@@ -25,39 +34,61 @@ def warp(images: tf.Tensor, transforms: tf.Tensor, fill: float = 0.0) -> tf.Tens
     Args:
         images: [N, H, W, C].
         transforms: [N, 3], as (θ, dx, dy).
-        fill: what lies outside the image.
+        fill: what lies outside the image: a grey level, "reflect" or "edge".
     """
     return warp_many(images, tf.cast(transforms, tf.float32)[:, None], fill)[:, 0]
 
 
 def transformed(images: tf.Tensor, transforms: tf.Tensor, threat: ThreatModel) -> tf.Tensor:
     """As `warp`, for rows [N, P] with a column for each name in `threat.space.names`."""
-    return warp_in_range(images, tf.cast(transforms, tf.float32), threat.fill, threat.families)
+    return warp_exactly(images, tf.cast(transforms, tf.float32), threat.fill, threat.families)
+
+
+def warp_exactly(
+    images: tf.Tensor, transforms: tf.Tensor, fill: Fill, families: Families
+) -> tf.Tensor:
+    """As `warp_in_range`, with the same result on any machine, but for its last rounding.
+
+    JPEG and gamma can enlarge float32's rounding without bound, so this works in float64 where
+    more than a plain resampling is asked for.
+    """
+    is_adjusted = any(isinstance(family, BuiltIn) for family, _ in after_resampling(families))
+    dtype = tf.float64 if is_adjusted or isinstance(fill, str) else tf.float32
+    return warp_in_range(images, tf.cast(transforms, dtype), fill, families)
 
 
 def warp_in_range(
-    images: tf.Tensor, transforms: tf.Tensor, fill: float, families: Families
+    images: tf.Tensor, transforms: tf.Tensor, fill: Fill, families: Families
 ) -> tf.Tensor:
     """One transform of each image, clipped: rounding can leave a blend a hair outside [0, 1]."""
-    warped = warp_many(images, tf.expand_dims(transforms, 1), fill, families)
+    warped = _warp_many(images, tf.expand_dims(transforms, 1), fill, families)
     return tf.clip_by_value(tf.squeeze(warped, 1), 0.0, 1.0)
 
 
 def warp_many(
     images: tf.Tensor,
     transforms: tf.Tensor,
-    fill: float = 0.0,
+    fill: Fill = 0.0,
     families: Families = ROTATION_AND_TRANSLATION,
 ) -> tf.Tensor:
     """K transforms [N, K, P] of each image, without K copies of it: [N, K, H, W, C]."""
-    images = tf.cast(images, tf.float32)
+    return _warp_many(images, tf.cast(transforms, tf.float32), fill, families)
+
+
+def _warp_many(
+    images: tf.Tensor, transforms: tf.Tensor, fill: Fill, families: Families
+) -> tf.Tensor:
+    """It works in the dtype of the transforms, and returns float32."""
+    if isinstance(fill, str):
+        check_choice("fill", fill, FILL_MODES)
+    dtype = transforms.dtype
+    images = tf.cast(tf.cast(images, tf.float32), dtype)
     _, height, width, channels = images.shape
-    across, down = tf.range(width, dtype=tf.float32), tf.range(height, dtype=tf.float32)[:, None]
+    across, down = tf.range(width, dtype=dtype), tf.range(height, dtype=dtype)[:, None]
     column, row = _source(transforms, families, across, down, height, width)
     # A frame of fill catches every read outside the image, so no corner needs a mask.
-    column = tf.clip_by_value(column, -1.0, float(width))
-    row = tf.clip_by_value(row, -1.0, float(height))
-    framed = tf.pad(images, [[0, 0], [1, 2], [1, 2], [0, 0]], constant_values=fill)
+    column, row = folded(column, width, fill), folded(row, height, fill)
+    framed = tf.pad(images, [[0, 0], [1, 2], [1, 2], [0, 0]], constant_values=grey_level(fill))
     stride = width + 3
     pixels = tf.reshape(framed, [-1, channels])
     left, top = tf.floor(column), tf.floor(row)
@@ -70,23 +101,28 @@ def warp_many(
         return near + rightward * (tf.gather(pixels, start + 1) - near)
 
     upper = along_row(corner)
-    return _adjusted(upper + downward * (along_row(corner + stride) - upper), transforms, families)
+    return adjusted(upper + downward * (along_row(corner + stride) - upper), transforms, families)
 
 
-def _adjusted(warped: tf.Tensor, transforms: tf.Tensor, families: Families) -> tf.Tensor:
+def adjusted(warped: tf.Tensor, transforms: tf.Tensor, families: Families) -> tf.Tensor:
     """Resampled images [N, K, H, W, C], under the families that are not geometric."""
     later = after_resampling(families)
     if not later:
-        return warped
+        return tf.cast(warped, tf.float32)
+    check_channels(families, warped.shape[4])
     images = tf.reshape(warped, [-1, *warped.shape[2:]])
     rows = tf.reshape(transforms, [-1, transforms.shape[2]])
     for family, columns in later:
         if isinstance(family, BuiltIn):
             images = family.apply(images, rows[:, columns])
         else:
-            images = _by_own(family, tf.clip_by_value(images, 0.0, 1.0), rows[:, columns])
-    images = tf.reshape(tf.clip_by_value(images, 0.0, 1.0), tf.shape(warped))
+            images = _by_own(family, _clipped(images), tf.cast(rows[:, columns], tf.float32))
+    images = tf.reshape(_clipped(images), tf.shape(warped))
     return tf.ensure_shape(images, warped.shape)
+
+
+def _clipped(images: tf.Tensor) -> tf.Tensor:
+    return tf.clip_by_value(tf.cast(images, tf.float32), 0.0, 1.0)
 
 
 def _by_own(family: Transform, images: tf.Tensor, parameters: tf.Tensor) -> tf.Tensor:
@@ -117,7 +153,7 @@ def _by_own(family: Transform, images: tf.Tensor, parameters: tf.Tensor) -> tf.T
 def warp_on_host(
     images: tf.Tensor,
     transforms: tf.Tensor,
-    fill: float = 0.0,
+    fill: Fill = 0.0,
     families: Families = ROTATION_AND_TRANSLATION,
 ) -> tf.Tensor:
     """`warp_many` for tf.data: by tensorflow-addons where it is installed, else by its core op."""
@@ -133,21 +169,23 @@ def warp_on_host(
         tf.concat([(p[:, :2] - p[:, 2:]) / [width, height], p[:, 2:]], 1) for p in (column, row)
     ]
     matrices = tf.pad(tf.concat(rows, axis=1), [[0, 0], [0, 2]])
+    mode, grey = _HOST_MODES.get(fill, "CONSTANT"), grey_level(fill)
     if has_addons():
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # It announces its end of life on import.
             import tensorflow_addons as tfa
-        warped = tfa.image.transform(copies, matrices, "bilinear", fill_value=fill)
+        warped = tfa.image.transform(copies, matrices, "bilinear", mode, fill_value=grey)
     else:
         warped = tf.raw_ops.ImageProjectiveTransformV3(
             images=copies,
             transforms=matrices,
             output_shape=[height, width],
-            fill_value=fill,
+            fill_value=grey,
+            fill_mode=mode,
             interpolation="BILINEAR",
         )
     warped = tf.reshape(warped, [images.shape[0] or -1, count, height, width, channels])
-    return _adjusted(warped, transforms, families)
+    return adjusted(warped, transforms, families)
 
 
 def has_addons() -> bool:

@@ -1,4 +1,4 @@
-"""Try a user's own transforms on a few images, before any figure or proof rests on them."""
+"""Try a threat's transforms on a few images, before any figure or proof rests on them."""
 
 from collections.abc import Callable
 
@@ -7,16 +7,25 @@ import tensorflow as tf
 
 from tf_crobust.errors import UserError, first_line
 from tf_crobust.threat import ThreatModel, Transform
+from tf_crobust.threat.family import check_channels
 
 _TRIALS, _MOST_VALUES, _ROUNDING = 64, 1 << 21, 2e-6
 
 
-def check_own_transforms(threat: ThreatModel, images: np.ndarray, proofs: bool = False) -> None:
-    """Refuses one that breaks a rule of `Transform` on these images, which are floats.
+def check_transforms(threat: ThreatModel, images: np.ndarray, proofs: bool = False) -> None:
+    """Refuses one of ours that does not suit these images, or a user's that breaks a rule on them.
 
     Args:
+        images: floats.
         proofs: also require ranges, which must hold at random points.
     """
+    check_channels(threat.families, images.shape[3])
+    for ours in threat.built_in if proofs else ():
+        if ours.unprovable:
+            raise UserError(
+                f"Nothing can be proved about {ours.noun}, as {ours.unprovable}. Give "
+                f"--{ours.setting}=0, or leave out proofs of transforms and the certified defence."
+            )
     rng = np.random.default_rng(0)
     count = np.clip(_MOST_VALUES // images[0].size, 4, _TRIALS)
     for family in threat.transforms:

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tf_crobust import warp
 from tf_crobust.data.examples import Examples
 from tf_crobust.runtime import compat
-from tf_crobust.threat import ThreatModel
+from tf_crobust.threat import ThreatModel, fill
 
 _CROP_PADDING = 4
 # Apart from the streams that the defences draw from.
@@ -89,8 +89,7 @@ class Pipeline:
         return batch
 
     def _crop(self, images: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
-        margin = [_CROP_PADDING, _CROP_PADDING]
-        padded = tf.pad(images, [[0, 0], margin, margin, [0, 0]], constant_values=self.threat.fill)
+        padded = fill.padded(images, _CROP_PADDING, self.threat.fill)
         return tf.map_fn(
             lambda pair: tf.image.stateless_random_crop(pair[0], images.shape[1:], pair[1]),
             (padded, tf.random.experimental.stateless_split(seed, images.shape[0])),

@@ -31,7 +31,8 @@ from tf_crobust.runtime import compat, hardware
 from tf_crobust.settings import check_values
 from tf_crobust.store import files, saving
 from tf_crobust.threat import ThreatModel
-from tf_crobust.warp_checks import check_own_transforms
+from tf_crobust.threat.family import all_compile
+from tf_crobust.warp_checks import check_transforms
 
 _fold_in = tf.random.experimental.stateless_fold_in
 _NOISE, _TRANSFORMS, _LAYERS = range(3)
@@ -164,7 +165,7 @@ class Defense(keras.Model):
         if compat.computes_in_float16(self.network) and not hasattr(optimizer, "inner_optimizer"):
             optimizer = keras.mixed_precision.LossScaleOptimizer(optimizer)
         self._xla_allowed = kwargs.get("jit_compile") is not False
-        if kwargs.get("jit_compile", "auto") == "auto":
+        if kwargs.get("jit_compile", "auto") == "auto" or self.threat.min_jpeg_quality:
             alone = self.distribute_strategy.num_replicas_in_sync == 1
             kwargs["jit_compile"] = alone and self.uses_xla
         super().compile(optimizer=optimizer, **kwargs)
@@ -207,8 +208,7 @@ class Defense(keras.Model):
     def uses_xla(self) -> bool:
         """Whether the step is compiled. `compile(jit_compile=False)` keeps it from that."""
         layers = compat.all_layers(self.network)
-        # A user's own transform might use an op that XLA lacks.
-        is_allowed = self._xla_allowed and not self.threat.transforms
+        is_allowed = self._xla_allowed and all_compile(self.threat.families)
         return is_allowed and hardware.wants_xla() and hardware.suits_xla(layers)
 
     @property
@@ -345,10 +345,10 @@ class Defense(keras.Model):
         if not self.network.built:
             with tf.init_scope():
                 self.network(tf.zeros([1, *batch.images.shape[1:]]))
-        if self.threat.transforms and not self._checked_transforms:
+        if len(self.threat.families) > 2 and not self._checked_transforms:
             with tf.init_scope():
                 sample = tf.random.stateless_uniform([4, *batch.images.shape[1:]], [0, 0]).numpy()
-                check_own_transforms(self.threat, sample, self.needs_ranges)
+                check_transforms(self.threat, sample, self.needs_ranges)
             self._checked_transforms = True
         return batch
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_crobust import warp
+from tf_crobust.defenses.search import warped_candidates
 from tf_crobust.networks import CentredWindow
 from tf_crobust.proofs.prover import pixels
 from tf_crobust.runtime import hardware
@@ -46,14 +46,13 @@ def boxes(
     size, noise, may_move = (tf.repeat(part, draws)[:, None] for part in cells[1:])
     noise, offsets = noise[..., None, None], None
     if window:
-        warp_many = warp.warp_many if threat.transforms else hardware.compiled(warp.warp_many)
-        warped = warp_many(images, cells.centres, threat.fill, threat.families)
+        warped = warped_candidates(images, cells.centres, threat)
         span = hardware.compiled(_centre_span)(window, tf.reshape(warped, [-1, *shape]), noise)
         centres, offsets = _far_window(centres, span[0], span[1], may_move, threat, seed)
     turn = math.degrees(half_width / (0.4 * max(shape[:2])))
     radii = np.array([turn, *half_width / space.pixels_per_unit(shape)[1:]], np.float32)
     radii = np.minimum(radii, space.radius)
-    reads = threat.fill, pixels.window_for(radii, shape, space), space.families
+    reads = threat.fill, pixels.window_for(radii, shape, space, threat.fill), space.families
     low, high = pixels.pixel_ranges(images, centres, size * radii, *reads)
     return hardware.compiled(_with_noise)(low, high, noise, window, offsets)
 

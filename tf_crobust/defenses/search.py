@@ -9,6 +9,7 @@ import tensorflow as tf
 from tf_crobust import losses, warp
 from tf_crobust.runtime import hardware, steps
 from tf_crobust.threat import ThreatModel
+from tf_crobust.threat.family import all_compile
 from tf_crobust.threat.norm import Norm
 
 # A batch of images up to this size leaves most of a GPU idle, so all candidates share a pass.
@@ -19,6 +20,14 @@ _RANDOM_START = 0.5  # The size of a single step's random start, in units of ε.
 def default_step_size(epsilon: float, steps: int) -> float:
     """PGD's steps add up to 5/3 of ε, but no step is larger than ε."""
     return epsilon * min(1.0, 5 / 3 / steps)
+
+
+def warped_candidates(images: tf.Tensor, transforms: tf.Tensor, threat: ThreatModel) -> tf.Tensor:
+    """As `warp.warp_many`, under XLA but for JPEG and users' own transforms, which come last."""
+    first = tuple(family for family in threat.families if all_compile([family]))
+    count = sum(len(family.parameters) for family in first)
+    warped = hardware.compiled(warp.warp_many)(images, transforms[..., :count], threat.fill, first)
+    return warp.adjusted(warped, transforms[..., count:], threat.families[len(first) :])
 
 
 class Batch(NamedTuple):
@@ -127,9 +136,7 @@ class Search:
         """
         warped = batch.warped
         if warped is None:
-            # A user's own transform might use an op that XLA lacks.
-            many = warp.warp_many if self.threat.transforms else hardware.compiled(warp.warp_many)
-            warped = many(batch.images, batch.transforms, self.threat.fill, self.threat.families)
+            warped = warped_candidates(batch.images, batch.transforms, self.threat)
         logits = self._logits_of_candidates(seen_as(warped))
         worst = tf.argmax(loss_of(logits), axis=1, output_type=tf.int32)
         return tf.gather(warped, worst, batch_dims=1), tf.gather(logits, worst, batch_dims=1)

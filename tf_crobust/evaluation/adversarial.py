@@ -39,7 +39,7 @@ def attack(
     model: Any,
     images: Any,
     labels: Any = None,
-    threat: ThreatModel | None = None,
+    threat: ThreatModel | str | None = None,
     attacks: Sequence[Any] = ("standard",),
     *,
     threats: Sequence[str] = ("composition",),

@@ -1,6 +1,7 @@
 """Evaluate on a named data set, with what is left unsaid taken from the model's run."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,7 +42,8 @@ def evaluate_dataset(
 
     Args:
         data: fields of a `DataConfig`, to replace those of the run.
-        budgets: fields of a `ThreatModel`, likewise.
+        budgets: fields of a `ThreatModel`, likewise. With `"preset": "camera"` they replace
+            those of that preset.
         held_out: the size of the validation split, if it is not that of the model's run.
         class_names: the model's classes in order, or a file of them, to match the data's to.
         class_order: `numeric` or `text`: how the model's training sorted numbered folders.
@@ -53,8 +55,9 @@ def evaluate_dataset(
     config, model_config = config or AttackConfig(), model_config or ModelConfig()
     loaded = load(model, model_config.signature, model_config.output_key)
     source_config = data_config(loaded, data or {})
-    threat = resolve_threat(budgets or {}, source_config.dataset, loaded.run_setting("threat"))
+    limits = budgets or {}, source_config.dataset, loaded.run_setting("threat")
+    threat_for = functools.partial(resolve_threat, *limits)
     choice = Choice(split, held_out, num_examples, class_names, class_order, sample, indices)
-    job = job_on(loaded, source_config, threat, config, model_config, surrogate, choice)
+    job = job_on(loaded, source_config, threat_for, config, model_config, surrogate, choice)
     job = dataclasses.replace(job, command=command and paths.without_folders(command))
     return run_job(job, output_dir, strategy)

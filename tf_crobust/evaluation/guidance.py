@@ -24,7 +24,7 @@ from tf_crobust.proofs.prover.prover import Method, Prover
 from tf_crobust.proofs.prover.search import ProofStatus, prove
 from tf_crobust.proofs.record import Proofs, claim_of
 from tf_crobust.threat import Threat, ThreatModel
-from tf_crobust.warp_checks import check_own_transforms
+from tf_crobust.warp_checks import check_transforms
 
 # Most searches that fail at a transform have done so within this many cells.
 _CELLS = 3200
@@ -81,8 +81,8 @@ def failure_finder(classifier: Classifier, threat: ThreatModel) -> FailureFinder
     if images[0].size > _MOST_VALUES:
         return None
     try:
+        check_transforms(threat, images, proofs=True)
         prover = Prover(readers.read(classifier))
-        check_own_transforms(threat, images, proofs=True)
     except UserError:
         return None
     answers = (logits.argmax(axis=1) + classifier.config.background_class) % logits.shape[1]

@@ -1,7 +1,7 @@
 """From a model and any kind of data to a job. Every verb that measures comes here."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tf_crobust.config import SPLITS, AttackConfig, DataConfig, HeldData, ModelConfig
@@ -14,6 +14,7 @@ from tf_crobust.models import examination, surrogates
 from tf_crobust.models.protocol import Loaded
 from tf_crobust.store import files, records, saving
 from tf_crobust.threat import ThreatModel
+from tf_crobust.threat.presets import USUAL_SHAPE
 
 
 class Choice(NamedTuple):
@@ -31,19 +32,24 @@ class Choice(NamedTuple):
 def job_on(
     model: Loaded,
     data: DataConfig,
-    threat: ThreatModel,
+    threat_for: Callable[[Sequence[int]], ThreatModel],
     config: AttackConfig,
     model_config: ModelConfig,
     surrogate: Any,
     choice: Choice,
 ) -> Job:
-    """Reads the chosen examples, labelled in the order of the model's classes."""
+    """Reads the chosen examples, labelled in the order of the model's classes.
+
+    Args:
+        threat_for: gives the threat for images of a shape, which a preset follows.
+    """
+    background = threat_for(USUAL_SHAPE).background
     split, held_out, count, class_names, class_order, sample, indices = choice
     check_choice("split", split, SPLITS)
     scales_pixels = bool(model.scales_pixels or model.record)
     model_config, findings = held.with_normalisation(data.dataset, model_config, scales_pixels)
     source, classes = examination.open_matched(
-        model, model_config, data, split, threat.fill, class_names, class_order
+        model, model_config, data, split, background, class_names, class_order
     )
     held_out = model.run_setting("validation_examples") if held_out is None else held_out
     # Examples that were handed over one by one all stay, even those that trained the model.
@@ -62,7 +68,7 @@ def job_on(
         model,
         chosen.images,
         chosen.labels,
-        threat,
+        threat_for(source.image_shape),
         config,
         model_config,
         None if surrogate is None else surrogates.load_like(surrogate, model_config),

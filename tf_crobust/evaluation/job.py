@@ -17,7 +17,7 @@ from tf_crobust.proofs.certification import refuse_huge_limits
 from tf_crobust.store import spool
 from tf_crobust.threat import NORMS, ThreatModel
 from tf_crobust.threat.model import BUDGETS
-from tf_crobust.warp_checks import check_own_transforms
+from tf_crobust.warp_checks import check_transforms
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,11 +59,11 @@ def refuse_misfits(job: Job, attacks: dict[str, Any]) -> None:
     if "l2" in job.config.threats and job.threat.norm != "l2":
         raise UserError("The threat l2 needs a budget in that norm: give --norm=l2 and --epsilon.")
     for name in job.config.curves:
-        check_choice("curves", name, [*BUDGETS, *job.threat.own_limits])
+        check_choice("curves", name, job.threat.budget_names)
         if name in BUDGETS and name not in ("epsilon", "rotation") and not job.threat.budget(name):
             raise UserError(f"A curve of {name} needs a limit above zero: give --{BUDGETS[name]}.")
     proves_warps = job.config.certify and bool(set(job.config.threats) - set(NORMS))
-    check_own_transforms(job.threat, as_unit(spool.read(job.images, slice(8))), proves_warps)
+    check_transforms(job.threat, as_unit(spool.read(job.images, slice(8))), proves_warps)
     if proves_warps:
         refuse_huge_limits(job.threat, job.images.shape[1:])
     for given in (attack for attack in attacks.values() if isinstance(attack, Given)):

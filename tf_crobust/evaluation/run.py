@@ -29,7 +29,7 @@ def evaluate(
     model: Any,
     images: Any,
     labels: Any = None,
-    threat: ThreatModel | None = None,
+    threat: ThreatModel | str | None = None,
     attacks: Sequence[Any] = ("standard",),
     *,
     surrogate: Any = None,
@@ -51,7 +51,7 @@ def evaluate(
         labels: class numbers, unless the data set holds them. Without any, the model's own answers
             stand in for them, and the figures are its stability and not its accuracy.
         attacks: names, or `Attack` objects.
-        threat: by default that of the run that made the model.
+        threat: by default that of the run that made the model. "camera" is that preset.
         surrogate: another model, whose gradients the attacks also try.
         output_dir: where to write the results, and to resume.
         **options: any field of `AttackConfig` or `ModelConfig`, such as `certify=True`; a field
@@ -66,7 +66,7 @@ def job_of(
     model: Any,
     images: Any,
     labels: Any,
-    threat: ThreatModel | None,
+    threat: ThreatModel | str | None,
     attacks: Sequence[Any],
     surrogate: Any,
     options: dict[str, Any],
@@ -77,21 +77,25 @@ def job_of(
     data = {name: options.pop(name) for name in DataConfig.__dataclass_fields__ if name in options}
     config = AttackConfig(attacks, **options)  # type: ignore[arg-type]
     loaded = load(model, model_config.signature, model_config.output_key)
-    if isinstance(labels, ThreatModel) and threat is None:
+    if isinstance(labels, ThreatModel | str) and threat is None:
         labels, threat = None, labels
     if threat is None and loaded.run_setting("threat"):
         threat = records.build(ThreatModel, loaded.run_setting("threat"))
-    if not isinstance(threat, ThreatModel):
+    if not isinstance(threat, ThreatModel | str):
         raise UserError(f"threat must be a ThreatModel; got {threat!r}.")
     source = data_config(loaded, data | {"dataset": held.dataset_of(images, labels)})
-    return job_on(loaded, source, threat, config, model_config, surrogate, choice)
+
+    def threat_for(shape: Sequence[int]) -> ThreatModel:
+        return ThreatModel.preset(threat, shape) if isinstance(threat, str) else threat
+
+    return job_on(loaded, source, threat_for, config, model_config, surrogate, choice)
 
 
 def certify(
     model: Any,
     images: Any,
     labels: Any = None,
-    threat: ThreatModel | None = None,
+    threat: ThreatModel | str | None = None,
     threats: Sequence[str] = THREATS,
     cells: int = AttackConfig.cells,
     **options: Any,

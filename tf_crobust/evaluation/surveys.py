@@ -38,7 +38,7 @@ def weakness(stage: Stage, examples: np.ndarray) -> Arrays:
     count = min(1, stage.config.effort) * _MAPPED_PIXELS / pixels
     steps = _STEPS if pixels <= _MAPPED_PIXELS else _FEWER_STEPS
     sample = examples[:: math.ceil(len(examples) / max(2, count))]
-    others = [[1] * axis + [steps] for axis in range(3, len(stage.space.names))]
+    others = [[1] * axis + [steps] for axis in np.flatnonzero(~stage.space.is_place)[3:]]
     transforms = np.vstack([*map(stage.space.lattice, ([steps], [1, steps, steps], *others))])
     margins = grid.scan(stage, sample, transforms, whole=True).margin
     return {

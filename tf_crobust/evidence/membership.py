@@ -1,12 +1,11 @@
 """Which threats a witness lies within, judged from its pixels with SciPy's warp and not ours."""
 
-import collections
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-from scipy import ndimage
 
 from tf_crobust.data.arrays import as_unit
+from tf_crobust.evidence.reference import reference_warp
 from tf_crobust.evidence.witnesses import Witnesses
 from tf_crobust.runtime import cores
 from tf_crobust.store import spool
@@ -14,33 +13,6 @@ from tf_crobust.threat import Threat, ThreatModel
 
 # By how much a user's transforms may enlarge the rounding of what comes before them.
 _OWN_GAIN = 4
-
-
-def reference_warp(image: np.ndarray, transform: np.ndarray, threat: ThreatModel) -> np.ndarray:
-    """T(image) in float64."""
-    height, width, _ = image.shape
-    transform = transform.astype(np.float64)
-    value = collections.defaultdict(float, zip(threat.space.names, transform, strict=True))
-    cos, sin = np.cos(np.radians(value["rotation"])), np.sin(np.radians(value["rotation"]))
-    # What happens to a point (x, y), with y down. The image is read through the inverse.
-    forward = (
-        np.array([[cos, sin], [-sin, cos]])
-        @ ((1 + value["zoom"]) * np.eye(2))
-        @ np.array([[1, -value["shear"]], [0, 1]])
-    )
-    centre = np.array([width - 1, height - 1]) / 2
-    places = np.dstack(np.meshgrid(np.arange(width), np.arange(height)))
-    places = places - centre - [value["shift_right"], value["shift_down"]]
-    x, y = np.moveaxis(places @ np.linalg.inv(forward).T + centre, 2, 0)
-    planes = [
-        ndimage.map_coordinates(plane, [y, x], np.float64, 1, "grid-constant", threat.fill)
-        for plane in np.moveaxis(image, 2, 0)
-    ]
-    image = ((1 + value["contrast"]) * np.stack(planes, axis=2) + value["brightness"]).clip(0, 1)
-    for family in threat.transforms:
-        parameters = np.array([value[name] for name in family.parameters])
-        image = np.clip(family.reference(image, parameters), 0, 1)
-    return image
 
 
 def noise_sizes(

@@ -15,6 +15,7 @@ from tf_crobust.models.protocol import Copies, Guide, Model, Scores
 from tf_crobust.runtime import hardware, steps
 from tf_crobust.runtime.batching import traced
 from tf_crobust.threat import ThreatModel
+from tf_crobust.threat.family import all_compile
 
 # bfloat16 is used if its errors stay below this share of what one step gains.
 _QUICK_ERROR_SHARE = 0.25
@@ -55,7 +56,7 @@ def model_for_attacks(classifier: Classifier, threat: ThreatModel, quick: bool =
             logits, stepped, is_bypassing = bypassing, detoured, True
     attacked = logits if stepped is not None else lambda images: tf.stop_gradient(logits(images))
     compiles = hardware.wants_xla() and (
-        not threat.transforms  # A user's own might use an op that XLA lacks.
+        all_compile(threat.families)
         and _margins_around_a_step(classifier, attacked, threat, xla=True) is not None
     )
     guides = _towards_saturation(attacked, compiles) if saturates else ()

@@ -34,7 +34,7 @@ def open_matched(
     config: ModelConfig,
     data: DataConfig,
     split: str,
-    fill: float,
+    background: float,
     class_names: Sequence[str] | files.PathLike | None = None,
     class_order: str | None = None,
 ) -> tuple[Source, Classes]:
@@ -47,7 +47,7 @@ def open_matched(
     shape = model.spec.shape if model and model.spec is not None else ()
     if not data.channels and shape and len(shape) == 4 and shape[3] in (1, 3):
         data = dataclasses.replace(data, channels=shape[3])
-    source = open_split(data, split, fill)
+    source = open_split(data, split, background)
 
     @functools.cache
     def count() -> int | None:

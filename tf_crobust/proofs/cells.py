@@ -7,6 +7,7 @@ import numpy as np
 
 from tf_crobust.threat import TransformSpace
 from tf_crobust.threat.family import BuiltIn
+from tf_crobust.threat.fill import Fill
 
 # Further than any window can lie from the middle.
 _ANY_OFFSET = 1 << 20
@@ -19,7 +20,7 @@ class Claim(NamedTuple):
     label: int
     space: TransformSpace
     epsilon: float
-    fill: float
+    fill: Fill
     norm: str = "linf"
 
     @property
@@ -30,7 +31,9 @@ class Claim(NamedTuple):
         pixels tile and that stay within the image's size.
         """
         limit = self.space.ends[1, 1]
-        is_uniform = all(isinstance(family, BuiltIn) for family in self.space.families)
+        is_uniform = all(
+            isinstance(f, BuiltIn) and f.treats_places_alike for f in self.space.families
+        )
         is_tiled = not 2 * limit % 1 and limit <= max(self.image.shape[:2])
         return math.floor(limit) if is_uniform and not self.fill and is_tiled else 0
 

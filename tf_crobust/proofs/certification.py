@@ -36,7 +36,7 @@ def refuse_huge_limits(threat: ThreatModel, image_shape: tuple[int, ...]) -> Non
     space, side = threat.space, max(image_shape[:2])
     if max(threat.max_translation, space.stretch) > side:
         cause = f"it can shift or shrink an image of {side} pixels out of sight"
-    elif (needed := search.fewest_cells(space, image_shape)) > search.MAX_OPEN_CELLS:
+    elif (needed := search.fewest_cells(space, image_shape, threat.fill)) > search.MAX_OPEN_CELLS:
         cause = f"it needs {needed:,} cells at once, and the limit is {search.MAX_OPEN_CELLS:,}"
     else:
         return

@@ -13,6 +13,8 @@ TINY = 1e-30
 # Added to every reach, per pixel of the image's side. A float32 warp misplaces a read by less.
 POSITION_SLACK = 1e-6
 PIXEL_SLACK = 1e-6  # A bilinear read of values up to 1 rounds by less.
+# What float32 may lose within one of our families after the resampling, such as a turn of the hue.
+ADJUSTMENT_SLACK = 1e-5
 # For the softmax after the logits.
 MARGIN_SLACK = 1e-5
 

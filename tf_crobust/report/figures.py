@@ -14,7 +14,6 @@ from PIL import Image
 from tf_crobust.report import words
 from tf_crobust.results import Results
 from tf_crobust.threat import ThreatModel
-from tf_crobust.threat.model import BUDGETS
 
 BLUE, ORANGE = "#2463a8", "#d1620a"
 PALE_BLUE = "#a9c8ec"
@@ -83,7 +82,7 @@ def curves(models: Mapping[str, Results], names: Sequence[str]) -> bytes:
 
 
 def _curve_panels(found: Results) -> list[str]:
-    return [name for name in (*BUDGETS, *found.threat.own_limits) if _curves_of(found, name)]
+    return [name for name in found.threat.budget_names if _curves_of(found, name)]
 
 
 def _curves_of(found: Results, budget: str) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import jinja2
 
-from tf_crobust.evidence.membership import reference_warp
+from tf_crobust.evidence.reference import reference_warp
 from tf_crobust.report import figures, summary, words
 from tf_crobust.results import Results
 from tf_crobust.store import files, spool

@@ -8,7 +8,7 @@ import numpy as np
 from tf_crobust.config import HeldData
 from tf_crobust.results import Results
 from tf_crobust.threat import NORMS, ThreatModel
-from tf_crobust.threat.model import BUDGETS
+from tf_crobust.threat.model import FAMILY_OF
 
 THREAT_NAMES = {**NORMS, "rt": "RT", "union": "union", "composition": "composition"}
 STABILITY = (
@@ -114,9 +114,8 @@ def title(name: str, budgets: ThreatModel) -> str:
 
 def transform(row: np.ndarray, budgets: ThreatModel) -> str:
     """One transform, in a few signs."""
-    others = zip(budgets.space.names[3:], row[3:], strict=True)
     parts = ["{:+.0f}°, {:+.1f}, {:+.1f} px".format(*row)] * bool(row[:3].any())
-    parts += [f"{name} {value:+.2g}" for name, value in others if value]
+    parts += budgets.in_words(np.r_[0, 0, 0, row[3:]])
     return ", ".join(parts) or "not moved"
 
 
@@ -159,7 +158,7 @@ def alongside(name: str, budgets: ThreatModel) -> str:
     """What stays whole while a curve lowers its budget."""
     others = [
         f"{'shifts' if other == 'translation' else other} up to {amount(other, limit, budgets)}"
-        for other in (*BUDGETS, *budgets.own_limits)
+        for other in budgets.budget_names
         if other not in (name, "epsilon") and (limit := budgets.budget(other))
     ]
     if name == "epsilon" or not others:
@@ -171,7 +170,7 @@ def amount(budget: str, value: float, budgets: ThreatModel) -> str:
     """A value of a budget, with its unit."""
     if budget == "epsilon":
         return f"ε = {value:.3g}" + f" ({255 * value:.3g}/255)" * (budgets.norm == "linf")
-    return f"{value:.3g}" + {"rotation": "°", "translation": " px"}.get(budget, "")
+    return f"{value:.3g}" if budget in budgets.own_limits else FAMILY_OF[budget].amount(value)
 
 
 def data(found: Results) -> str:

@@ -2,25 +2,19 @@
 
 from collections.abc import Sequence
 
-from tf_crobust.threat.family import BuiltIn
+from tf_crobust.threat.family import Monotone
 from tf_crobust.threat.late import Tensor
 
 
-class Contrast(BuiltIn):
-    """It comes after all that moves pixels. The image is clipped only after the brightness."""
+class Contrast(Monotone):
+    """It comes after the hue. The image is clipped only after the brightness."""
 
-    setting = "max_contrast"
+    setting, order = "max_contrast", 9
     summary, wording = "contrast ±{:g}", "change its contrast by up to {percent:g}%"
-    labels = {"contrast": "Contrast"}
+    labels, unit = {"contrast": "Contrast"}, "%"
 
     def pixels_per_unit(self, side: int) -> Sequence[float]:
         return [5]  # Half of the brightness's, as it moves mid-grey half as far.
 
     def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
         return images * (1 + parameters[:, :, None, None])
-
-    def ranges(
-        self, low: Tensor, high: Tensor, least: Tensor, greatest: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Neither the pixels nor the factor are negative, so the product rises with both."""
-        return self.apply(low, least), self.apply(high, greatest)

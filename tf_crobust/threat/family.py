@@ -75,34 +75,90 @@ class Transform:
 
 
 class BuiltIn(Transform):
-    """One of our families. Its parameters run either way, as far as a field of the threat says.
+    """One of our families. Its parameters run as far as a field of the threat says.
+
+    Its `apply` takes float64 too, and images that the family before it left outside [0, 1].
 
     Attributes:
         setting: that field.
+        order: its place among our families, from the first that is applied to the last.
         summary: the limit in a few signs, and `wording` as what an attacker may do.
         labels: for each parameter, what a chart calls it.
+        unit: of its parameters. With % they are shares.
+        is_signed: whether they run either way, and not from 0.
+        places: those of them that only say where it acts. They run from −1 to 1.
+        channels: the numbers of channels that it takes, if not any.
+        treats_places_alike: whether a shift by whole pixels does the same before it as after.
+        compiles: whether XLA has its ops.
+        unprovable: why it has no `ranges`, if it has none.
     """
 
     setting: str
+    order: int
     summary: str
     wording: str
     labels: Mapping[str, str]
+    unit = unprovable = ""
+    places: tuple[str, ...] = ()
+    channels: tuple[int, ...] = ()
+    is_signed = treats_places_alike = compiles = True
 
     @property
     def parameters(self) -> tuple[str, ...]:
         return tuple(self.labels)
+
+    @property
+    def budget(self) -> str:
+        """What a curve calls its limit."""
+        return self.setting.removeprefix("max_")
+
+    @property
+    def noun(self) -> str:
+        """What people call it."""
+        return self.budget.replace("_", " ")
+
+    def limit_of(self, setting: float) -> float:
+        """How far its parameters run at this value of its field. `setting_for` is the inverse."""
+        return setting
+
+    def setting_for(self, limit: float) -> float:
+        """The value of its field that lets its parameters run so far."""
+        return limit
+
+    def sized_for(self, limit: float) -> "BuiltIn":
+        """The family as a threat with this limit runs it."""
+        return self
+
+    def ends(self, limit: float) -> list[tuple[float, float]]:
+        """The least and the greatest value of each parameter."""
+        own = -limit if self.is_signed else 0.0, limit
+        return [(-1.0, 1.0) if name in self.places else own for name in self.parameters]
+
+    def amount(self, value: float, sign: str = "") -> str:
+        """A value of a parameter in people's units, such as "1 px". `sign` may be "+"."""
+        return f"{value * (100 if self.unit == '%' else 1):{sign}.3g}{self.unit}"
+
+    def in_words(self, *values: float) -> str:
+        """What these values of its parameters do, such as "blur 0.8 px"."""
+        amounts = (self.amount(value, "+" * self.is_signed) for value in values)
+        return f"{self.noun} {', '.join(amounts)}"
+
+
+class Monotone(BuiltIn):
+    """A family under which a pixel rises with its own value, and follows one parameter one way."""
+
+    def ranges(
+        self, low: Tensor, high: Tensor, least: Tensor, greatest: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        lows, highs = ([self.apply(end, at) for at in (least, greatest)] for end in (low, high))
+        return tf.minimum(*lows), tf.maximum(*highs)
 
 
 class Geometric(BuiltIn):
     """A family that moves pixels. All such families share one bilinear resampling.
 
     Positions are measured from the image's centre, with x to the right and y down.
-
-    Attributes:
-        order: its place among them, from the first that is applied to the last.
     """
-
-    order: int
 
     def matrix(self, *parameters: Tensor) -> Matrix:
         """Where an output position reads from."""
@@ -146,9 +202,20 @@ def in_reading_order(families: Sequence[Transform]) -> list[tuple[Geometric, sli
 
 def after_resampling(families: Sequence[Transform]) -> list[tuple[Transform, slice]]:
     """The families that are not geometric, from the first that is applied to the last."""
-    return [(f, columns) for f, columns in with_columns(families) if not isinstance(f, Geometric)]
+    later = [(f, columns) for f, columns in with_columns(families) if not isinstance(f, Geometric)]
+    return sorted(later, key=lambda pair: pair[0].order if isinstance(pair[0], BuiltIn) else np.inf)
 
 
-def all_built_in(families: Sequence[Transform]) -> bool:
-    """Whether none is a user's, which might use an op that XLA lacks."""
-    return all(isinstance(family, BuiltIn) for family in families)
+def all_compile(families: Sequence[Transform]) -> bool:
+    """Whether XLA has all their ops. Nothing says so of a user's."""
+    return all(isinstance(family, BuiltIn) and family.compiles for family in families)
+
+
+def check_channels(families: Sequence[Transform], channels: int) -> None:
+    """Refuses a family that is not defined for such images."""
+    for family in families:
+        if isinstance(family, BuiltIn) and family.channels and channels not in family.channels:
+            raise UserError(
+                f"{family.setting} needs images of {' or '.join(map(str, family.channels))} "
+                f"channels, and these have {channels}: set it to 0."
+            )

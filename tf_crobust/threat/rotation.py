@@ -12,7 +12,7 @@ class Rotation(Geometric):
 
     setting, order = "max_rotation", 2
     summary, wording = "±{:g}°", "turn the image by up to {:g}°"
-    labels = {"rotation": "Rotation (°, counter-clockwise)"}
+    labels, unit = {"rotation": "Rotation (°, counter-clockwise)"}, "°"
 
     def pixels_per_unit(self, side: int) -> Sequence[float]:
         return [math.radians(side / 2)]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tf_crobust.threat.family import Geometric, Transform
+from tf_crobust.threat.family import BuiltIn, Geometric, Transform
 
 # Sobol's points are spread so much wider, to put many on the faces, where most worst cases lie.
 _WIDENING = 1.3
@@ -21,6 +21,7 @@ class TransformSpace:
         ends: [2, P] in float64, the least and the greatest value of each. `low` and `high` are
             the same in float32, and `radius` is half of the way between them.
         is_geometric: whether each parameter moves pixels.
+        is_place: whether it only says where its family acts, and so does nothing alone.
     """
 
     def __init__(self, families: Sequence[Transform], ends: Sequence[tuple[float, float]]) -> None:
@@ -32,6 +33,8 @@ class TransformSpace:
         self.is_geometric = np.array(
             [isinstance(family, Geometric) for family in families for _ in family.parameters]
         )
+        places = [name for f in families if isinstance(f, BuiltIn) for name in f.places]
+        self.is_place = np.array([name in places for name in self.names])
 
     @functools.cached_property
     def stretch(self) -> float:

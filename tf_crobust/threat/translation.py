@@ -16,6 +16,7 @@ class Translation(Geometric):
     setting, order = "max_translation", 3
     summary, wording = "±{:g} px", "shift it by up to {:g} px each way"
     labels = {"shift_right": "Shift right (px)", "shift_down": "Shift down (px)"}
+    noun, unit = "shift", " px"
 
     def pixels_per_unit(self, side: int) -> Sequence[float]:
         return [1, 1]

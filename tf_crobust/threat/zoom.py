@@ -11,7 +11,7 @@ class Zoom(Geometric):
 
     setting, order = "max_zoom", 1
     summary, wording = "zoom ±{:g}", "zoom in or out by up to {percent:g}%"
-    labels = {"zoom": "Zoom"}
+    labels, unit = {"zoom": "Zoom"}, "%"
 
     def pixels_per_unit(self, side: int) -> Sequence[float]:
         return [side / 2]

@@ -33,7 +33,7 @@ from tf_crobust.training.network_source import (
     users_model,
 )
 from tf_crobust.training.revival import revive_dead_units
-from tf_crobust.warp_checks import check_own_transforms
+from tf_crobust.warp_checks import check_transforms
 
 _MONITORED_EXAMPLES, _REVIVAL_EXAMPLES = 256, 512
 # The fields of a `TrainConfig` that only some defences take.
@@ -200,18 +200,11 @@ def make_plan(config: TrainConfig, strategy: tf.distribute.Strategy | None = Non
     strategy = strategy or tf.distribute.get_strategy()
     config = _resolved(config)
     defenses.named(config.defense)  # A mistake in its name should not wait for the data.
-    start, given = users_model(config), (config.class_names, config.class_order)
-    is_scaled = not start or bool(start.scales_pixels or start.record)
-    scale = held.with_normalisation(config.data.dataset, config.model_config, is_scaled)[0]
-    config = dataclasses.replace(config, input_mean=scale.input_mean, input_std=scale.input_std)
-    source, classes = examination.open_matched(
-        start, config.model_config, config.data, "validation", config.threat.fill, *given
-    )
+    config, start, source, classes = _opened(config)
     if source.num_classes < 2:
         raise UserError(f"{source.name} has one class; training needs two or more.")
-    if config.threat.transforms:
-        sample = as_unit(source.read("train", 0, 2)[0])
-        check_own_transforms(config.threat, sample, defenses.named(config.defense).needs_ranges)
+    sample = as_unit(source.read("train", 0, 2)[0])
+    check_transforms(config.threat, sample, defenses.named(config.defense).needs_ranges)
     held_out = source.validation_size(config.validation_examples)
     examples = source.training(config.train_examples, held_out)
     config = recipes.fill_in(config, source.image_shape, examples.size)
@@ -231,6 +224,22 @@ def make_plan(config: TrainConfig, strategy: tf.distribute.Strategy | None = Non
         return own.after(start.trained_on if start else None)
 
     return Plan(config, strategy, source, examples, monitored, start, classes, training_images)
+
+
+def image_shape_of(config: TrainConfig) -> tuple[int, ...]:
+    """The shape of the images that a run would train on."""
+    return _opened(_resolved(config))[2].image_shape
+
+
+def _opened(config: TrainConfig) -> tuple[TrainConfig, Loaded | None, Source, Classes]:
+    start, given = users_model(config), (config.class_names, config.class_order)
+    is_scaled = not start or bool(start.scales_pixels or start.record)
+    scale = held.with_normalisation(config.data.dataset, config.model_config, is_scaled)[0]
+    config = dataclasses.replace(config, input_mean=scale.input_mean, input_std=scale.input_std)
+    source, classes = examination.open_matched(
+        start, config.model_config, config.data, "validation", config.threat.background, *given
+    )
+    return config, start, source, classes
 
 
 def _resolved(config: TrainConfig) -> TrainConfig:

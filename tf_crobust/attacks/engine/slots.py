@@ -12,12 +12,14 @@ import tensorflow as tf
 from tf_crobust import losses, warp
 from tf_crobust.runtime import hardware, steps
 from tf_crobust.runtime.batching import traced
-from tf_crobust.threat.family import all_built_in
+from tf_crobust.threat import ThreatModel
+from tf_crobust.threat.family import all_compile
+from tf_crobust.threat.fill import Fill
 from tf_crobust.threat.norm import Norm
 
 Tensors = dict[str, tf.Tensor]
 _SHARED_INPUTS = (
-    *("clean", "label", "epsilon", "fill", "scale"),
+    *("clean", "label", "epsilon", "scale"),
     *("seed", "points", "start", "image", "first_transform"),
 )
 # A partial restart forgets a square of this share of the side, or this share of the pixels.
@@ -46,17 +48,18 @@ class Slots(SimpleNamespace):
     """Row-aligned tensors, by name.
 
     Inputs: `clean`, `label`, `epsilon`, `low`, `high`, `scale` (a factor on each parameter),
-    `fill`, `seed`, `points` (how many to try), `start`, `image` and `first_transform`, and a
+    `seed`, `points` (how many to try), `start`, `image` and `first_transform`, and a
     rule's own settings. State: `done` (points tried), the next `point` with its `transform` and
     its warped `centre`, and `best_margin`, `best_point` and `best_transform`.
     """
 
     norm: Norm
+    fill: Fill
     families: warp.Families
 
     def warped(self, transforms: tf.Tensor) -> tf.Tensor:
         """The clean images under these transforms."""
-        return warp.warp_in_range(self.clean, transforms * self.scale, self.fill[0], self.families)
+        return warp.warp_in_range(self.clean, transforms * self.scale, self.fill, self.families)
 
     def project(self, points: tf.Tensor) -> tf.Tensor:
         """The points, brought within ε of the present centres."""
@@ -102,36 +105,44 @@ class Kernels(NamedTuple):
     step: Callable[..., Tensors]
 
 
-def kernels(rule: StepRule, norm: Norm, families: warp.Families) -> Kernels:
+class _Fixed(NamedTuple):
+    """What a kernel is traced for, of all that a threat says."""
+
+    norm: Norm
+    fill: Fill
+    families: warp.Families
+
+
+def kernels(rule: StepRule, threat: ThreatModel) -> Kernels:
     """A rule's kernels, traced once for each shape."""
     # On a CPU, XLA takes seconds to compile them, and saves little.
-    xla = hardware.has_accelerator() and all_built_in(families) and hardware.allows_xla()
-    return _kernels(rule, norm, families, xla)
+    xla = hardware.has_accelerator() and all_compile(threat.families) and hardware.allows_xla()
+    return _kernels(rule, _Fixed(threat.noise, threat.fill, threat.families), xla)
 
 
 @functools.cache
-def _kernels(rule: StepRule, norm: Norm, families: warp.Families, xla: bool) -> Kernels:
-    own = _compiled(rule.begin, norm, families, xla=False, static=False)
+def _kernels(rule: StepRule, fixed: _Fixed, xla: bool) -> Kernels:
+    own = _compiled(rule.begin, fixed, xla=False, static=False)
 
     def begin(inputs: Tensors) -> Tensors:
-        state = _shared_begin(norm, families, xla)({name: inputs[name] for name in _SHARED_INPUTS})
+        state = _shared_begin(fixed, xla)({name: inputs[name] for name in _SHARED_INPUTS})
         return state | own(inputs | state)
 
     parts = (functools.partial(part, rule) for part in (_slope, _step))
-    return Kernels(rule, begin, *(_compiled(part, norm, families, xla) for part in parts))
+    return Kernels(rule, begin, *(_compiled(part, fixed, xla) for part in parts))
 
 
 @functools.cache
-def _shared_begin(norm: Norm, families: warp.Families, xla: bool) -> Callable[..., Tensors]:
+def _shared_begin(fixed: _Fixed, xla: bool) -> Callable[..., Tensors]:
     """The kernel that fills a slot. All rules share it, as it is slow to compile."""
-    return _compiled(_begin, norm, families, xla, static=xla)
+    return _compiled(_begin, fixed, xla, static=xla)
 
 
 def _compiled(
-    part: Callable[..., Any], norm: Norm, families: warp.Families, xla: bool, static: bool = True
+    part: Callable[..., Any], fixed: _Fixed, xla: bool, static: bool = True
 ) -> Callable[..., Any]:
     def kernel(tensors: Tensors, *more: Any) -> Any:
-        return part(Slots(norm=norm, families=families, **tensors), *more)
+        return part(Slots(**fixed._asdict(), **tensors), *more)
 
     return traced(kernel, xla, static)
 

@@ -23,6 +23,7 @@ from tf_crobust.evidence.witnesses import Witnesses
 from tf_crobust.runtime.batching import traced
 from tf_crobust.store.journal import Journal
 from tf_crobust.threat import Threat, ThreatModel
+from tf_crobust.threat.fill import Fill
 
 # The most that one piece of work holds in memory.
 _BLOCK_EXAMPLES, _BLOCK_ROWS, _BLOCK_PIXELS = 1024, 8192, 1 << 24
@@ -44,8 +45,8 @@ class Unsearched(enum.IntEnum):
 
 
 @functools.cache
-def _traced_warp(families: warp.Families) -> Callable[..., Any]:
-    return traced(lambda x, by, fills: warp.warp_in_range(x, by, fills[0], families), static=False)
+def _traced_warp(fill: Fill, families: warp.Families) -> Callable[..., Any]:
+    return traced(lambda x, by: warp.warp_exactly(x, by, fill, families), static=False)
 
 
 @dataclasses.dataclass(eq=False)
@@ -122,11 +123,10 @@ class Stage:
 
     def centres(self, examples: np.ndarray, transforms: np.ndarray) -> np.ndarray:
         """Their images under these transforms."""
-        fills = np.full(len(examples), self.threat.fill, np.float32)
         clean, transforms = self.clean(examples), transforms * self._scales[examples]
         if not transforms.any():
             return clean
-        return _traced_warp(self.space.families)(clean, transforms, fills).numpy()
+        return _traced_warp(self.threat.fill, self.space.families)(clean, transforms).numpy()
 
     def rivals(self, examples: np.ndarray, transforms: np.ndarray, count: int) -> np.ndarray:
         """Their likeliest wrong classes under these transforms, likeliest first."""
@@ -178,7 +178,7 @@ class Stage:
             **settings: the rule's own inputs, for each row.
         """
         threat, space, example = self.threat, self.space, candidates.example
-        budgets = {"low": space.low, "high": space.high, "fill": threat.fill}
+        budgets = {"low": space.low, "high": space.high}
         own = {name: getattr(candidates, name) for name in ("start", "seed", "image")}
         own |= {"first_transform": candidates.transform, "label": self.labels[example], **settings}
         own |= {"epsilon": np.float32(self._epsilons[example]), "scale": self._scales[example]}
@@ -199,7 +199,7 @@ class Stage:
         reported: Arrays = {}
         is_large = math.prod(self.image_shape) >= _LARGE_IMAGE
         most = _STEPS_PER_LARGE_CALL if is_large else _STEPS_PER_CALL
-        parts = kernels(rule, threat.noise, space.families)
+        parts = kernels(rule, threat)
         for rows, finished, read in self.pool.run(parts, points, most, order, inputs_of, is_open):
             if rule.claims and (suspect := read("suspect_margin") >= -self.pool.tolerance).any():
                 places = (read(f"suspect_{name}")[suspect] for name in ("transform", "point"))

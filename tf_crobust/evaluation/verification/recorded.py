@@ -72,7 +72,7 @@ def read_examples(found: Results, dataset: str | None) -> tuple[np.ndarray, np.n
             "trust it, name it again with --dataset."
         )
     names, split = data.get("class_names", found.class_names), data["split"]
-    source = open_split(config, split, found.threat.fill)
+    source = open_split(config, split, found.threat.background)
     if source.has_labels and (written := classes.as_recorded(source.class_names, names)):
         source.renumber(written)
     if data.get("indices") is not None:

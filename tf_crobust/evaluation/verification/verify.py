@@ -27,7 +27,7 @@ from tf_crobust.results.arrays import MisfitError
 from tf_crobust.runtime import hardware
 from tf_crobust.store import files, records, spool
 from tf_crobust.threat import NORMS, ThreatModel, Transform
-from tf_crobust.warp_checks import check_own_transforms
+from tf_crobust.warp_checks import check_transforms
 
 # Another batch size or device rounds otherwise, by about this share of the largest score.
 _ROUNDING = 1e-5
@@ -122,7 +122,7 @@ def _verify(
     if labels is None:  # The clean verdicts then show that they are the model's answers.
         labels = found.verdicts["label"]
     proves_warps = bool(found.proofs and set(found.proofs.attempts) - set(NORMS))
-    check_own_transforms(threat, as_unit(spool.read(images, slice(8))), proves_warps)
+    check_transforms(threat, as_unit(spool.read(images, slice(8))), proves_warps)
     with hardware.full_precision():
         classifier = Classifier(loaded, config, images, labels, settings["batch_size"])
         if (is_same := _is_same_model(found, classifier)) is False:

@@ -6,9 +6,11 @@ import numpy as np
 import tensorflow as tf
 from scipy import ndimage
 
+from tf_crobust.proofs.checker.adjustments import adjusted_ranges
 from tf_crobust.proofs.rounding import PIXEL_SLACK, POSITION_SLACK
 from tf_crobust.threat import TransformSpace
 from tf_crobust.threat.family import BuiltIn, with_columns
+from tf_crobust.threat.fill import Fill
 
 # A cell that reads more pixels along an axis gets the whole range. The prover stops at half.
 _MAX_KNOTS = 8
@@ -19,7 +21,7 @@ def cell_ranges(
     image: np.ndarray,
     centres: np.ndarray,
     radii: np.ndarray,
-    fill: float,
+    fill: Fill,
     space: TransformSpace,
     margin: int = 0,
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -27,27 +29,27 @@ def cell_ranges(
 
     With a `margin`, so many pixels beyond each edge of the frame are bounded too.
     """
+    # Our parameters come first, and a user's may have the name of one that the threat lacks.
+    ours = [name for f in space.families if isinstance(f, BuiltIn) for name in f.parameters]
     at, within = (
-        collections.defaultdict(float, zip(space.names, rows.T[..., None, None], strict=True))
+        collections.defaultdict(float, zip(ours, rows.T[..., None, None], strict=False))
         for rows in (centres, radii)
     )
     places, reach = _reads(image.shape, at, within, margin)  # type: ignore[arg-type]
     sizes = np.array(image.shape[:2])[:, None, None, None]
-    first, last = (np.clip(places + (sizes - 1) / 2 + end, -1, sizes) for end in (-reach, reach))
+    first, last = (places + (sizes - 1) / 2 + end for end in (-reach, reach))
+    if fill == "reflect":  # The image and its mirror image repeat.
+        first, last = first % (2 * sizes), first % (2 * sizes) + 2 * reach
+    else:
+        first, last = np.clip(first, -1, sizes), np.clip(last, -1, sizes)
     knots = int((np.ceil(last) - np.floor(first)).max()) + 1
     if knots > _MAX_KNOTS:
         black = np.zeros((*first.shape[1:], image.shape[2]))
         return black, black + 1
     planes = [_plane_ranges(plane, first, last, knots, fill) for plane in np.moveaxis(image, 2, 0)]
     low, high = np.stack(planes, axis=-1)
-    if {"contrast", "brightness"} & set(space.names):
-        low, high = _widened(low, high)
-        gain, offset = (
-            np.array([at[name] - within[name], at[name] + within[name]])[..., None]
-            for name in ("contrast", "brightness")
-        )
-        low = ((1 + gain[0]) * low + offset[0]).clip(0, 1)
-        high = ((1 + gain[1]) * high + offset[1]).clip(0, 1)
+    ends = {name: np.array([at[name] - within[name], at[name] + within[name]]) for name in ours}
+    low, high = adjusted_ranges(low, high, {name: pair[..., None] for name, pair in ends.items()})
     for family, columns in with_columns(space.families):
         if not isinstance(family, BuiltIn):
             ends = *_widened(low, high), *((centres + s * radii)[:, columns] for s in (-1, 1))
@@ -84,9 +86,15 @@ def _widened(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]
 
 
 def _plane_ranges(
-    plane: np.ndarray, first: np.ndarray, last: np.ndarray, knots: int, fill: float
+    plane: np.ndarray, first: np.ndarray, last: np.ndarray, knots: int, fill: Fill
 ) -> np.ndarray:
-    framed = np.pad(plane.astype(np.float64), (1, knots), constant_values=fill)
+    plane = plane.astype(np.float64)
+    if fill == "reflect":
+        framed = np.pad(plane, [(1, size + knots) for size in plane.shape], "symmetric")
+    elif fill == "edge":
+        framed = np.pad(plane, (1, knots), "edge")
+    else:
+        framed = np.pad(plane, (1, knots), constant_values=fill)
     windows = np.lib.stride_tricks.sliding_window_view(framed, (knots, knots))
     corner = tuple(np.floor(first).astype(int) + 1)
     ranges = np.array([windows.min((2, 3))[corner], windows.max((2, 3))[corner]])

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from tf_crobust.proofs.rounding import PIXEL_SLACK, POSITION_SLACK
+from tf_crobust.proofs.rounding import ADJUSTMENT_SLACK, PIXEL_SLACK, POSITION_SLACK
 from tf_crobust.runtime import hardware
 from tf_crobust.threat import Transform, TransformSpace
 from tf_crobust.threat.family import BuiltIn, Matrix, after_resampling, in_reading_order, mapped
+from tf_crobust.threat.fill import Fill, folded, grey_level, mirrored
 
 # A cell that reads more source pixels along an axis is halved first, as its bounds are too loose.
 MAX_WINDOW = 4
@@ -20,7 +21,7 @@ def pixel_ranges(
     images: tf.Tensor,
     centres: tf.Tensor,
     radii: tf.Tensor,
-    fill: float,
+    fill: Fill,
     window: int,
     families: Sequence[Transform],
     margin: int = 0,
@@ -42,8 +43,10 @@ def pixel_ranges(
         (family.matrix(*at[columns]), family.drift(at[columns], within[columns]))
         for family, columns in in_reading_order(families)
     ]
-    corners, *spans = hardware.compiled(_spans)(moves, height, width, margin)
-    framed = tf.pad(images, [[0, 0], [1, window], [1, window], [0, 0]], constant_values=fill)
+    corners, *spans = hardware.compiled(_spans)(moves, height, width, margin, fill)
+    framed = tf.pad(
+        images, [[0, 0], [1, window], [1, window], [0, 0]], constant_values=grey_level(fill)
+    )
     rows, columns = height + 2, width + 2
     moved = [framed[:, i : i + rows, j : j + columns] for i, j in np.ndindex(window, window)]
     count = tf.shape(centres)[0]
@@ -53,12 +56,16 @@ def pixel_ranges(
     return _adjusted(low, high, (centres - radii, centres + radii), families)
 
 
-def window_for(radii: np.ndarray, image_shape: tuple[int, ...], space: TransformSpace) -> int:
+def window_for(
+    radii: np.ndarray, image_shape: tuple[int, ...], space: TransformSpace, fill: Fill = 0.0
+) -> int:
     """The window that holds the reads of every pixel, for cells of these half-widths."""
     turn, shift = math.radians(radii[0]), math.hypot(radii[1], radii[2])
     others = (radii * space.is_geometric)[3:].sum()
     # Only reads within the frame matter, so this is their greatest distance from the centre.
     lever = max(image_shape[:2]) / 2 + 2 + shift
+    if isinstance(fill, str):  # Then all reads do.
+        lever = math.hypot(*image_shape[:2]) / 2 + math.hypot(*space.high[1:3]) + shift
     reach = space.stretch * (shift + lever * (turn + turn**2 / 2 + others))
     return 3 + math.floor(2 * reach + 0.01)
 
@@ -71,20 +78,22 @@ def _adjusted(
     if not later:
         return low, high
     for family, columns in later:
-        low, high = tf.maximum(low - PIXEL_SLACK, 0.0), high + PIXEL_SLACK
+        low, high = low - PIXEL_SLACK, high + PIXEL_SLACK
         ends = [end[:, columns] for end in cells]
-        if not isinstance(family, BuiltIn):
+        if isinstance(family, BuiltIn):
+            low, high = family.ranges(low, high, *ends)
+            low, high = low - ADJUSTMENT_SLACK, high + ADJUSTMENT_SLACK
+        else:
             limits = np.array(list(family.limits.values()), np.float32).T
             ends = [tf.clip_by_value(end, *limits) for end in ends]
-            low, high = tf.minimum(low, 1.0), tf.clip_by_value(high, 0.0, 1.0)
-        low, high = family.ranges(low, high, *ends)
+            low, high = family.ranges(*(tf.clip_by_value(e, 0.0, 1.0) for e in (low, high)), *ends)
     # Written so that a NaN from a user's ranges becomes the whole range.
     low, high = tf.where(low > 0, low, 0.0), tf.where(high < 1, high, 1.0)
     return tf.minimum(low, 1.0), tf.maximum(high, 0.0)
 
 
 def _spans(
-    moves: list[tuple[Matrix, Matrix]], height: int, width: int, margin: int
+    moves: list[tuple[Matrix, Matrix]], height: int, width: int, margin: int, fill: Fill
 ) -> tuple[tf.Tensor, ...]:
     """For each pixel, the first framed pixel that it may read, and its reads' ends from there."""
     u = tf.range(-margin, width + margin, dtype=tf.float32) - (width - 1) / 2
@@ -96,11 +105,12 @@ def _spans(
         reach_u, reach_v = mapped((first, second), reach_u, reach_v)
         drift_u, drift_v = mapped(drift, abs(u) + reach_u, abs(v) + reach_v)
         reach_u, reach_v = reach_u + drift_u + slack, reach_v + drift_v + slack
-    # A pixel that reads only the fill is constant, however far its source position moves.
-    reads_image = (abs(u) - reach_u < (width + 1) / 2) & (abs(v) - reach_v < (height + 1) / 2)
-    reach_u, reach_v = tf.where(reads_image, reach_u, 0.0), tf.where(reads_image, reach_v, 0.0)
-    column, *across = _span(u, reach_u, width)
-    row, *along = _span(v, reach_v, height)
+    if not isinstance(fill, str):
+        # A pixel that reads only the fill is constant, however far its source position moves.
+        reads_image = (abs(u) - reach_u < (width + 1) / 2) & (abs(v) - reach_v < (height + 1) / 2)
+        reach_u, reach_v = tf.where(reads_image, reach_u, 0.0), tf.where(reads_image, reach_v, 0.0)
+    column, *across = _span(u, reach_u, width, fill)
+    row, *along = _span(v, reach_v, height, fill)
     return row * (width + 2) + column, *across, *along
 
 
@@ -114,12 +124,12 @@ def _extremes(reads: tf.Tensor, *spans: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor
     return tf.where(fits, low, 0.0), tf.where(fits, high, 1.0)
 
 
-def _span(place: tf.Tensor, reach: tf.Tensor, size: int) -> tuple[tf.Tensor, ...]:
+def _span(place: tf.Tensor, reach: tf.Tensor, size: int, fill: Fill) -> tuple[tf.Tensor, ...]:
     """The first framed pixel that a read may touch, and the reads' two ends measured from it."""
-    start, end = (
-        tf.clip_by_value((size - 1) / 2 + place + offset, -1.0, float(size))
-        for offset in (-reach, reach)
-    )
+    place += (size - 1) / 2
+    if fill == "reflect":  # A mirror brings no two reads farther apart.
+        place, fill = mirrored(place, size), "edge"
+    start, end = (folded(place + offset, size, fill) for offset in (-reach, reach))
     first = tf.floor(start)
     return tf.cast(first, tf.int32) + 1, (start - first)[..., None], (end - first)[..., None]
 

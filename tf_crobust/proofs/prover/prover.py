@@ -15,6 +15,7 @@ from tf_crobust.proofs.prover.network import BoundedNetwork, Propagation, Region
 from tf_crobust.proofs.prover.operations import Interval
 from tf_crobust.proofs.rounding import MARGIN_SLACK, PIXEL_SLACK
 from tf_crobust.runtime import hardware
+from tf_crobust.threat.fill import Fill
 from tf_crobust.threat.model import NORM_BY_NAME
 
 # The cells, and the linear bounds, in one call. More would not stay in the processor's cache.
@@ -106,7 +107,9 @@ class Prover:
 
     def pixel_ranges(self, claim: Claim, cells: CellBatch, margin: int = 0) -> Interval:
         """The range of each pixel over up to `BATCH` cells, which are repeated to fill a batch."""
-        window = pixels.window_for(cells.radii.max(axis=0), claim.image.shape, claim.space)
+        window = pixels.window_for(
+            cells.radii.max(axis=0), claim.image.shape, claim.space, claim.fill
+        )
         window = min(window, pixels.MAX_WINDOW)
         padded = (np.resize(rows, (BATCH, rows.shape[1])) for rows in cells[:2])
         boxes = (tf.constant(part, tf.float32) for part in (claim.image[None], *padded))
@@ -202,7 +205,7 @@ class Prover:
         return self.program.window.call(images) if self.program.window else images
 
 
-def _traced_ranges(fill: float, window: int, families: Any, margin: int) -> Any:
+def _traced_ranges(fill: Fill, window: int, families: Any, margin: int) -> Any:
     settings = {"fill": fill, "window": window, "families": families, "margin": margin}
     return tf.function(functools.partial(pixels.pixel_ranges, **settings), autograph=False)
 

@@ -14,6 +14,7 @@ from tf_crobust.proofs.cells import CellBatch, Claim
 from tf_crobust.proofs.prover import pixels
 from tf_crobust.proofs.prover.prover import BATCH, Bounds, Method, Prover
 from tf_crobust.threat import TransformSpace
+from tf_crobust.threat.fill import Fill
 from tf_crobust.threat.translation import farthest_half_pixel
 
 # Keep using a method on a level while it proves this share of each batch. Halving a cell instead
@@ -75,10 +76,10 @@ def prove(prover: Prover, claim: Claim, budget: int, stop: Event | None = None) 
     return Attempt(ProofStatus.PROVED, search.spent, tree)
 
 
-def fewest_cells(space: TransformSpace, image_shape: tuple[int, ...]) -> int:
+def fewest_cells(space: TransformSpace, image_shape: tuple[int, ...], fill: Fill) -> int:
     """How many cells the limits must be cut into before any is small enough to bound."""
     radii, count = space.radius * space.is_geometric, 1
-    while pixels.window_for(radii, image_shape, space) > pixels.MAX_WINDOW:
+    while pixels.window_for(radii, image_shape, space, fill) > pixels.MAX_WINDOW:
         radii[np.argmax(radii * space.pixels_per_unit(image_shape))] /= 2
         count *= 2
     return count
@@ -123,7 +124,8 @@ class _BranchAndBound:
             if len(scores) > min(MAX_OPEN_CELLS, affordable):
                 raise _GiveUpError(ProofStatus.OUT_OF_CELLS)
             widest = cells.radii.max(axis=0)
-            fits = pixels.window_for(widest, self._claim.image.shape, space) <= pixels.MAX_WINDOW
+            window = pixels.window_for(widest, self._claim.image.shape, space, self._claim.fill)
+            fits = window <= pixels.MAX_WINDOW
             axes = np.argmax(cells.radii * self._pixels_per_unit * (fits | space.is_geometric), 1)
             nodes = np.where(axes < codes.LEAF, axes, axes + 2).astype(np.uint8)
             narrowed = np.zeros(len(nodes), bool)

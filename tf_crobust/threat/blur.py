@@ -1,0 +1,69 @@
+"""Blur: a Gaussian of σ pixels with the border mirrored, as by SciPy's `gaussian_filter`."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+from tf_crobust.threat import fill
+from tf_crobust.threat.family import BuiltIn
+from tf_crobust.threat.late import Tensor, tf
+
+_TRUNCATION = 4  # The kernel ends at the whole pixel nearest to so many σ.
+_SHARP = 0.1  # Up to this σ, the kernel is one pixel.
+_ROUNDING = 1e-6  # A share of σ, as the kernel grows by a step; and a value for each of its taps.
+
+
+@dataclasses.dataclass(frozen=True)
+class Blur(BuiltIn):
+    """It comes after the cover. `radius` is that of the widest kernel that it needs."""
+
+    radius: int = 0
+    setting, order = "max_blur", 5
+    summary, wording = "blur up to {:g} px", "blur it by up to {:g} px"
+    labels, unit = {"blur": "Blur (px)"}, " px"
+    is_signed = treats_places_alike = False
+
+    def sized_for(self, limit: float) -> "Blur":
+        return Blur(int(_TRUNCATION * limit + 0.501))
+
+    def pixels_per_unit(self, side: int) -> Sequence[float]:
+        return [2]
+
+    def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
+        tails = self._tails(parameters)
+        for axis in (1, 2):
+            steps = zip(tails, self._steps(images, axis), strict=True)
+            images = sum((tail * step for tail, step in steps), images)
+        return images
+
+    def ranges(
+        self, low: Tensor, high: Tensor, least: Tensor, greatest: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """A blur rises with each pixel, and each tail of its kernel grows with σ."""
+        tails = self._tails(least * (1 - _ROUNDING)), self._tails(greatest * (1 + _ROUNDING))
+
+        def bound(images: Tensor, extreme: Tensor) -> Tensor:
+            for axis in (1, 2):
+                steps = zip(*tails, self._steps(images, axis), strict=True)
+                images = sum((extreme(a * step, b * step) for a, b, step in steps), images)
+            return images
+
+        slack = _ROUNDING * self.radius
+        return bound(low, tf.minimum) - slack, bound(high, tf.maximum) + slack
+
+    def _tails(self, sigma: Tensor) -> list[Tensor]:
+        """For each distance from 1, the kernel's weight on one side from there on: [N, 1, 1, 1]."""
+        distance = tf.range(1, self.radius + 1, dtype=sigma.dtype)
+        weights = tf.exp(-0.5 * (distance / tf.maximum(sigma, _SHARP)) ** 2)
+        weights *= tf.cast(distance <= _TRUNCATION * sigma + 0.5, sigma.dtype)
+        tails = tf.cumsum(weights, 1, reverse=True) / (1 + 2 * tf.reduce_sum(weights, 1, True))
+        return [tails[:, tap, None, None, None] for tap in range(self.radius)]
+
+    def _steps(self, images: Tensor, axis: int) -> Iterator[Tensor]:
+        """For each distance from 1, by how much the two pixels there exceed the next inner two."""
+        wide, size = fill.padded(images, self.radius, "reflect", (axis,)), images.shape[axis]
+        inner = 2 * images
+        for distance in range(1, self.radius + 1):
+            before, after = (self.radius + side * distance for side in (-1, 1))
+            outer = fill.cut(wide, axis, before, size) + fill.cut(wide, axis, after, size)
+            yield outer - inner
+            inner = outer
