@@ -331,8 +331,10 @@ class AttackConfig(Settings):
     pixel_levels: int | None = _of_search(
         None, "Count only breaks that survive rounding to so many levels, such as 256.", 2, 65_536
     )
+    errors: tuple[str, ...] | None = _of_search(None, _ERRORS_HELP)
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "errors", _checked_errors(self.errors))
         for field in ("attacks", "threats", "curves"):
             given = getattr(self, field)
             items = [given] if isinstance(given, str) or hasattr(given, "run") else given

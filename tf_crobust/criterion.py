@@ -1,6 +1,7 @@
 """What counts as a mistake. Attacks, proofs, curves, `verify` and training all ask here."""
 
 import dataclasses
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ from tf_crobust.data import classes
 from tf_crobust.errors import UserError
 
 _EVERY_CLASS = "*"
+# A logit this far below the others has no weight in a softmax.
+_DROP = 100.0
 
 
 class Mistake(NamedTuple):
@@ -41,6 +44,11 @@ class Criterion:
         """From texts such as `defect:ok`, `*:ok` or `1:0`, and the classes' names or count."""
         mistakes = {_parsed(text, known) for text in errors or ()}
         return cls() if (None, None) in mistakes else cls(tuple(sorted(mistakes, key=str)))
+
+    @classmethod
+    def stored(cls, texts: Sequence[str] | None) -> "Criterion":
+        """From a record, which has the classes by number."""
+        return cls.of(texts, sys.maxsize)
 
     def texts(self, names: Sequence[str] | None = None) -> tuple[str, ...]:
         """As `of` takes them: by these names, or else by number."""
@@ -95,6 +103,24 @@ class Criterion:
             return losses.log_odds_against(logits, labels)
         counted, harmless = self._sides(logits, labels)
         return tf.reduce_logsumexp(counted, axis=-1) - tf.reduce_logsumexp(harmless, axis=-1)
+
+    def merged(self, logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        """Logits on which a search for any mistake finds one that counts.
+
+        The true class takes the best harmless logit, and the other harmless ones drop out.
+        """
+        if not self.mistakes:
+            return logits
+        answers, labels = tf.range(tf.shape(logits)[-1]), tf.cast(labels, tf.int32)[..., None]
+        counts = self.is_mistake(labels, answers)
+        lowest = tf.stop_gradient(tf.reduce_min(logits, -1, True))
+        dropped = tf.where(counts, logits, lowest - abs(lowest) - _DROP)
+        best = tf.reduce_max(tf.where(counts, losses.FAR_BELOW, logits), -1, True)
+        return tf.where(answers == labels, best, dropped)
+
+    def has_harmless_mistakes(self, labels: np.ndarray, num_classes: int) -> bool:
+        """Whether any of these images may be given a wrong class that does not count."""
+        return bool((self.targets(np.unique(labels), num_classes).sum(1) < num_classes - 1).any())
 
     def _sides(self, logits: tf.Tensor, labels: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The logits twice: with the harmless classes put far below, and with the others."""

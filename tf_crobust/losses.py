@@ -55,11 +55,15 @@ def targeted_margin(logits: tf.Tensor, labels: tf.Tensor, targets: tf.Tensor) ->
 
 def targeted_dlr(logits: tf.Tensor, labels: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
     """The targeted margin over the spread of the top logits; undivided under four classes."""
-    gap = targeted_margin(logits, labels, targets)
+    return targeted_margin(logits, labels, targets) / dlr_scale(logits)
+
+
+def dlr_scale(logits: tf.Tensor) -> tf.Tensor:
+    """The spread of the top logits, by which the DLR loss divides; 1 under four classes."""
     if logits.shape[-1] < 4:
-        return gap
+        return tf.constant(1.0)
     top = tf.math.top_k(logits, 4).values
-    return gap / (top[..., 0] - (top[..., 2] + top[..., 3]) / 2 + 1e-12)
+    return top[..., 0] - (top[..., 2] + top[..., 3]) / 2 + 1e-12
 
 
 def _is_class(logits: tf.Tensor, classes: tf.Tensor) -> tf.Tensor:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tf_crobust.attacks.ascent import ascend
-from tf_crobust.attacks.engine.candidates import highest, rivals
+from tf_crobust.attacks.engine.candidates import highest
 from tf_crobust.attacks.engine.pool import Arrays
 from tf_crobust.attacks.engine.slots import Start
 from tf_crobust.attacks.engine.stage import Stage
@@ -145,7 +145,7 @@ class _AdaptiveRestarts:
         points = stage.centres(examples, self.transforms[block]) + stage.threat.epsilon * noise
         logits = stage.pool.logits(points.numpy().clip(0, 1))
         cycle = 14 if stage.num_classes <= 100 else 20
-        return {"ranks": rivals(logits, stage.labels[examples], cycle)}
+        return {"ranks": stage.rivals_by(logits, examples, cycle)}
 
     def _climb(self, number: int, plan: Round, rows: np.ndarray, together: int) -> Arrays:
         stage, examples, each = self.stage, self.examples[rows], np.arange(len(rows))

@@ -75,8 +75,9 @@ class _MomentumStep(StepRule):
         return images | state | counts | {"size": 2 * slots.epsilon}
 
     def loss(self, slots: Slots, logits: tf.Tensor) -> tf.Tensor:
-        targeted = losses.targeted_dlr(logits, slots.label, slots.target)
-        untargeted = losses.log_odds_against(logits, slots.label)
+        gap = losses.targeted_margin(slots.merged(logits), slots.label, slots.target)
+        targeted = gap / losses.dlr_scale(logits)
+        untargeted = slots.criterion.log_odds(logits, slots.label)
         return tf.where(slots.target == _UNTARGETED, untargeted, targeted)
 
     def step(self, slots: Slots, logits: tf.Tensor, gradient: tf.Tensor) -> Tensors:

@@ -72,13 +72,14 @@ class _Ascent(StepRule):
         return dict.fromkeys(("first_loss", "top_loss"), slots.best_margin)
 
     def loss(self, slots: Slots, logits: tf.Tensor) -> tf.Tensor:
+        merged = slots.merged(logits)
         by_kind = {
-            Loss.MARGIN: losses.margin(logits, slots.label),
-            Loss.CROSS_ENTROPY: losses.log_odds_against(logits, slots.label),
-            Loss.TARGETED_MARGIN: losses.targeted_margin(logits, slots.label, slots.target),
+            Loss.MARGIN: slots.criterion.margin(logits, slots.label),
+            Loss.CROSS_ENTROPY: slots.criterion.log_odds(logits, slots.label),
+            Loss.TARGETED_MARGIN: losses.targeted_margin(merged, slots.label, slots.target),
         }
         usual = sum(tf.where(slots.loss == int(kind), each, 0.0) for kind, each in by_kind.items())
-        return tf.where(slots.done < slots.aimed, tf.reduce_sum(slots.direction * logits, 1), usual)
+        return tf.where(slots.done < slots.aimed, tf.reduce_sum(slots.direction * merged, 1), usual)
 
     def step(self, slots: Slots, logits: tf.Tensor, gradient: tf.Tensor) -> Tensors:
         way = tf.maximum(slots.done - slots.aimed, 0) / tf.maximum(slots.points - slots.aimed, 1)

@@ -55,7 +55,12 @@ class Searches(NamedTuple):
 
 def audited(runner: Runner, examples: np.ndarray, searches: Searches) -> list[Stage]:
     """Spends the long search on the examples that the brief one leaves within reach of a break."""
-    is_unusual = runner.masked or runner.pool.guides or runner.pool.model.randomised
+    model = runner.pool.model
+    is_unusual = runner.masked or runner.pool.guides or model.randomised
+    # To put one class ahead of several harmless ones takes many steps.
+    is_unusual = is_unusual or model.criterion.has_harmless_mistakes(
+        runner.labels, model.num_classes
+    )
     if is_unusual or _is_large(runner.threat, runner.images.shape[1:]):  # A few steps say little.
         return searches.for_all.stages(runner, examples)
     stages = searches.brief.stages(runner, examples)

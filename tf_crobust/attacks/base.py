@@ -38,6 +38,7 @@ class Attack:
 
         Args:
             model: `model(images)` gives logits, and can be differentiated by a `tf.GradientTape`.
+                With `errors`, only the mistakes that count are left in them.
             images: float32 [N, H, W, C], from 0 to 1.
             labels: int32 [N].
             threat: the budgets.

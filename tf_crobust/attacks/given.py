@@ -54,6 +54,11 @@ class Given(PooledAttack):
             )
         return cls(arrays[names[0]], transforms)
 
+    def take(self, rows: np.ndarray) -> "Given":
+        """Those of some of the examples."""
+        transforms = None if self.transforms is None else self.transforms[rows]
+        return Given(spool.take(self.images, rows), transforms, self.name)
+
     def __repr__(self) -> str:
         return f"Given({self.name})"
 
@@ -78,10 +83,18 @@ class UserAttackAdapter(PooledAttack):
         return min(stage.block_size(), stage.pool.model.fixed_batch or stage.pool.size)
 
     def search_block(self, stage: Stage, examples: np.ndarray) -> None:
+        labels = stage.labels[examples]
+        if not stage.criterion.has_harmless_mistakes(stage.labels, stage.num_classes):
+            return self._attack(stage, examples, None)
+        for label in np.unique(labels).tolist():
+            self._attack(stage, examples[labels == label], label)
+        return None
+
+    def _attack(self, stage: Stage, examples: np.ndarray, label: int | None) -> None:
         model = stage.pool.model
         padded = np.resize(examples, model.fixed_batch or len(examples))
         images, labels = tf.constant(stage.clean(padded)), tf.constant(stage.labels[padded])
-        returned = self.attack.run(self._counted(model), images, labels, stage.threat)
+        returned = self.attack.run(self._counted(model, label), images, labels, stage.threat)
         stage.pool.passes.add(*np.maximum(self._counts.numpy(), 0).tolist())
         self._counts.assign([0, 0])
         shapes = [(len(padded), len(stage.space.names)), tuple(images.shape)]
@@ -119,8 +132,11 @@ def _submit(
     stage.unsearched[examples[~allowed]] = Unsearched.OUTSIDE_THREAT
 
 
-def _counted(model: Model, counts: tf.Variable) -> Model:
-    """The model, adding its forwards and gradients to `counts`, in a `tf.function` too."""
+def _counted(model: Model, label: int | None, counts: tf.Variable) -> Model:
+    """The model, adding its forwards and gradients to `counts`, in a `tf.function` too.
+
+    For images of one `label` its logits are merged, so that any attack aims at what counts.
+    """
 
     @tf.custom_gradient
     def noted(images: tf.Tensor) -> Any:
@@ -133,4 +149,8 @@ def _counted(model: Model, counts: tf.Variable) -> Model:
         with tf.control_dependencies([counts.assign_add([rows, 0], read_value=False)]):
             return tf.identity(images), backward
 
-    return dataclasses.replace(model, logits=lambda x: model(noted(tf.cast(x, tf.float32))))
+    def logits(images: tf.Tensor) -> tf.Tensor:
+        plain = model(noted(tf.cast(images, tf.float32)))
+        return plain if label is None else model.criterion.merged(plain, label)
+
+    return dataclasses.replace(model, logits=logits)

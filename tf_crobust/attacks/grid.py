@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_crobust import losses
-from tf_crobust.attacks.engine.candidates import RIVALS, rivals
+from tf_crobust.attacks.engine.candidates import RIVALS
 from tf_crobust.attacks.engine.pool import Arrays
 from tf_crobust.attacks.engine.pooled import PooledAttack
 from tf_crobust.attacks.engine.runner import Runner
@@ -100,7 +100,7 @@ def scan(stage: Stage, examples: np.ndarray, transforms: np.ndarray, whole: bool
 
     def work(block: slice) -> Arrays:
         rows = examples[block]
-        count, labels, places = len(rows), stage.labels[rows], np.tile(order, (len(rows), 1))
+        count, places = len(rows), np.tile(order, (len(rows), 1))
         field = stage.candidates(rows, transforms[np.tile(order[:, 0], (count, 1))], Start.CENTRE)
         clean = np.zeros((count, stage.num_classes), np.float32)
         if whole:
@@ -112,7 +112,7 @@ def scan(stage: Stage, examples: np.ndarray, transforms: np.ndarray, whole: bool
         margin[:, order.ravel()] = seen["margins"].reshape(count, -1)
         divergence[:, order.ravel()] = seen["divergences"].reshape(count, -1)
         gaps, stops = (seen[name].reshape(count, groups, -1) for name in ("gap", "gap_stop"))
-        targets = rivals(gaps.max(axis=1), labels, RIVALS)
+        targets = stage.rivals_by(gaps.max(axis=1), rows, RIVALS)
         group = np.take_along_axis(gaps.argmax(axis=1), targets, axis=1)
         stop = stops[np.arange(count)[:, None], group, targets]
         return {
@@ -169,14 +169,14 @@ class _Visit(StepRule):
 
     def step(self, slots: Slots, logits: tf.Tensor, gradient: tf.Tensor) -> Tensors:
         margin, is_here = (
-            losses.margin(logits, slots.label),
+            slots.criterion.margin(logits, slots.label),
             tf.range(PER_SLOT) == slots.done[:, None],
         )
         logits = tf.where(tf.math.is_finite(logits), logits, 0.0)
         divergence = tf.where(
             margin < np.inf, losses.kl_divergence(slots.reference, logits), np.inf
         )
-        gap = logits - tf.gather(logits, slots.label[:, None], batch_dims=1)
+        gap = logits - tf.gather(slots.merged(logits), slots.label[:, None], batch_dims=1)
         transform = tf.gather(slots.route, tf.minimum(slots.done + 1, PER_SLOT - 1), batch_dims=1)
         return {
             "margins": tf.where(is_here, margin[:, None], slots.margins),

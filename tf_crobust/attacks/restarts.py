@@ -112,7 +112,7 @@ class _Rounds:
         stage = self.stage
         self.steps = max(3, round(self.plan.steps * math.sqrt(min(1, stage.config.effort))))
         self.numbers, self.rounds = itertools.count(), 0
-        self.targets = np.zeros((len(stage.labels), min(RIVALS, stage.num_classes - 1)), int)
+        self.targets = np.zeros((len(stage.labels), min(RIVALS, stage.most_rivals)), int)
         opened = stage.in_blocks(examples, lambda block: self._opened(examples[block]))
         self.targets[examples] = opened.pop("targets")
         self.best = stage.standing(Candidates(**opened))

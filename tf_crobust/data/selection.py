@@ -1,6 +1,6 @@
 """Choose which examples of a split are measured. Every verb comes here."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -40,8 +40,13 @@ def select(
     seed: int = 0,
     indices: Sequence[int] | files.PathLike | None = None,
     trained_on: TrainingImages | None = None,
+    counts: Callable[[np.ndarray], np.ndarray] | None = None,
 ) -> Selection:
-    """Up to `count` examples that did not train the model, or else exactly those of `indices`."""
+    """Up to `count` examples that did not train the model, or else exactly those of `indices`.
+
+    Args:
+        counts: says which labels may be chosen, if not all.
+    """
     check_range("num_examples", count, 1)
     check_choice("sample", sample, SAMPLES)
     if indices is not None and (count or sample != "auto"):
@@ -51,14 +56,20 @@ def select(
     if sample == "auto":
         is_cut = count and count < size and split == "test"  # The validation split is mixed.
         sample = "spread" if is_cut and _is_ordered(source.labels(split)) else "first"
+    allowed = np.arange(size)
+    if counts and source.has_labels and indices is None:
+        allowed = allowed[counts(_all_labels(source, split, held_out))]
+        if not len(allowed):
+            raise UserError(f"{source.name} has no example of a class that --errors counts.")
     if indices is None:
-        places = _places(size, count, sample, seed)
+        places = allowed[_places(len(allowed), count, sample, seed)]
     else:
         places, sample = index_files.given_places(indices, size), "indices"
     images, labels = source.chosen(split, places, held_out)
     if trained_on and indices is None and trained_on.holds(images).any():
-        whole = images if len(places) == size else source.first(split, None, held_out)[0]
-        unseen = np.flatnonzero(~trained_on.holds(whole))
+        size = len(allowed)
+        whole = images if len(places) == size else source.chosen(split, allowed, held_out)[0]
+        unseen = allowed[~trained_on.holds(whole)]
         if not len(unseen):
             raise UserError(
                 f"Every image of {source.name} trained the model, so a figure on them would be too "
@@ -69,11 +80,14 @@ def select(
         text = f"{size - len(unseen):,} of the {size:,} images trained the model, and are left out."
         sample, findings = "unseen", [*findings, note("training_images_left_out", text)]
     if count and count > len(places):
-        text = f"{count} examples were asked for, but the {split} split has only {len(places)}."
+        text = f"{count} examples were asked for, but the {split} split has only {len(places)}"
+        text += " of the classes that count." if counts else "."
         findings.append(Finding("few_examples", text))
-    if source.has_labels and (present := len(np.unique(labels))) < source.num_classes:
+    wanted = np.arange(source.num_classes)
+    wanted = wanted[counts(wanted)] if counts else wanted
+    if source.has_labels and (present := np.isin(wanted, labels).sum()) < len(wanted):
         text = (
-            f"These {len(labels)} examples hold {present} of the {source.num_classes} classes; "
+            f"These {len(labels)} examples hold {present} of the {len(wanted)} classes; "
             "the figures say nothing of those left out."
         )
         findings.append(Finding("missing_classes", text))
@@ -101,6 +115,14 @@ def evenly_by_class(labels: np.ndarray, count: int) -> np.ndarray:
     in_order = labels[mixed][by_class]
     turns[by_class] = np.arange(len(labels)) - np.searchsorted(in_order, in_order)
     return np.sort(mixed[np.argsort(turns, kind="stable")[:count]])
+
+
+def _all_labels(source: Source, split: str, held_out: int | None) -> np.ndarray:
+    whole, size = "test" if split == "test" else "train", source.evaluated_size(split, held_out)
+    if (labels := source.labels(whole)) is not None:
+        return labels[-size:]
+    places = np.arange(source.size(whole))[-size:]
+    return np.concatenate([part for _, part in source.in_blocks(whole, places)])
 
 
 def _places(size: int, count: int | None, sample: str, seed: int) -> np.ndarray:

@@ -10,6 +10,7 @@ import tensorflow as tf
 from tf_crobust.attacks.engine.strongest import Strongest
 from tf_crobust.evaluation.measurement import examine
 from tf_crobust.evaluation.run import job_of
+from tf_crobust.evidence.witnesses import Witnesses
 from tf_crobust.report import Results
 from tf_crobust.runtime import hardware
 from tf_crobust.threat import ThreatModel
@@ -21,7 +22,8 @@ class Attacked:
 
     Args:
         images: float32 [N, H, W, C] from 0 to 1. Each is a break, or else the point that came
-            nearest to one. An image that the model already gets wrong is left as it is.
+            nearest to one. An image that the model already gets wrong is left as it is, and so is
+            one that `errors` does not count.
         transforms: [N, P], how each image was moved before its noise was added.
         broken: whether the model is wrong on each.
         labels: those that were given, or else the model's answers on the clean images.
@@ -57,11 +59,18 @@ def attack(
         **options: those of `evaluate`.
     """
     job = job_of(model, images, labels, threat, attacks, surrogate, {**options, "threats": threats})
-    best = Strongest(job.images, len(job.threat.space.names))
     with hardware.full_precision():
-        found = examine(job, tf.distribute.get_strategy()).run(strongest=best)
+        measurement = examine(job, tf.distribute.get_strategy())
+        best = Strongest(measurement.job.images, len(job.threat.space.names))
+        found = measurement.run(strongest=best)
     broken = ~found.verdicts["clean"]
     for witnesses in found.witnesses.values():
         best.offer(witnesses, np.inf)
         broken[witnesses.example] = True
-    return Attacked(best.images, best.transforms, broken, found.verdicts["label"], found)
+    labels, rows = measurement.classifier.given_labels, measurement.job.places
+    if rows is None:
+        return Attacked(best.images, best.transforms, broken, labels, found)
+    whole = Strongest(job.images, len(job.threat.space.names))
+    whole.offer(Witnesses(rows, best.transforms, best.images), 0.0)
+    is_broken = np.isin(np.arange(len(labels)), rows[broken])
+    return Attacked(whole.images, whole.transforms, is_broken, labels, found)

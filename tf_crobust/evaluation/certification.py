@@ -37,8 +37,8 @@ def prove_examples(
     checker = Checker(prover.program) if has_accelerator() else None
 
     def claims(example: int) -> dict[str, Claim]:
-        image, label = runner.images[example], runner.labels[example]
-        return {name: claim_for(name, classifier, image, label, runner.threat) for name in searches}
+        given = runner.images[example], runner.labels[example], runner.threat
+        return {name: claim_for(name, classifier, prover, *given) for name in searches}
 
     def search(example: int, stop: Event) -> Proofs:
         return prove_example(prover, claims(example), runner.config.cells, stop, checker)

@@ -18,6 +18,8 @@ def of_clean_pass(pool: Pool, labels: np.ndarray, accuracy: float) -> Iterator[F
             f"The model is randomised. Gradients were averaged over {pool.draws} draws, "
             f"and an image is wrong if {WRONG_SHARE:.0%} or more of {VERDICT_DRAWS} draws are.",
         )
+    if pool.model.criterion.mistakes:  # The examination has seen the model on every class.
+        return
     chance = 1 / pool.model.num_classes
     if accuracy <= chance + min(0.1, chance):
         yield Finding(

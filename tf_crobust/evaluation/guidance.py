@@ -20,6 +20,7 @@ from tf_crobust.evaluation import certification
 from tf_crobust.models.classifier import Classifier
 from tf_crobust.proofs import readers
 from tf_crobust.proofs.cells import CellBatch
+from tf_crobust.proofs.certification import claim_for
 from tf_crobust.proofs.prover.prover import Method, Prover
 from tf_crobust.proofs.prover.search import ProofStatus, prove
 from tf_crobust.proofs.record import Proofs, claim_of
@@ -89,21 +90,23 @@ def failure_finder(classifier: Classifier, threat: ThreatModel) -> FailureFinder
     claims = [
         claim_of(Threat.COMPOSITION, *pair, threat) for pair in zip(images, answers, strict=True)
     ]
+    if threshold := classifier.threshold:
+        claims = [claim._replace(lead=threshold.lead_needed(claim.label, 0)) for claim in claims]
     cell = CellBatch.around(threat.space.identity(1), threat.space.padded(_TRIAL_CELL))
     bounds = [prover.bound(Method.INTERVALS, claim, cell).margins for claim in claims]
-    find = functools.partial(_failing_transforms, prover, classifier.config.background_class)
+    find = functools.partial(_failing_transforms, classifier, prover)
     return find if np.mean(np.concatenate(bounds) < 0) >= 0.5 else None
 
 
 def _failing_transforms(
-    prover: Prover, first_class: int, threat: Threat, stage: Stage, examples: np.ndarray
+    classifier: Classifier, prover: Prover, threat: Threat, stage: Stage, examples: np.ndarray
 ) -> np.ndarray:
     """For each image, where a short search for a proof finds that the bound fails, or else NaN."""
     transforms = np.nan * stage.space.identity(len(stage.labels))
 
     def failure(example: int) -> np.ndarray:
-        label = stage.labels[example] + first_class
-        claim = claim_of(threat, stage.clean(np.array(example)), label, stage.threat)
+        image, label = stage.images[example], stage.labels[example]
+        claim = claim_for(threat, classifier, prover, image, label, stage.threat)
         attempt = prove(prover, claim, stage.scaled(_CELLS))
         fails = attempt.outcome == ProofStatus.FAILS_AT_A_TRANSFORM
         return attempt.transform if fails else transforms[example]

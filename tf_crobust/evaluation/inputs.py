@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tf_crobust.config import SPLITS, AttackConfig, DataConfig, HeldData, ModelConfig
+from tf_crobust.criterion import Criterion
 from tf_crobust.data import Source, held
 from tf_crobust.data.selection import class_sample, select
 from tf_crobust.data.training_images import TrainingImages
@@ -55,13 +56,21 @@ def job_on(
     # Examples that were handed over one by one all stay, even those that trained the model.
     is_whole = isinstance(data.dataset, HeldData) and split == "test" and count is indices is None
     trained_on = None if is_whole else model.trained_on or _trained_on_source(model, source)
-    chosen = select(source, split, held_out, count, sample, config.seed, indices, trained_on)
+    counts = None
+    if config.errors and not is_whole:  # So that `count` is of the examples that count.
+        known = classes.names or examination.count_classes(model, model_config, source.image_shape)
+        counts = Criterion.of(config.errors, known).counts
+    chosen = select(
+        source, split, held_out, count, sample, config.seed, indices, trained_on, counts
+    )
     fields = vars(data) | {"dataset": str(data.dataset), "channels": source.image_shape[2]}
     origin = {"source": fields, "split": split, "held_out": held_out}
     if classes.written != classes.names:
         origin["class_names"] = classes.written
     if chosen.sample != "first":
-        origin |= {"sample": chosen.sample, "indices": chosen.places.tolist()}
+        origin["sample"] = chosen.sample
+    if chosen.sample != "first" or counts:
+        origin["indices"] = chosen.places.tolist()
     is_cut = source.has_labels and len(chosen.places) < source.evaluated_size(split, held_out)
     is_as_given = is_whole and not (source.class_names or data.first_label)
     return Job(

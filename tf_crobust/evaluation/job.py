@@ -30,6 +30,7 @@ class Job:
         findings: about the data.
         command: the command line that asked for it.
         sample: examples of every class of the data, if the job has only some of it.
+        places: where the examples lay among those that were given, if `errors` left some out.
     """
 
     model: Loaded
@@ -44,6 +45,7 @@ class Job:
     findings: Sequence[Finding] = ()
     command: str | None = None
     sample: tuple[np.ndarray, np.ndarray] | None = None
+    places: np.ndarray | None = None
 
 
 def of_training_images(job: Job) -> Iterator[Finding]:
@@ -54,7 +56,7 @@ def of_training_images(job: Job) -> Iterator[Finding]:
         yield Finding("training_images", text, Severity.BLOCKING)
 
 
-def refuse_misfits(job: Job, attacks: dict[str, Any]) -> None:
+def refuse_misfits(job: Job) -> None:
     """Refuses settings that do not go with each other, or with the examples."""
     if "l2" in job.config.threats and job.threat.norm != "l2":
         raise UserError("The threat l2 needs a budget in that norm: give --norm=l2 and --epsilon.")
@@ -66,6 +68,10 @@ def refuse_misfits(job: Job, attacks: dict[str, Any]) -> None:
     check_transforms(job.threat, as_unit(spool.read(job.images, slice(8))), proves_warps)
     if proves_warps:
         refuse_huge_limits(job.threat, job.images.shape[1:])
+
+
+def refuse_other_shapes(job: Job, attacks: dict[str, Any]) -> None:
+    """Refuses another tool's images unless they go with the examples."""
     for given in (attack for attack in attacks.values() if isinstance(attack, Given)):
         shapes = (), (len(job.images), 3), (len(job.images), len(job.threat.space.names))
         if (

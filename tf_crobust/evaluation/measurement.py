@@ -22,8 +22,8 @@ from tf_crobust.attacks.engine.strongest import Strongest
 from tf_crobust.attacks.standard import cost_of_standard
 from tf_crobust.config import ATTACK_VERSION
 from tf_crobust.data.arrays import as_unit
-from tf_crobust.evaluation import certification, diagnostics, guidance
-from tf_crobust.evaluation.job import Job, of_training_images, refuse_misfits
+from tf_crobust.evaluation import certification, counting, diagnostics, guidance
+from tf_crobust.evaluation.job import Job, of_training_images, refuse_misfits, refuse_other_shapes
 from tf_crobust.evaluation.merge import merge
 from tf_crobust.evaluation.part import Part, Proving, measure
 from tf_crobust.evaluation.plan import EvaluationPlan, slices
@@ -73,6 +73,8 @@ class Measurement:
         self._announce(pool, plan)
         parts = self._parts(plan, pool, journal, strongest)
         fields = merge(plan, parts, pool, job.images, self.classifier.labels)
+        if job.places is not None:
+            fields["details"]["given_index"] = job.places
         fields["noticed"] = [
             *job.findings,
             *of_training_images(job),
@@ -159,13 +161,15 @@ class Measurement:
 def examine(job: Job, strategy: tf.distribute.Strategy) -> Measurement:
     """Checks the model against the examples and the settings, before any long work."""
     began, (attacks, own) = time.monotonic(), registry.resolve(job.config)
-    refuse_misfits(job, attacks)
+    refuse_misfits(job)
     data = job.images, job.labels, job.classes, job.config.batch_size, Passes()
     classifier, prove = examined(job.model, job.model_config, *data, sample=job.sample), None
+    sample = (job.images, classifier.labels, *data[3:])
+    job, attacks = counting.narrowed(job, classifier, attacks)
+    refuse_other_shapes(job, attacks)
     if job.config.certify:
         prover = prover_for(classifier)
         prove = functools.partial(certification.prove_examples, classifier, prover)
-    sample = (job.images, classifier.labels, *data[3:])
     surrogate = (
         surrogates.classifier_of(job.surrogate, classifier, *sample) if job.surrogate else None
     )

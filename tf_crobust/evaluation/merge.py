@@ -155,5 +155,7 @@ def _exhibits(
                 shown[f"{name}_moved"] = warp.transformed(*rows, threat).numpy()
             scores = np.nan_to_num(scores, posinf=0, neginf=0)
             is_soft = scores.min() >= 0 and np.allclose(scores.sum(axis=2), 1, atol=0.02)
-            shown[f"{name}_confidence"] = (scores if is_soft else special.softmax(scores, 2)).max(2)
+            plain = (scores if is_soft else special.softmax(scores, 2)).max(2)
+            by_threshold = pool.model.confidence
+            shown[f"{name}_confidence"] = by_threshold(scores) if by_threshold else plain
     return shown

@@ -107,7 +107,8 @@ def certify(
     Args:
         model: anything that `evaluate` takes, if its graph can be traced.
         cells: the most cells that one example may cost.
-        **options: `output_dir`, to store the proofs and to resume, or any field of `ModelConfig`.
+        **options: `output_dir`, to store the proofs and to resume, or another of `evaluate`'s.
+            With `errors`, the proofs are of the images that count, in their order.
     """
     found = evaluate(
         model,

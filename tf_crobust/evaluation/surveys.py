@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 
-from tf_crobust import losses
 from tf_crobust.attacks import grid
 from tf_crobust.attacks.ascent import ascend
 from tf_crobust.attacks.engine.pool import Arrays
@@ -69,7 +68,7 @@ def _probe(stage: Stage, examples: np.ndarray) -> Arrays:
     def stepped(rows: np.ndarray, size: float) -> np.ndarray:
         start = stage.candidates(rows, stage.starts(rows), Start.CENTRE)
         points = ascend(stage, start, 0, size, size, reports=["point"])["point"]
-        return losses.margin(stage.pool.logits(points), stage.labels[rows]).numpy()
+        return stage.criterion.margin(stage.pool.logits(points), stage.labels[rows]).numpy()
 
     return stage.in_blocks(
         examples, lambda at: {"helps": stepped(examples[at], 0.5) > stepped(examples[at], -0.5)}

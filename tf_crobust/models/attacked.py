@@ -11,7 +11,7 @@ from tf_crobust.models.classifier import TINY, Classifier
 from tf_crobust.models.keras import graphs
 from tf_crobust.models.keras.half_precision import in_bfloat16
 from tf_crobust.models.outputs import agree
-from tf_crobust.models.protocol import Copies, Guide, Model, Scores
+from tf_crobust.models.protocol import Copies, Guide, Head, Model, Scores
 from tf_crobust.runtime import hardware, steps
 from tf_crobust.runtime.batching import traced
 from tf_crobust.threat import ThreatModel
@@ -36,9 +36,11 @@ def model_for_attacks(classifier: Classifier, threat: ThreatModel, quick: bool =
         findings.append(Finding("no_gradient", text))
     saturates = bool(copies.head and copies.head.is_sigmoid and classifier.num_outputs > 1)
     can_tie = saturates or bool(copies.head and not copies.head.is_exact)
+    if classifier.threshold:
+        saturates, can_tie = False, can_tie or classifier.threshold.can_tie
 
     def logits_of(scores: Scores) -> Scores:
-        logits = _logits_of(classifier, scores, is_headless)
+        logits = _logits_of(classifier, scores, copies.head)
         return _with_ties_of(classifier, logits) if can_tie else logits
 
     logits = logits_of(copies.plain)
@@ -118,11 +120,14 @@ def _note_on_head(head: str, is_removed: bool) -> str:
     )
 
 
-def _logits_of(classifier: Classifier, copy: Scores, is_headless: bool) -> Scores:
-    head = "logits" if is_headless else classifier.head
+def _logits_of(classifier: Classifier, copy: Scores, removed: Head | None) -> Scores:
+    head, threshold = "logits" if removed else classifier.head, classifier.threshold
+    # A threshold looks at class 1's probability alone, and two sigmoids need not add up to 1.
+    is_alone = threshold and (removed.is_sigmoid if removed else head == "probabilities")
 
     def logits(images: tf.Tensor) -> tf.Tensor:
         scores = tf.reshape(copy(images), [-1, classifier.num_outputs])
+        scores = scores[:, -1:] if is_alone else scores
         if head == "probabilities":
             both = scores if scores.shape[1] > 1 else tf.concat([1 - scores, scores], axis=1)
             return tf.math.log(both + TINY)
@@ -130,7 +135,8 @@ def _logits_of(classifier: Classifier, copy: Scores, is_headless: bool) -> Score
             return tf.where(scores == -np.inf, np.float32(np.log(TINY)), scores)
         return scores if scores.shape[1] > 1 else tf.pad(scores, [[0, 0], [1, 0]])
 
-    return lambda images: classifier.in_data_order(logits(images))
+    finished = threshold.shifted if threshold else classifier.in_data_order
+    return lambda images: finished(logits(images))
 
 
 def _with_ties_of(classifier: Classifier, logits_of: Scores) -> Scores:

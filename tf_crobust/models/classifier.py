@@ -9,6 +9,7 @@ import tensorflow as tf
 from scipy import special, stats
 
 from tf_crobust.config import ModelConfig
+from tf_crobust.criterion import Criterion
 from tf_crobust.data.arrays import as_unit
 from tf_crobust.data.classes import COUNTING_FROM_ONE
 from tf_crobust.data.selection import evenly_by_class, sample_size
@@ -20,6 +21,7 @@ from tf_crobust.models.fit import Fit
 from tf_crobust.models.keras import graphs
 from tf_crobust.models.outputs import agree
 from tf_crobust.models.protocol import VERDICT_DRAWS, Loaded, Model, Passes
+from tf_crobust.models.threshold import Threshold
 from tf_crobust.runtime.batching import in_batches
 from tf_crobust.store import files, spool
 
@@ -32,11 +34,14 @@ class Classifier:
     """A model as it was given. `attacked.model_for_attacks` builds the copy that attacks work on.
 
     Attributes:
-        labels: those that were given, or else the model's own answers.
+        given_labels: those that were given, or else the model's own answers.
+        labels: those of them that count.
         fit_sample: images and labels from each class in turn, on which to judge conventions.
         head: what it returns: `logits`, `probabilities` or `log_probabilities`.
         graph: the traced model, and `flat` the same with its weights as constants, if it can be.
         findings: what a reader of the figures should know about the model.
+        threshold: its operating threshold, unless its highest score is its answer.
+        criterion: the mistakes that count; all of them, until `count_only` says otherwise.
     """
 
     def __init__(
@@ -68,7 +73,8 @@ class Classifier:
         scores = self.run(self.graph, self.sample)
         self.randomised = self._is_randomised(scores)
         self.num_outputs, self.num_classes = scores.shape[1], max(2, scores.shape[1])
-        self.head = kind_of_head(scores)
+        self.head, self.criterion = kind_of_head(scores), Criterion()
+        self.threshold = Threshold.of(model, config, self.head, scores)
         highest = max(labels.max(), fit_sample[1].max() if fit_sample else 0)
         if highest + config.background_class >= self.num_classes:
             raise UserError(
@@ -78,7 +84,7 @@ class Classifier:
                 * bool(labels.min())
             )
         self._refuse_training_mode(scores)
-        self.labels = labels if has_labels else self._answers(images)
+        self.labels = self.given_labels = labels if has_labels else self._answers(images)
         self.sample_labels, even = self.labels[spaced], evenly_by_class(self.labels, count)
         fit_sample = fit_sample or (spool.read(images, even), self.labels[even])
         self.fit_sample = as_unit(spool.read(fit_sample[0], slice(None))), fit_sample[1]
@@ -112,7 +118,24 @@ class Classifier:
 
     def sample_fit(self) -> Fit:
         """How well the model does on a sample of the examples."""
-        return Fit.of(self.logits_of(self.fit_sample[0]), self.fit_sample[1])
+        return self.fit(self.logits_of(self.fit_sample[0]))
+
+    def fit(self, logits: np.ndarray, order: np.ndarray | None = None) -> Fit:
+        """Of such logits on `fit_sample`: at the threshold, or at even odds if that does better.
+
+        A cautious threshold costs accuracy on purpose, which is no sign of a wrong convention.
+        """
+        readings = [logits]
+        if self.threshold:
+            readings.append(logits - np.float32([self.threshold.logit, 0]))
+        fits = [Fit.of(each, self.fit_sample[1], order) for each in readings]
+        return max(fits, key=lambda fit: (fit.recalls.mean(), -fit.loss.mean()))
+
+    def count_only(self, criterion: Criterion) -> np.ndarray:
+        """Takes on the criterion, and keeps the `labels` that count. Returns their places."""
+        rows = np.flatnonzero(criterion.counts(self.given_labels))
+        self.criterion, self.labels = criterion, self.given_labels[rows]
+        return rows
 
     def is_constant_on(self, images: np.ndarray) -> bool:
         """Whether it gives one answer to all of them. A few images mostly settle that."""
@@ -120,8 +143,12 @@ class Classifier:
         return all((self._answers(part) == first).all() for part in tried)
 
     def decide(self, images: tf.Tensor) -> tf.Tensor:
-        """The model's own scores, with a second class added to a single output."""
-        return self.in_data_order(self._scores(images))
+        """The model's own scores, with a second class added to a single output.
+
+        With a threshold, the first of the two is that threshold.
+        """
+        scores = self.in_data_order(self._scores(images))
+        return self.threshold.applied(scores) if self.threshold else scores
 
     def in_data_order(self, scores: tf.Tensor) -> tf.Tensor:
         """A background class goes last, where it shifts no label and is still a wrong answer."""
@@ -141,6 +168,8 @@ class Classifier:
     def logits_of(self, images: np.ndarray) -> np.ndarray:
         """Its logits, or the logarithms of its probabilities."""
         scores = self.run(self.decide, images)
+        if self.threshold:
+            return self.threshold.logits(scores)
         return np.log(np.maximum(scores, TINY)) if self.head == "probabilities" else scores
 
     def _scores(self, images: tf.Tensor) -> tf.Tensor:
@@ -156,7 +185,14 @@ class Classifier:
         """The model for verdicts alone."""
         fixed = self.adapter.fixed_batch
         known = self.num_classes, fixed, self.randomised
-        return Model(self.decide, self.decide, *known, spreads=self.flat is not None)
+        return Model(
+            self.decide,
+            self.decide,
+            *known,
+            spreads=self.flat is not None,
+            criterion=self.criterion,
+            confidence=self.threshold.confidence if self.threshold else None,
+        )
 
     def run(self, kernel: Any, *arrays: np.ndarray, kind: str = "forward") -> np.ndarray:
         """A kernel's output on these rows, counted as passes of that kind."""

@@ -55,18 +55,18 @@ def better_convention(
     """
     images, labels = classifier.fit_sample
     logits, is_foreign = classifier.logits_of(images), classifier.adapter.model.record is None
-    as_given, others = Fit.of(logits, labels), dict(_by_pixels(classifier) if is_foreign else ())
+    as_given, others = classifier.fit(logits), dict(_by_pixels(classifier) if is_foreign else ())
     numbers = np.arange(logits.shape[1])
     orders = {_AS_TEXT: known.order_as_text}
     if is_foreign and not classifier.config.background_class and labels.max() < numbers[-1]:
         orders[_BACKGROUND] = numbers + 1
     if is_foreign and labels.min():
         orders[_FROM_ONE] = numbers - 1
-    others |= {k: Fit.of(logits, labels, order) for k, order in orders.items() if order is not None}
+    others |= {k: classifier.fit(logits, order) for k, order in orders.items() if order is not None}
     better = {k: fit for k, fit in others.items() if fit.clearly_beats(as_given)}
     better = {k: fit for k, fit in better.items() if fit.beats_a_constant}
     if (order := _permutation(logits.argmax(axis=1), labels, len(numbers))) is not None:
-        permuted = Fit.of(logits, labels, order)
+        permuted = classifier.fit(logits, order)
         if all(permuted.is_more_often_right(fit) for fit in better.values()):
             better = {_PERMUTED: permuted}
     better = {k: fit for k, fit in better.items() if fit.has_learnt or not may_be_untrained}
@@ -111,14 +111,14 @@ def _reordering(order: Any, known: Classes) -> str:
 
 
 def _by_pixels(classifier: Classifier) -> Iterator[tuple[str, Fit]]:
-    (images, labels), layout = classifier.fit_sample, classifier.adapter.layout
+    images, layout = classifier.fit_sample[0], classifier.adapter.layout
     readings = dict(_other_pixels(images, classifier.config))
     # One row of values does not show the order of an image's axes.
     if max(layout.shape) == images[0].size and not layout.channels_first and images.shape[3] > 1:
         readings[_CHANNELS_FIRST] = images.transpose(0, 3, 1, 2).reshape(images.shape)
     for flags, pixels in readings.items():
         try:
-            yield flags, Fit.of(classifier.logits_of(pixels), labels)
+            yield flags, classifier.fit(classifier.logits_of(pixels))
         except tf.errors.OpError:  # The model checks its input, and this is not its kind.
             continue
 

@@ -51,10 +51,7 @@ def open_matched(
 
     @functools.cache
     def count() -> int | None:
-        if model is None:
-            return None
-        blank, flags = np.zeros((1, *source.image_shape), np.float32), flags_for(model, config)
-        return max(2, Adapter.fitted(model, flags, blank).num_outputs) - flags.background_class
+        return count_classes(model, config, source.image_shape) if model else None
 
     names = read_class_names(class_names) if class_names else model and _own_names(model)
     if class_names and names and count() not in (None, len(names)):
@@ -65,6 +62,12 @@ def open_matched(
     if found.written:
         source.renumber(found.written)
     return source, found
+
+
+def count_classes(model: Loaded, config: ModelConfig, image_shape: tuple[int, ...]) -> int:
+    """How many classes the model has, without its background."""
+    blank, flags = np.zeros((1, *image_shape), np.float32), flags_for(model, config)
+    return max(2, Adapter.fitted(model, flags, blank).num_outputs) - flags.background_class
 
 
 def flags_for(model: Loaded, config: ModelConfig) -> ModelConfig:
@@ -79,7 +82,8 @@ def flags_for(model: Loaded, config: ModelConfig) -> ModelConfig:
             f"{model.name} takes RGB pixels from 0 to 1, and scales them itself: leave out the "
             "--input flags and --channel_order."
         )
-    return left
+    # Results say at which threshold they were measured, even if it is built in.
+    return dataclasses.replace(left, threshold=config.threshold or within.threshold)
 
 
 def examined(
@@ -110,6 +114,7 @@ def examined(
     labels = classifier.fit_sample[1]
     if not may_be_untrained and len(np.unique(labels)) > 1 and classifier.is_constant_on(images):
         text = "The model gives one answer to every example, so no figure shows anything of it."
+        text += " Check --threshold." * bool(classifier.threshold)
         if not knows_scale and len(labels) >= _FEWEST_TO_SHOW_A_CONSTANT:
             raise UserError(f"{text} {conventions.STATE_THE_SCALE}")
         classifier.findings.append(Finding("constant_answer", text, Severity.BLOCKING))

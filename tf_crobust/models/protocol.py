@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_crobust.criterion import Criterion
 from tf_crobust.data.training_images import TrainingImages
 
 Scores = Callable[[tf.Tensor], tf.Tensor]
@@ -115,6 +116,11 @@ class Loaded:
         """The images that its file carries, if it is from one of our runs."""
         return TrainingImages.of_model(self.path) if self.path and not self.scales_pixels else None
 
+    @property
+    def own_threshold(self) -> float | None:
+        """The threshold that a run has built into its logits."""
+        return (self.record or {}).get("drop_in", {}).get("threshold")
+
     def run_setting(self, name: str) -> Any:
         """A setting of the run that made it, or None."""
         return (self.record or {}).get("settings", {}).get(name)
@@ -150,6 +156,9 @@ class Model:
         quick_error: how far a margin by `quick_logits` may lie from the true one.
         guides: further gradients, which lead to errors that those of `logits` miss.
         spreads: whether other devices can run it. One that keeps state or calls Python cannot.
+        criterion: which of its answers count as mistakes.
+        confidence: from the scores of `decide` to the probability of the answer, where a
+            threshold keeps those from being read as they are.
     """
 
     decide: Scores
@@ -162,6 +171,8 @@ class Model:
     quick_error: float = 0.0
     guides: tuple[Guide, ...] = ()
     spreads: bool = True
+    criterion: Criterion = Criterion()
+    confidence: Callable[[np.ndarray], np.ndarray] | None = None
 
     def __call__(self, images: tf.Tensor) -> tf.Tensor:
         return self.logits(images)

@@ -14,7 +14,12 @@ _ANY_OFFSET = 1 << 20
 
 
 class Claim(NamedTuple):
-    """That the model gives `label` for `image` [H, W, C], within these budgets."""
+    """That the model gives `label` for `image` [H, W, C], within these budgets.
+
+    Args:
+        rivals: the only classes that `label` must beat, if not all.
+        lead: by how much its logit must beat theirs. A threshold makes that more or less than 0.
+    """
 
     image: np.ndarray
     label: int
@@ -22,6 +27,13 @@ class Claim(NamedTuple):
     epsilon: float
     fill: Fill
     norm: str = "linf"
+    rivals: tuple[int, ...] | None = None
+    lead: float = 0.0
+
+    def rivals_among(self, num_classes: int) -> np.ndarray:
+        """Whether `label` must beat each of the classes."""
+        classes = np.arange(num_classes)
+        return classes != self.label if self.rivals is None else np.isin(classes, self.rivals)
 
     @property
     def whole_shifts(self) -> int:

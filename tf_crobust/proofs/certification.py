@@ -20,6 +20,7 @@ from tf_crobust.proofs.prover import search
 from tf_crobust.proofs.prover.prover import Prover
 from tf_crobust.proofs.prover.search import Attempt, ProofStatus, prove
 from tf_crobust.proofs.record import Proofs, claim_of
+from tf_crobust.proofs.rounding import PROBABILITY_SLACK
 from tf_crobust.runtime import cores
 from tf_crobust.runtime.progress import progress_bar
 from tf_crobust.store import spool
@@ -86,7 +87,8 @@ def faults_of_proofs(
     examples_of = {name: np.flatnonzero(proved[name]).tolist() for name in proofs.attempts}
 
     def claim(name: str, example: int) -> Claim:
-        return claim_for(name, classifier, spool.read(images, example), labels[example], threat)
+        image = spool.read(images, example)
+        return claim_for(name, classifier, prover, image, labels[example], threat)
 
     def fault(name: str, example: int) -> str | None:
         return checker.fault(claim(name, example), proofs.attempts[name][example].tree)
@@ -109,8 +111,24 @@ def faults_of_proofs(
 
 
 def claim_for(
-    name: str, classifier: Classifier, image: np.ndarray, label: int, threat: ThreatModel
+    name: str,
+    classifier: Classifier,
+    prover: Prover,
+    image: np.ndarray,
+    label: int,
+    threat: ThreatModel,
 ) -> Claim:
-    """What the search of that name must prove of an example."""
-    output = label + classifier.config.background_class
-    return claim_of(Threat.named(name), as_unit(image), output, threat)
+    """What the search of that name must prove of an example.
+
+    Where several answers are harmless, the best on the clean image must beat all that count.
+    """
+    image, shift = as_unit(image), int(classifier.config.background_class)
+    # The graph has its background class first.
+    counts = np.roll(classifier.criterion.targets(np.array(label), classifier.num_classes), shift)
+    claim = claim_of(Threat.named(name), image, label + shift, threat)
+    if (~counts).sum() > 1:
+        best = np.where(counts, -np.inf, prover.logits_at(np.float32(image[None]))[0]).argmax()
+        claim = claim._replace(label=int(best), rivals=tuple(np.flatnonzero(counts).tolist()))
+    if threshold := classifier.threshold:
+        claim = claim._replace(lead=threshold.lead_needed(label, PROBABILITY_SLACK))
+    return claim

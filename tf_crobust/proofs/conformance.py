@@ -12,7 +12,7 @@ from tf_crobust.models.outputs import class_scores
 from tf_crobust.proofs.cells import Claim
 from tf_crobust.proofs.program import UnsupportedError
 from tf_crobust.proofs.prover.prover import Prover
-from tf_crobust.proofs.rounding import MARGIN_SLACK, TINY
+from tf_crobust.proofs.rounding import MARGIN_SLACK, PROBABILITY_SLACK, TINY
 
 # A branch that a model takes in one call of ten is then missed about once in a million checks.
 _CALLS = 128
@@ -20,8 +20,6 @@ _CALLS = 128
 _MIN_BLOCK = 4
 # Two libraries' sums differ by a few millionths of the largest logit, and may by this share.
 _TOLERANCE = 1e-4
-# ONNX Runtime works a sigmoid out as a rational function, which is off by less than this.
-_SIGMOID_ERROR = 1e-6
 
 
 def check_conformance(
@@ -32,9 +30,13 @@ def check_conformance(
     They are compared at each claim's image and worst corner, on a sample, and on random images.
     """
     adapter, head, sample = classifier.adapter, prover.program.head, classifier.sample
-    # A single probability decides at 0.5, and a proof of a single output is of its sign.
-    if classifier.num_outputs == 1 and (classifier.head == "probabilities") != (head == "sigmoid"):
+    # A proof is of logits, so a probability that is held against a number must be made from them.
+    is_probability = classifier.head == "probabilities"
+    if classifier.num_outputs == 1 and is_probability != (head == "sigmoid"):
         raise UnsupportedError("its one output looks like a probability, but is not a sigmoid")
+    is_pair = bool(classifier.threshold) and classifier.num_outputs == 2
+    if is_pair and (head == "sigmoid" or is_probability != (head == "softmax")):
+        raise UnsupportedError("it has a threshold on two probabilities that no softmax makes")
 
     def model(images: tf.Tensor) -> np.ndarray:
         """Called afresh, as a trace would hold only one of Python's random draws."""
@@ -71,7 +73,7 @@ def _allowed_outputs(logits: np.ndarray, head: str | None) -> tuple[np.ndarray, 
     error = _TOLERANCE * abs(logits).max() + MARGIN_SLACK
     if head == "sigmoid":
         low, high = special.expit([logits - error, logits + error])
-        return low - _SIGMOID_ERROR, high + _SIGMOID_ERROR
+        return low - PROBABILITY_SLACK, high + PROBABILITY_SLACK
     scores = special.log_softmax(logits, axis=1) if head else logits
     low, high = scores - error, scores + error
     if head == "softmax":

@@ -17,6 +17,8 @@ PIXEL_SLACK = 1e-6  # A bilinear read of values up to 1 rounds by less.
 ADJUSTMENT_SLACK = 1e-5
 # For the softmax after the logits.
 MARGIN_SLACK = 1e-5
+# ONNX Runtime works a sigmoid out as a rational function, which is off by less than this.
+PROBABILITY_SLACK = 1e-6
 
 
 class Slack(enum.IntEnum):

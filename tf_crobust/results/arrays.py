@@ -30,7 +30,8 @@ def check_array(name: str, array: np.ndarray, kind: str, shape: Shape) -> None:
 
 def check_columns(file: str, columns: Mapping[str, np.ndarray], count: int) -> None:
     """Verdicts or details: one entry for each example."""
-    kinds = {"margin": "f", "predicted": "iu", "stage": "U"} if file == "details" else {}
+    kinds = {"margin": "f", "predicted": "iu", "index": "iu", "stage": "U"}
+    kinds = kinds if file == "details" else {}
     for name, column in columns.items():
         kind = "iu" if name == "label" else kinds.get(name.rpartition("_")[2], "b")
         kind = "f" if name.startswith("smallest_") and kinds else kind

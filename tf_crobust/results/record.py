@@ -11,6 +11,7 @@ import pandas as pd
 from scipy import stats
 
 from tf_crobust.config import ATTACK_VERSION
+from tf_crobust.criterion import Criterion
 from tf_crobust.errors import UserError
 from tf_crobust.evidence.witnesses import Witnesses
 from tf_crobust.findings import Finding
@@ -75,6 +76,7 @@ class Results:
         details: per example, for `clean` and each searched threat: `_margin`, the best wrong score
             less the true one; `_predicted`, the class; and for a threat `_stage`, what broke it.
             For each curve, `smallest_CURVE` is the least budget that broke it; NaN if none did.
+            If `errors` left some of the given images out, `given_index` is its place among them.
         date: the day on which it finished, and `command` the command line, if it had one.
         search_precision: `bfloat16` if `standard` searched in that. Breaks are checked in float32.
         withheld: for each attack or `robust_THREAT` whose search was too weak for a figure, how
@@ -164,6 +166,11 @@ class Results:
     def threat(self) -> ThreatModel:
         """The budgets."""
         return records.build(ThreatModel, self.settings["threat"])
+
+    @property
+    def criterion(self) -> Criterion:
+        """The mistakes that count."""
+        return Criterion.stored(self.settings["errors"])
 
     @property
     def searched(self) -> dict[str, float]:

@@ -17,7 +17,7 @@ _DEFAULTS = {field.name: field.default for field, it in declared(AttackConfig) i
 
 def described(settings: dict[str, Any], version: int) -> dict[str, str]:
     """Entries that are equal for evaluations that searched equally hard."""
-    values = {name: settings[name] for name in (*_DEFAULTS, "own_attacks")}
+    values = {name: settings[name] for name in (*_DEFAULTS, "own_attacks", "threshold")}
     values |= {name: sorted(values[name]) for name in ("attacks", "threats")}
     values["use of a surrogate"] = settings["surrogate"] is not None
     values["version of the attacks"] = version

@@ -73,6 +73,14 @@ def read(array: np.ndarray, rows: int | slice | np.ndarray) -> np.ndarray:
     return copy
 
 
+def take(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """As `read`, for so many rows that they may have to go to disk as well."""
+    taken, size = Spool(array.shape[1:], array.dtype), rows_per_block(array.shape[1:])
+    for start in range(0, len(rows), size):
+        taken.append(read(array, rows[start : start + size]))
+    return taken.array()
+
+
 def blocks(array: np.ndarray) -> Iterator[np.ndarray]:
     """An array's rows, a block at a time."""
     return (read(array, rows) for rows in slices(array))

@@ -1,5 +1,6 @@
 """Work through the rows of a study."""
 
+import dataclasses
 import logging
 
 import tensorflow as tf
@@ -61,7 +62,7 @@ def _finish(study: Study, row: Row, checkpoint_seconds: float) -> None:
             row.folder,
             records.plain(plan.config.data),
             {"transforms": plan.config.threat.transforms},  # The run's record holds no code.
-            config=grid.attack_config(),
+            config=dataclasses.replace(grid.attack_config(), errors=plan.config.errors),
             num_examples=grid.num_examples,
             output_dir=row.folder,
             strategy=plan.strategy,

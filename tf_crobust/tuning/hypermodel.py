@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_crobust.config import WITHOUT_BETA, AttackConfig, ModelConfig, TrainConfig, TuneConfig
+from tf_crobust.data.classes import Classes
 from tf_crobust.defenses import Defense
 from tf_crobust.errors import DivergedError, UserError
 from tf_crobust.evaluation.measurement import Job
@@ -129,7 +130,7 @@ class BetaHyperModel(keras_tuner.HyperModel):
                 trial = Trial(**vars(candidate), status="diverged", score=trials.DIVERGED_SCORE)
             else:
                 stored = self.stored_trial(candidate)
-                trial = stored or self._scored(candidate, self._attack(network))
+                trial = stored or self._scored(candidate, network)
             trial.save(self.directory)
         return trial
 
@@ -143,22 +144,41 @@ class BetaHyperModel(keras_tuner.HyperModel):
     def attacks(self) -> AttackConfig:
         """`standard` on the objective's threat."""
         search, seed = self.search, self.plan.config.seed
-        return AttackConfig(threats=(search.objective,), effort=search.effort, seed=seed)
+        errors = self.plan.config.errors
+        return AttackConfig(
+            threats=(search.objective,), effort=search.effort, seed=seed, errors=errors
+        )
 
-    def _attack(self, network: keras.Model) -> Results:
+    def _measure(self, network: keras.Model, attacks: AttackConfig) -> Results:
         plan = self.plan
         model = dataclasses.replace(load(network), record=plan.record())
         examples = self.validation.images, self.validation.labels
-        job = Job(model, *examples, plan.config.threat, self.attacks, ModelConfig())
+        job = Job(
+            model,
+            *examples,
+            plan.config.threat,
+            attacks,
+            ModelConfig(),
+            None,
+            Classes(plan.classes.names),
+        )
         return run_job(job, None, plan.strategy)
 
-    def _scored(self, candidate: Candidate, found: Results) -> Trial:
+    def _scored(self, candidate: Candidate, network: keras.Model) -> Trial:
+        found = self._measure(network, self.attacks)
         clean = found.accuracy["clean"]
-        robust = found.searched.get(found.threat.key(self.search.objective), 0.0)
+        robust = worth = found.searched.get(found.threat.key(self.search.objective), 0.0)
+        if found.criterion.mistakes:  # False alarms would otherwise cost nothing.
+            whole = self._measure(network, AttackConfig(("none",)))
+            others = whole.verdicts["clean"][~found.criterion.counts(whole.verdicts["label"])]
+            clean, worth = (
+                whole.accuracy["clean"],
+                robust * float(others.mean() if len(others) else 1),
+            )
         # On unbalanced data, a network that has collapsed to one answer would otherwise win.
         is_constant = any(finding.kind == "constant_answer" for finding in found.findings)
         shortfall = self.search.min_clean_accuracy - clean
-        status, score = ("below_floor", -shortfall) if shortfall > 0 else ("scored", robust)
+        status, score = ("below_floor", -shortfall) if shortfall > 0 else ("scored", worth)
         status, score = ("collapsed", trials.DIVERGED_SCORE) if is_constant else (status, score)
         tried = candidate.beta, candidate.learning_rate, candidate.epochs
         return Trial(*tried, status, score, clean, robust, found.warnings)

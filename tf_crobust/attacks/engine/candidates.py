@@ -68,8 +68,8 @@ def highest(scores: np.ndarray, count: int) -> np.ndarray:
     return np.sort(np.argsort(-scores, kind="stable")[:count])
 
 
-def rivals(logits: np.ndarray, labels: np.ndarray, count: int) -> np.ndarray:
-    """The likeliest wrong classes, likeliest first: [N, at most `count`]."""
-    wrong = np.nan_to_num(logits)
-    wrong[np.arange(len(labels)), labels] = -np.inf
-    return np.argsort(-wrong, axis=1, kind="stable")[:, : min(count, logits.shape[1] - 1)].copy()
+def rivals(logits: np.ndarray, targets: np.ndarray, count: int) -> np.ndarray:
+    """[N, count]: the likeliest of each row's `targets` first, over again if it has too few."""
+    ranked = np.argsort(-np.where(targets, np.nan_to_num(logits), -np.inf), axis=1, kind="stable")
+    ranks = np.arange(count) % targets.sum(axis=1, keepdims=True).clip(1)
+    return np.take_along_axis(ranked, ranks, axis=1)

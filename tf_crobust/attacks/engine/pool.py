@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_crobust import losses
 from tf_crobust.attacks.engine.batches import Arrays, DynamicBatch, Reader, StaticBatch
 from tf_crobust.attacks.engine.slots import Kernels, StepRule, Tensors
 from tf_crobust.models.protocol import VERDICT_DRAWS, WRONG_SHARE, Guide, Model, Passes, Scores
@@ -206,7 +205,7 @@ class Pool:
 
     def _decision(self, points: tf.Tensor, labels: tf.Tensor) -> list[tf.Tensor]:
         scores = self.model.decide(points)
-        return [scores, losses.margin(scores, labels)]
+        return [scores, self.model.criterion.margin(scores, labels)]
 
     def _call(self, kernels: Kernels) -> Callable[..., Tensors]:
         """The compiled call that takes several steps in every slot."""
@@ -257,7 +256,8 @@ class Pool:
             shape = point.shape[0], self.model.num_classes
             own, logits = tf.ensure_shape(own, shape), tf.ensure_shape(logits, shape)
             gradient = tf.ensure_shape(gradient, point.shape if slope else [])
-            return [logits, losses.margin(own, now["label"]), tf.convert_to_tensor(gradient)]
+            margin = self.model.criterion.margin(own, now["label"])
+            return [logits, margin, tf.convert_to_tensor(gradient)]
 
         def one_more(so_far: list[tf.Tensor]) -> list[list[tf.Tensor]]:
             (logits, worst, gradient), new = so_far, draw()

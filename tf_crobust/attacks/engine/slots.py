@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_crobust import losses, warp
+from tf_crobust.criterion import Criterion
 from tf_crobust.runtime import hardware, steps
 from tf_crobust.runtime.batching import traced
 from tf_crobust.threat import ThreatModel
@@ -56,6 +57,11 @@ class Slots(SimpleNamespace):
     norm: Norm
     fill: Fill
     families: warp.Families
+    criterion: Criterion
+
+    def merged(self, logits: tf.Tensor) -> tf.Tensor:
+        """Logits on which only the mistakes that count are left; see `Criterion.merged`."""
+        return self.criterion.merged(logits, self.label)
 
     def warped(self, transforms: tf.Tensor) -> tf.Tensor:
         """The clean images under these transforms."""
@@ -106,18 +112,19 @@ class Kernels(NamedTuple):
 
 
 class _Fixed(NamedTuple):
-    """What a kernel is traced for, of all that a threat says."""
+    """What a kernel is traced for, besides its rule."""
 
     norm: Norm
     fill: Fill
     families: warp.Families
+    criterion: Criterion
 
 
-def kernels(rule: StepRule, threat: ThreatModel) -> Kernels:
+def kernels(rule: StepRule, threat: ThreatModel, criterion: Criterion) -> Kernels:
     """A rule's kernels, traced once for each shape."""
     # On a CPU, XLA takes seconds to compile them, and saves little.
     xla = hardware.has_accelerator() and all_compile(threat.families) and hardware.allows_xla()
-    return _kernels(rule, _Fixed(threat.noise, threat.fill, threat.families), xla)
+    return _kernels(rule, _Fixed(threat.noise, threat.fill, threat.families, criterion), xla)
 
 
 @functools.cache
@@ -195,14 +202,15 @@ def _step(
     rule: StepRule, slots: Slots, logits: tf.Tensor, worst: tf.Tensor, gradient: tf.Tensor
 ) -> Tensors:
     """`worst` is the highest margin among the draws of a randomised model, else just the margin."""
-    is_busy, margin = slots.done < slots.points, losses.margin(logits, slots.label)
+    is_busy, margin = slots.done < slots.points, slots.criterion.margin(logits, slots.label)
     changes = {"moved": slots.moved | (is_busy & (slots.done > 0) & (margin != slots.best_margin))}
     # Taking ties as well lets a random search cross the plateaus of a saturated model.
     for kind, value in (("best", margin), ("suspect", worst)):
         is_better = is_busy & (value >= getattr(slots, f"{kind}_margin"))
         seen = {"margin": value, "point": slots.point, "transform": slots.transform}
         if kind == "best":
-            changes["rival"] = tf.where(is_better, losses.rival(logits, slots.label), slots.rival)
+            rival = losses.rival(slots.merged(logits), slots.label)
+            changes["rival"] = tf.where(is_better, rival, slots.rival)
         for name, new in seen.items():
             changes[f"{kind}_{name}"] = steps.choose(
                 is_better, new, getattr(slots, f"{kind}_{name}")

@@ -93,6 +93,7 @@ class Stage:
 
     def __post_init__(self) -> None:
         self.image_shape, self.num_classes = self.images.shape[1:], self.pool.model.num_classes
+        self.criterion = self.pool.model.criterion
         self.space, count = self.threat.space, len(self.labels)
         shares = np.ones((count, 1 + len(self.space.names))) if self.shares is None else self.shares
         self._epsilons = self.threat.epsilon * shares[:, 0]
@@ -130,8 +131,18 @@ class Stage:
 
     def rivals(self, examples: np.ndarray, transforms: np.ndarray, count: int) -> np.ndarray:
         """Their likeliest wrong classes under these transforms, likeliest first."""
-        logits = self.pool.logits(self.centres(examples, transforms))
-        return rivals(logits, self.labels[examples], count)
+        return self.rivals_by(self.pool.logits(self.centres(examples, transforms)), examples, count)
+
+    def rivals_by(self, scores: np.ndarray, examples: np.ndarray, count: int) -> np.ndarray:
+        """Up to `count` classes for each example that count as mistakes, highest score first."""
+        targets = self.criterion.targets(self.labels[examples], self.num_classes)
+        return rivals(scores, targets, min(count, self.most_rivals))
+
+    @functools.cached_property
+    def most_rivals(self) -> int:
+        """The most classes that count as mistakes for any one example."""
+        targets = self.criterion.targets(np.unique(self.labels), self.num_classes)
+        return int(targets.sum(axis=1).max(initial=1))
 
     def uniform(self, examples: np.ndarray, shape: Sequence[int], *purpose: int) -> np.ndarray:
         """Draws from −1 to 1 for each example, which do not depend on the other examples."""
@@ -199,7 +210,7 @@ class Stage:
         reported: Arrays = {}
         is_large = math.prod(self.image_shape) >= _LARGE_IMAGE
         most = _STEPS_PER_LARGE_CALL if is_large else _STEPS_PER_CALL
-        parts = kernels(rule, threat)
+        parts = kernels(rule, threat, self.criterion)
         for rows, finished, read in self.pool.run(parts, points, most, order, inputs_of, is_open):
             if rule.claims and (suspect := read("suspect_margin") >= -self.pool.tolerance).any():
                 places = (read(f"suspect_{name}")[suspect] for name in ("transform", "point"))

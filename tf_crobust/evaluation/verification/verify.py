@@ -117,6 +117,11 @@ def _verify(
         images, labels = recorded.read_examples(found, dataset)
     else:
         images, labels = recorded.given_examples(found, held.dataset_of(images, labels), config)
+    criterion = found.criterion
+    if criterion.mistakes and len(images) > found.num_examples:  # All that were given.
+        rows = found.details.get("given_index", np.zeros(0, int)).clip(0, len(images) - 1)
+        rows = rows if labels is None else np.flatnonzero(criterion.counts(labels))
+        images, labels = spool.take(images, rows), None if labels is None else labels[rows]
     if identity.examples_fingerprint(images, labels) != found.fingerprints["examples_fingerprint"]:
         raise UserError("These are not the examples that were evaluated: check --dataset.")
     if labels is None:  # The clean verdicts then show that they are the model's answers.
@@ -125,6 +130,8 @@ def _verify(
     check_transforms(threat, as_unit(spool.read(images, slice(8))), proves_warps)
     with hardware.full_precision():
         classifier = Classifier(loaded, config, images, labels, settings["batch_size"])
+        if len(classifier.count_only(criterion)) < len(labels):
+            return Verification(0, ["errors: some examples are of classes that do not count."])
         if (is_same := _is_same_model(found, classifier)) is False:
             raise UserError(f"{loaded.name} is not the model that was evaluated: check --model.")
         pool = Pool(classifier.judge(), slots_for(settings["batch_size"], images.shape))

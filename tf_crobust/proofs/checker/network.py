@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from tf_crobust.proofs import rounding
+from tf_crobust.proofs.cells import Claim
 from tf_crobust.proofs.checker.steps import AffineMap, MaxPool, PiecewiseLinear, picker, step_of
 from tf_crobust.proofs.program import ADAPTIVE_RAMP, FLAT_RAMP, RAMP_GAIN, Program
 from tf_crobust.proofs.rounding import Slack
@@ -39,18 +40,18 @@ class CheckedNetwork:
                     self._shares[place] = 0.0
 
     def margins(
-        self, box: Box, label: int, refined: bool, enough: float, ball: Ball = None
+        self, box: Box, claim: Claim, refined: bool, enough: float, ball: Ball = None
     ) -> np.ndarray:
-        """[N, wrong classes]. A bound is tightened only until it is below `enough`."""
+        """[N, rivals]. A bound is tightened only until it is below `enough`."""
         scores, last = np.eye(self._classes), len(self._steps)
-        functions = np.delete(scores - scores[label], label, axis=0)
+        functions = scores[claim.rivals_among(self._classes)] - scores[claim.label]
 
         def chosen(rows: Any) -> tuple[Box, Ball]:
             return _rows_of(box, rows), ball and (_rows_of(ball[0], rows), ball[1])
 
         if len(box[0]) > (size := 1 if refined else _BOXES_AT_ONCE):
             parts = [chosen(slice(start, start + size)) for start in range(0, len(box[0]), size)]
-            return np.vstack([self.margins(part, label, refined, enough, b) for part, b in parts])
+            return np.vstack([self.margins(part, claim, refined, enough, b) for part, b in parts])
         box, ball = chosen(slice(None))
         boxes = self._boxes(box, ball, refined)
         if refined:

@@ -75,8 +75,8 @@ class Checker:
             ball = (low - slack, high + slack), claim.epsilon
         if not len(owners):
             return owners, offsets, np.zeros(0)
-        margins = self._network.margins(box, claim.label, refined, enough, ball)
-        return owners, offsets, margins.max(axis=1)
+        margins = self._network.margins(box, claim, refined, enough - claim.lead, ball)
+        return owners, offsets, margins.max(axis=1) + claim.lead
 
 
 def levels_of(tree: np.ndarray, ends: np.ndarray) -> Iterator[tuple[CellBatch, Any, Any]]:

@@ -102,7 +102,8 @@ class Prover:
             worst = self.bound(Method.INTERVALS, claim, cells).margins.argmax()
             image = self.pixel_ranges(claim, cells).high[worst, None]
         given = tf.cast(image, tf.float32), tf.cast(claim.epsilon, tf.float32)
-        slope = self._slope(*given, tf.constant(claim.label, tf.int32), claim.norm)
+        rivals = tf.constant(claim.rivals_among(self.program.num_classes))
+        slope = self._slope(*given, tf.constant(claim.label, tf.int32), rivals, claim.norm)
         return np.clip(image + claim.epsilon * NORM_BY_NAME[claim.norm].steepest(slope), 0, 1)[0]
 
     def pixel_ranges(self, claim: Claim, cells: CellBatch, margin: int = 0) -> Interval:
@@ -119,6 +120,7 @@ class Prover:
         """Upper bounds on the worst margin of up to `BATCH` cells."""
         boxes, cut_off = self._boxes(claim, cells)
         count, rows, offsets = len(cells.centres), boxes.rows, boxes.offsets
+        lead = claim.lead + MARGIN_SLACK
         margins = np.empty((len(rows), self.program.num_classes), np.float32)
         if (key := (boxes.cells.bounds.low.shape[1], claim.norm)) not in self._graphs:
             specs = tf.TensorSpec([None], tf.int32), tf.TensorSpec([None, 2], tf.int32)
@@ -127,20 +129,20 @@ class Prover:
             chosen = np.arange(start, min(start + _MAX_BOXES, len(rows)))
             filled = np.resize(chosen, math.ceil(len(chosen) / _BOXES_STEP) * _BOXES_STEP)
             found = self._graphs[key](boxes.take(filled))
-            margins[chosen] = found.numpy()[: len(chosen)] + MARGIN_SLACK
+            margins[chosen] = found.numpy()[: len(chosen)] + lead
         if method == Method.REFINED:
             for box in range(len(rows)):
-                margins[box] = self._by_crown(boxes.take([box])).numpy()[0] + MARGIN_SLACK
-        margins[:, claim.label] = -np.inf
+                margins[box] = self._by_crown(boxes.take([box])).numpy()[0] + lead
+        margins[:, ~claim.rivals_among(self.program.num_classes)] = -np.inf
         if method == Method.LINEAR:
-            self._tighten(margins, boxes)
+            self._tighten(margins, boxes, lead)
         worst, each = np.full(count, -np.inf), np.nan_to_num(margins.max(axis=1), nan=np.inf)
         np.maximum.at(worst, rows, each)
         open_offsets = offsets_around(rows[each >= 0], offsets[each >= 0], count)
         narrows = (open_offsets != offsets_around(rows, offsets, count)).any(axis=(1, 2))
         return Bounds(worst, max(count, len(rows)), cut_off, open_offsets, narrows)
 
-    def _tighten(self, margins: np.ndarray, boxes: _Boxes) -> None:
+    def _tighten(self, margins: np.ndarray, boxes: _Boxes, lead: float) -> None:
         """Gives each cell's worst margin a linear bound, and if that holds, its other ones."""
 
         def bound_by_lines(chosen: np.ndarray) -> None:
@@ -148,7 +150,7 @@ class Prover:
                 some = chosen[start : start + _LINEAR_BATCH]
                 box, rival = (np.resize(part[some], _LINEAR_BATCH) for part in (failing, rivals))
                 found = self._by_lines(boxes.take(box), np.int32(rival[:, None]))
-                margins[failing[some], rivals[some]] = found.numpy()[: len(some), 0] + MARGIN_SLACK
+                margins[failing[some], rivals[some]] = found.numpy()[: len(some), 0] + lead
 
         failing, rivals = np.nonzero(~(margins < 0))
         order, cells = np.argsort(-margins[failing, rivals], kind="stable"), boxes.rows[failing]
@@ -192,13 +194,15 @@ class Prover:
         rivals = tf.range(self.program.num_classes)[None]
         return self._propagate(boxes, refined=True).linear_margins(boxes.label, rivals)
 
-    def _slope_of_bound(self, image: tf.Tensor, epsilon: Any, label: Any, norm: str) -> tf.Tensor:
+    def _slope_of_bound(
+        self, image: tf.Tensor, epsilon: Any, label: Any, rivals: Any, norm: str
+    ) -> tf.Tensor:
         """The gradient of the worst margin's interval bound, in the centre of the noise."""
         with tf.GradientTape() as tape:
             tape.watch(image)
             inputs = _with_noise(Interval(*[self._windowed(image)] * 2), epsilon, norm)
             margins = Propagation(self._network, inputs).interval_margins(label)
-            worst = tf.reduce_max(margins + tf.one_hot(label, self.program.num_classes, -np.inf))
+            worst = tf.reduce_max(tf.where(rivals, margins, -np.inf))
         return tf.convert_to_tensor(tape.gradient(worst, image))
 
     def _windowed(self, images: tf.Tensor) -> tf.Tensor:
