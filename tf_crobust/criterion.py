@@ -15,6 +15,7 @@ from tf_crobust.errors import UserError
 _EVERY_CLASS = "*"
 # A logit this far below the others has no weight in a softmax.
 _DROP = 100.0
+_TINY = 1e-20
 
 
 class Mistake(NamedTuple):
@@ -107,7 +108,8 @@ class Criterion:
     def merged(self, logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
         """Logits on which a search for any mistake finds one that counts.
 
-        The true class takes the best harmless logit, and the other harmless ones drop out.
+        The true class takes the best harmless logit, and the other harmless ones drop out. Its
+        gradient is shared among those that are nearly as high, or steps would only swap them.
         """
         if not self.mistakes:
             return logits
@@ -115,7 +117,12 @@ class Criterion:
         counts = self.is_mistake(labels, answers)
         lowest = tf.stop_gradient(tf.reduce_min(logits, -1, True))
         dropped = tf.where(counts, logits, lowest - abs(lowest) - _DROP)
-        best = tf.reduce_max(tf.where(counts, losses.FAR_BELOW, logits), -1, True)
+        fixed = tf.stop_gradient(logits)
+        rival, best = (tf.reduce_max(s, -1, True) for s in self._sides(fixed, labels[..., 0]))
+        # In units of the margin, so that the logits' scale plays no part.
+        nearness = (fixed - best) / (abs(best - rival) + _TINY)
+        shares = tf.nn.softmax(tf.where(counts, losses.FAR_BELOW, nearness))
+        best += tf.reduce_sum(shares * (logits - fixed), -1, True)
         return tf.where(answers == labels, best, dropped)
 
     def has_harmless_mistakes(self, labels: np.ndarray, num_classes: int) -> bool:

@@ -74,7 +74,7 @@ class _Ascent(StepRule):
     def loss(self, slots: Slots, logits: tf.Tensor) -> tf.Tensor:
         merged = slots.merged(logits)
         by_kind = {
-            Loss.MARGIN: slots.criterion.margin(logits, slots.label),
+            Loss.MARGIN: losses.margin(merged, slots.label),
             Loss.CROSS_ENTROPY: slots.criterion.log_odds(logits, slots.label),
             Loss.TARGETED_MARGIN: losses.targeted_margin(merged, slots.label, slots.target),
         }

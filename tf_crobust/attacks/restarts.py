@@ -26,6 +26,8 @@ _FRESH_STEP, _REFINING_STEP = 0.7, 0.35
 _WORTHWHILE, _MOST_REPEATS = 0.05, 2
 # A fresh start first climbs its target's logit by this weight, as in Adaptive AutoAttack.
 _TARGET_WEIGHT = 0.8
+# For each long ascent: the share of the survivors that it takes, its steps, and its first step.
+_SETTLING = ((0.5, 60, 0.3), (0.1, 150, 0.1))
 # How far a start strays from a class's worst transform, and from the best, as shares of the limits.
 _NEAR_TARGET, _NEAR_BEST = 0.15, 0.3
 
@@ -67,6 +69,8 @@ class Restarts(GradientAttack):
             for _ in range(1 + _MOST_REPEATS):
                 if search.round(share) < _WORTHWHILE or share == 1:
                     break
+        if stage.criterion.has_harmless_mistakes(stage.labels, stage.num_classes):
+            search.settle()
         if stage.pool.guide is None:
             moved, broken = stage.moved.copy(), stage.broken.sum()
             square.where_gradients_fail(stage, opening, stage.standing(search.best).best())
@@ -130,6 +134,16 @@ class _Rounds:
             self._improve(self.best, share / 2, 2, self._refined)
         self.rounds += 1
         return self.stage.broken[attacked].mean() if len(attacked) else 0.0
+
+    def settle(self) -> None:
+        """Long ascents in small steps, which it takes to pass several harmless classes at once."""
+        for share, steps, size in _SETTLING:
+            steps = self.stage.scaled(steps)
+            self._improve(self.best, share, 1, functools.partial(self._settled, steps, size))
+
+    def _settled(self, steps: int, size: float, best: Candidates, **_: int) -> Candidates:
+        ascend(self.stage, best, steps, size, size / 50, move=self.move / 3)
+        return best
 
     def _improve(self, rows: Candidates, share: float, copies: int, work: Any) -> np.ndarray:
         """Continues from the rows nearest the boundary, with enough copies to fill all slots."""
