@@ -332,6 +332,9 @@ class AttackConfig(Settings):
         None, "Count only breaks that survive rounding to so many levels, such as 256.", 2, 65_536
     )
     errors: tuple[str, ...] | None = _of_search(None, _ERRORS_HELP)
+    random_draws: int | None = setting(
+        None, "Random changes of each image: if unset, 2 to 16; 0 gives no figure.", 0, 10_000
+    )
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "errors", _checked_errors(self.errors))

@@ -44,7 +44,9 @@ def test_rows_keep_their_names_and_order_and_get_their_changes(found, tmp_path):
     with_verdicts(found, -7, training=trained).save(tmp_path / "<new>")
     text = cr.compare([tmp_path / "old", tmp_path / "<new>"], tmp_path / "report")
     assert re.search(r"\nold .*\n<new> ", text)
-    assert re.search(r"From old to <new>.*\n.*\nNoise.* -17\.5 +0 +7 +clearly worse", text)
+    assert re.search(
+        r"From old to <new>.*\n.*\nRandom.*\nNoise.* -17\.5 +0 +7 +clearly worse", text
+    )
     page = (tmp_path / "report/report.html").read_text(encoding="utf-8")
     assert "0 gained and 7 lost" in page
     assert "The change by class" in page
@@ -99,7 +101,11 @@ def test_a_threat_that_only_named_attacks_searched_passes_under_their_names_alon
     assert cr.check(weak, {"pgd": 0.1})
     assert not cr.check(weak, {"linf": 0.1})
     later = dataclasses.replace(weak, seconds=-1)
-    assert [c["figure"] for c in cr.check(later, baseline=weak).checks] == ["pgd", "clean"]
+    assert [c["figure"] for c in cr.check(later, baseline=weak).checks] == [
+        "pgd",
+        "clean",
+        "random",
+    ]
     assert not cr.check(later, baseline=weak, compared=["linf"])
 
 

@@ -19,7 +19,9 @@ from tf_crobust.config import THREAT_KEYS, AttackConfig
 from tf_crobust.errors import UserError, check_choice
 from tf_crobust.store import files
 
-_RESERVED = re.compile(r"clean|label|none|paper|(standard|robust_|certified_|smallest_).*")
+_RESERVED = re.compile(
+    r"clean|label|none|paper|at_random|(standard|robust_|certified_|smallest_|drawn_).*"
+)
 
 
 def built_in(config: AttackConfig) -> dict[str, PooledAttack]:

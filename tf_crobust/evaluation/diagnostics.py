@@ -1,6 +1,6 @@
 """Signs that a figure may be too high, or may not mean what it seems to."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -61,6 +61,16 @@ def of_audits(stages: Iterable[dict[str, Any]]) -> Iterator[Finding]:
             f"An audit searched {audited} of the examples that the brief search had dropped, and "
             f"broke {missed or 'none'} of them. The full search then took {returned} that were "
             "within reach of a break. An example counts once for each threat.",
+        )
+
+
+def of_draws(missed: Sequence[np.ndarray]) -> Iterator[Finding]:
+    """Warns where chance found what `standard` had not. Each array lists such examples."""
+    if missed:
+        yield Finding(
+            "draws_beat_attacks",
+            f"Random changes broke {len(np.unique(np.concatenate(missed)))} image(s) that the "
+            "attacks had missed. They count as broken, and a higher --effort may find more.",
         )
 
 

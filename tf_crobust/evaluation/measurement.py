@@ -22,7 +22,7 @@ from tf_crobust.attacks.engine.strongest import Strongest
 from tf_crobust.attacks.standard import cost_of_standard
 from tf_crobust.config import ATTACK_VERSION
 from tf_crobust.data.arrays import as_unit
-from tf_crobust.evaluation import certification, counting, diagnostics, guidance
+from tf_crobust.evaluation import certification, counting, diagnostics, guidance, random_draws
 from tf_crobust.evaluation.job import Job, of_training_images, refuse_misfits, refuse_other_shapes
 from tf_crobust.evaluation.merge import merge
 from tf_crobust.evaluation.part import Part, Proving, measure
@@ -72,7 +72,7 @@ class Measurement:
         pool = self._pool(plan)
         self._announce(pool, plan)
         parts = self._parts(plan, pool, journal, strongest)
-        fields = merge(plan, parts, pool, job.images, self.classifier.labels)
+        fields = merge(plan, parts, pool, job.images, self.classifier.labels, self._amounts.draws)
         if job.places is not None:
             fields["details"]["given_index"] = job.places
         fields["noticed"] = [
@@ -101,6 +101,10 @@ class Measurement:
             search_precision="bfloat16" if pool.model.quick_logits else "float32",
         )
 
+    @functools.cached_property
+    def _amounts(self) -> random_draws.Amounts:
+        return random_draws.Amounts.of(self.job.config, self.job.threat, self.job.images.shape)
+
     def _parts(
         self, plan: EvaluationPlan, pool: Pool, journal: Journal | None, strongest: Strongest | None
     ) -> Iterator[Part]:
@@ -117,7 +121,7 @@ class Measurement:
         def measured(part: slice, is_told: bool = True) -> Part:
             if is_told and len(parts) > 1:
                 log.info("Examples %d to %d, of %d", part.start + 1, part.stop, len(job.images))
-            return measure(plan, runner_of(part), self.attacks, self.prove, find)
+            return measure(plan, runner_of(part), self.attacks, self._amounts, self.prove, find)
 
         def prove(part: slice, is_own: np.ndarray) -> None:
             assert self.prove

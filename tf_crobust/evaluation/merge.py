@@ -10,17 +10,18 @@ from scipy import special
 from tf_crobust import warp
 from tf_crobust.attacks.engine.pool import Arrays, Pool
 from tf_crobust.data.arrays import as_unit
-from tf_crobust.evaluation import diagnostics, withholding
+from tf_crobust.evaluation import diagnostics, random_draws, withholding
 from tf_crobust.evaluation.part import Part
 from tf_crobust.evaluation.plan import EvaluationPlan
 from tf_crobust.evidence.witnesses import Witnesses, none_of
 from tf_crobust.findings import Finding
 from tf_crobust.proofs.prover.search import ProofStatus
 from tf_crobust.proofs.record import Proofs
+from tf_crobust.results import AT_RANDOM
 from tf_crobust.store import spool
-from tf_crobust.threat import Threat, ThreatModel
+from tf_crobust.threat import Threat
 
-# The page shows so many witnesses of each set.
+# The page shows so many witnesses.
 _EXHIBITS = 8
 
 
@@ -30,8 +31,9 @@ def merge(
     pool: Pool,
     images: np.ndarray,
     labels: np.ndarray,
+    draws: int,
 ) -> dict[str, Any]:
-    """The fields of `Results` that attacks and proofs decide."""
+    """The fields of `Results` that attacks, proofs and so many draws of each image decide."""
     parts, witnesses = _gathered(plan, measured, images.shape[1:])
     every, unsearched, steps, details = (
         _joined([getattr(part, name) for part in parts])
@@ -47,26 +49,31 @@ def merge(
     proofs = Proofs.joined([part.proofs for part in parts if part.proofs])
     for name, proved in proofs.proved.items() if proofs else ():
         verdicts[plan.column(Threat.named(name), "certified")] = proved
+    drawn = random_draws.joined([part.drawn for part in parts if part.drawn]) if draws else None
+    verdicts |= {AT_RANDOM: drawn.shares} if drawn else {}
     shares, stages = {name: float(rows.mean()) for name, rows in verdicts.items()}, _stages(parts)
     accuracy, key = {name: shares.get(name) for name in ("clean", *plan.named)}, plan.budgets.key
-    whole = {name: witnesses[name] for name in (*plan.named, *plan.standard_sets)}
+    missed = {name: threat for name, threat in plan.drawn_sets.items() if name in witnesses}
+    shown = _exhibits(plan, witnesses, drawn, pool, images, labels)
     return {
         "accuracy": accuracy,
         "robust_accuracy": {key(t): shares.get(plan.column(t)) for t in Threat},
         "certified_accuracy": {key(t): shares.get(plan.column(t, "certified")) for t in Threat},
+        "random_accuracy": shares.get(AT_RANDOM),
+        "random": drawn and random_draws.record(drawn, draws, plan.budgets),
         "withheld": withheld,
         "verdicts": {"label": labels, **verdicts},
         "details": details,
         "witnesses": witnesses,
         "witness_sets": {
             name: {"threat": key(threat), "budgets": plan.budgets.record()}
-            for name, threat in plan.witness_sets.items()
+            for name, threat in (plan.witness_sets | missed).items()
         },
         "curves": curves,
         "stages": stages,
         "proofs": proofs,
         "proving": proofs and _proving(plan, proofs, every, sum(p.proof_seconds for p in parts)),
-        "exhibits": _exhibits(whole, plan.budgets, pool, images, labels) | parts[0].weakness,
+        "exhibits": shown | parts[0].weakness,
         "noticed": [
             *withholding.findings_of(plan, withheld),
             *diagnostics.of_clean_pass(pool, labels, shares["clean"]),
@@ -74,6 +81,7 @@ def merge(
             *diagnostics.of_square(shares, stages, len(labels)),
             *diagnostics.of_non_finite(pool.passes.non_finite),
             *diagnostics.of_audits(stages),
+            *diagnostics.of_draws([witnesses[name].example for name in missed if plan.standard]),
         ],
     }
 
@@ -83,12 +91,11 @@ def _gathered(
 ) -> tuple[list[Part], dict[str, Witnesses]]:
     """The parts without their witnesses, and each set of witnesses whole."""
     parts, empty = [], none_of(image_shape, len(plan.budgets.space.names))
-    spools = {
-        name: [spool.Spool(a.shape[1:], a.dtype) for a in empty] for name in plan.witness_sets
-    }
+    spools: dict[str, list[spool.Spool]] = {name: [] for name in plan.witness_sets}
     for part in measured:
         for name, found in part.witnesses.items():
             placed = found._replace(example=found.example + part.first)
+            spools[name] = spools.get(name) or [spool.Spool(a.shape[1:], a.dtype) for a in empty]
             for store, rows in zip(spools[name], placed, strict=True):
                 store.append(rows)
         part.witnesses.clear()
@@ -134,28 +141,30 @@ def _proving(
 
 
 def _exhibits(
+    plan: EvaluationPlan,
     witnesses: dict[str, Witnesses],
-    threat: ThreatModel,
+    drawn: random_draws.Drawn | None,
     pool: Pool,
     images: np.ndarray,
     labels: np.ndarray,
 ) -> Arrays:
-    """For the first witnesses of each set: the clean image, the class, and both confidences."""
-    shown: Arrays = {}
-    for name, found in witnesses.items():
-        if len(examples := found.example[:_EXHIBITS]):
-            points = (
-                as_unit(spool.read(images, examples)),
-                spool.read(found.image, slice(_EXHIBITS)),
-            )
-            scores = np.stack([pool.decide(part, labels[examples])[0] for part in points], axis=1)
-            shown |= {f"{name}_clean": points[0], f"{name}_predicted": scores[:, 1].argmax(axis=1)}
-            if threat.transforms:  # The page is drawn without the user's code.
-                rows = tf.constant(points[0]), spool.read(found.transform, slice(_EXHIBITS))
-                shown[f"{name}_moved"] = warp.transformed(*rows, threat).numpy()
-            scores = np.nan_to_num(scores, posinf=0, neginf=0)
-            is_soft = scores.min() >= 0 and np.allclose(scores.sum(axis=2), 1, atol=0.02)
-            plain = (scores if is_soft else special.softmax(scores, 2)).max(2)
-            by_threshold = pool.model.confidence
-            shown[f"{name}_confidence"] = by_threshold(scores) if by_threshold else plain
+    """For some of the witnesses: the clean image, the class, both confidences, what mattered."""
+    if not (name := plan.shown_set) or not len((found := witnesses[name]).example):
+        return {}
+    examples = drawn.examined if drawn else found.example
+    picks = np.linspace(0, len(examples) - 1, min(_EXHIBITS, len(examples))).astype(int)
+    rows, examples = np.searchsorted(found.example, examples[picks]), examples[picks]
+    points = as_unit(spool.read(images, examples)), spool.read(found.image, rows)
+    scores = np.stack([pool.decide(part, labels[examples])[0] for part in points], axis=1)
+    shown = {f"{name}_rows": rows, f"{name}_clean": points[0]}
+    shown |= {f"{name}_predicted": scores[:, 1].argmax(axis=1)}
+    shown |= {f"{name}_mattered": drawn.mattered[picks]} if drawn else {}
+    if plan.budgets.transforms:  # The page is drawn without the user's code.
+        moved = tf.constant(points[0]), spool.read(found.transform, rows)
+        shown[f"{name}_moved"] = warp.transformed(*moved, plan.budgets).numpy()
+    scores = np.nan_to_num(scores, posinf=0, neginf=0)
+    is_soft = scores.min() >= 0 and np.allclose(scores.sum(axis=2), 1, atol=0.02)
+    plain = (scores if is_soft else special.softmax(scores, 2)).max(2)
+    by_threshold = pool.model.confidence
+    shown[f"{name}_confidence"] = by_threshold(scores) if by_threshold else plain
     return shown

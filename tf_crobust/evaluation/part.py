@@ -12,7 +12,7 @@ from tf_crobust.attacks.engine.runner import Runner
 from tf_crobust.attacks.engine.stage import Stage
 from tf_crobust.attacks.smallest import smallest_budgets
 from tf_crobust.attacks.standard import standard
-from tf_crobust.evaluation import guidance, surveys, withholding
+from tf_crobust.evaluation import guidance, random_draws, surveys, withholding
 from tf_crobust.evaluation.plan import EvaluationPlan, without
 from tf_crobust.evidence import membership, witnesses
 from tf_crobust.evidence.curves import Measured
@@ -34,6 +34,7 @@ class Part:
         unsearched: for each column of verdicts, each example's `Unsearched`.
         steps: for each curve, the lowest step at which each example is wrong.
         weakness: the mean margins of a sample over a map of transforms, if they were taken.
+        drawn: what random draws found, if any were made.
         masking: a warning, if the model's gradients are of little use.
     """
 
@@ -45,6 +46,7 @@ class Part:
     unsearched: Arrays = dataclasses.field(default_factory=dict)
     steps: Arrays = dataclasses.field(default_factory=dict)
     weakness: Arrays = dataclasses.field(default_factory=dict)
+    drawn: random_draws.Drawn | None = None
     masking: str | None = None
     proofs: Proofs | None = None
     proof_seconds: float = 0.0
@@ -54,10 +56,11 @@ def measure(
     plan: EvaluationPlan,
     runner: Runner,
     attacks: dict[str, PooledAttack],
+    amounts: random_draws.Amounts,
     prove: Proving | None = None,
     find_failures: guidance.FailureFinder | None = None,
 ) -> Part:
-    """Runs the clean pass, the proofs, the named attacks, `standard` and the curves."""
+    """Runs the clean pass, the proofs, the named attacks, `standard`, the draws and the curves."""
     part = Part(runner.first)
     evidence, every = _Evidence(plan, runner, part), np.arange(len(runner.labels))
     clean = runner.search("clean", Threat.COMPOSITION, every, surveys.clean_pass).outcome
@@ -89,6 +92,13 @@ def measure(
         part.weakness = stages[-1].outcome
     for name, threat in plan.standard_sets.items():
         evidence.keep(name, stages, None if name == "standard" else threat)
+    if amounts.draws:
+        evidence.judge()
+        standing = {t: part.verdicts[plan.column(t)] for t in (*plan.searched, *proved)}
+        known = clean["margin"], part.witnesses.get(plan.shown_set or ""), standing
+        part.drawn, missed = random_draws.measure(runner, amounts, *known)
+        for threat, stage in missed.items():
+            evidence.keep(plan.column(threat, "drawn"), [stage])
     for name, curve in plan.curves.items():
         stage = smallest_budgets(runner, curve, evidence.sets.values(), correct)
         stage.record["curve"], runner.done[stage] = name, None
@@ -129,7 +139,7 @@ class _Evidence:
 
     def judge(self) -> None:
         """A witness counts against its set's threat, and any other that its pixels lie within."""
-        part, sets = self.part, self.plan.witness_sets
+        part, sets = self.part, self.plan.witness_sets | self.plan.drawn_sets
         broken: dict[Threat, list[np.ndarray]] = {threat: [] for threat in Threat}
         for name, measured in self.sets.items():
             found, inside = measured.found, self._within(measured)

@@ -78,6 +78,17 @@ class EvaluationPlan:
         of_curves = {f"smallest_{name}": curve.threat for name, curve in self.curves.items()}
         return self.named | self.standard_sets | of_curves
 
+    @property
+    def drawn_sets(self) -> dict[str, Threat]:
+        """The sets for breaks that random draws found and attacks missed, if there are any."""
+        return {self.column(t, "drawn"): t for t in Threat if t is not Threat.UNION}
+
+    @property
+    def shown_set(self) -> str | None:
+        """The set whose breaks are taken apart and shown: that of the widest search."""
+        by_width = sorted(self.named, key=lambda name: [*Threat].index(self.named[name]))
+        return "standard" if self.standard else next(reversed(by_width), None)
+
     def curves_given(self, withheld: Collection[str]) -> list[str]:
         """The curves that are not withheld, and whose threats are not."""
         return [

@@ -7,6 +7,9 @@ import numpy as np
 
 from tf_crobust.threat.norm import Norm
 
+# A witness that lies this near its transformed image differs from it by rounding alone.
+NO_NOISE = 1e-4
+
 
 class Witnesses(NamedTuple):
     """`example` [M] holds places among the examples, and `transform` [M, P] their rows."""

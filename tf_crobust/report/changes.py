@@ -8,7 +8,7 @@ import numpy as np
 from tf_crobust.report import figures, words
 from tf_crobust.report.entries import Group
 from tf_crobust.report.tables import Table
-from tf_crobust.results import VERDICTS, Results, paired
+from tf_crobust.results import AT_RANDOM, VERDICTS, Results, paired
 from tf_crobust.store import files
 
 _MOST_MODELS, _MOST_CLASSES = 8, 30
@@ -44,6 +44,7 @@ class Pair:
             {"clean": words.title("clean", threat)} if self.before.measure == "accuracy" else {}
         )
         if not self.unlike:
+            titles[AT_RANDOM] = words.title(AT_RANDOM, threat)
             titles |= {name: words.stage_name(name) for name in named}
             titles |= {f"robust_{t}": words.title(t, threat) for t in self.before.searched}
         titles |= {

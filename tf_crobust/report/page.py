@@ -94,7 +94,7 @@ def _gallery_title(found: Results, name: str) -> str:
 def _gallery(found: Results, name: str) -> Iterator[dict[str, Any]]:
     witnesses, exhibits = found.witnesses[name], found.exhibits
     for row, clean in enumerate(exhibits[f"{name}_clean"][:_SHOWN]):
-        example, transform, image = (spool.read(part, row) for part in witnesses)
+        example, transform, image = (spool.read(p, found.exhibited(name)[row]) for p in witnesses)
         label, predicted = found.verdicts["label"][example], exhibits[f"{name}_predicted"][row]
         stored = exhibits.get(f"{name}_moved")
         moved = reference_warp(clean, transform, found.threat) if stored is None else stored[row]

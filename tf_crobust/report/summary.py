@@ -8,7 +8,7 @@ import numpy as np
 from tf_crobust.report import words
 from tf_crobust.report.tables import Table, percent
 from tf_crobust.report.words import THREAT_NAMES
-from tf_crobust.results import Results, interval
+from tf_crobust.results import AT_RANDOM, Results, interval
 
 _MOST_CLASSES = 100
 
@@ -20,8 +20,11 @@ def _figure(found: Results, key: str, fraction: float | None) -> str:
 def _with_interval(found: Results, key: str, fraction: float | None) -> list[str]:
     if fraction is None:
         return [_figure(found, key, None), ""]
-    low, high = interval(fraction, found.num_examples)
-    return [percent(fraction), f"{100 * low:.1f}–{100 * high:.1f}"]
+    return [percent(fraction), _span(*interval(fraction, found.num_examples))]
+
+
+def _span(low: float, high: float) -> str:
+    return f"{100 * low:.1f}–{100 * high:.1f}"
 
 
 def by_threat(found: Results) -> Table:
@@ -30,10 +33,14 @@ def by_threat(found: Results) -> Table:
         [THREAT_NAMES.get(name, name), *_with_interval(found, f"robust_{name}", value)]
         for name, value in {"clean": found.accuracy["clean"], **found.robust_accuracy}.items()
     ]
+    names = ["clean", *found.robust_accuracy]
+    if found.random:
+        names.insert(1, AT_RANDOM)
+        rows.insert(1, ["random", percent(found.random_accuracy), _span(*found.random["interval"])])
     shown = slice(found.measure == "stability", None)  # Each image is then right when clean.
     if not found.certified:
         return Table(["Threat", found.measure.capitalize(), "95% interval"], rows[shown])
-    proved = [found.certified.get(name) for name in ("clean", *found.robust_accuracy)]
+    proved = [found.certified.get(name) for name in names]
     for row, figure in zip(rows, proved, strict=True):
         row += ["", ""] if figure is None else _with_interval(found, "", figure)
     return Table(["Threat", "Under attack", "95% interval", "Proved", "95% interval"], rows[shown])

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tf_crobust.config import HeldData
-from tf_crobust.results import Results
+from tf_crobust.results import AT_RANDOM, Results
 from tf_crobust.threat import NORMS, ThreatModel
 from tf_crobust.threat.model import FAMILY_OF
 
@@ -17,6 +17,7 @@ STABILITY = (
 )
 _TITLES = {
     "clean": "No attack",
+    AT_RANDOM: "Random changes",
     **{norm: f"Noise ({symbol})" for norm, symbol in NORMS.items()},
     "rt": "Rotation and translation (RT)",
     "union": "Either one (union)",

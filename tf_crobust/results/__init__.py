@@ -2,6 +2,7 @@
 
 from tf_crobust.results.record import (
     ARRAYS,
+    AT_RANDOM,
     COMPARISON,
     DETAILS,
     EXHIBITS,
@@ -18,6 +19,7 @@ from tf_crobust.results.record import (
 
 __all__ = [
     "ARRAYS",
+    "AT_RANDOM",
     "COMPARISON",
     "DETAILS",
     "EXHIBITS",

@@ -1,13 +1,16 @@
 """Check the shape and the type of every array in an evaluation's results."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import numpy as np
 
 from tf_crobust.errors import UserError
 from tf_crobust.store import legacy
 
+# The one column of verdicts that holds shares: those of each image's draws that are right.
+AT_RANDOM = "at_random"
 # A side that is None may have any length.
 Shape = tuple[int | None, ...]
 _KINDS = {"b": "true or false", "iu": "whole numbers", "f": "floats", "U": "text"}
@@ -35,6 +38,7 @@ def check_columns(file: str, columns: Mapping[str, np.ndarray], count: int) -> N
     for name, column in columns.items():
         kind = "iu" if name == "label" else kinds.get(name.rpartition("_")[2], "b")
         kind = "f" if name.startswith("smallest_") and kinds else kind
+        kind = "f" if name == AT_RANDOM else kind
         check_array(f"{file}: {name}", column, kind, (count,))
 
 
@@ -58,6 +62,8 @@ def check_exhibits(exhibits: Mapping[str, np.ndarray], width: int) -> None:
         "transforms": ("f", (None, width)),
         "margin": ("f", (None,)),
         "examples": ("iu", (None,)),
+        "rows": ("iu", (None,)),
+        "mattered": ("f", (None, None)),
     }
     for name, array in exhibits.items():
         if form := forms.get(name.rpartition("_")[2]):
@@ -80,6 +86,16 @@ def check_proofs(arrays: Mapping[str, np.ndarray], count: int, attack_version: i
                 raise MisfitError(f"proofs: {name} does not divide the nodes among the examples.")
     if arrays and arrays.get("slack") != (due := legacy.proof_slack(attack_version)):
         raise MisfitError(f"proofs: slack must be {due} in results of this release.")
+
+
+def check_random(figure: Any, record: Any, limits: Collection[str]) -> None:
+    """The random accuracy, and the record beside it of what was drawn."""
+    low, high = record["interval"]
+    if not (0 <= figure <= 1 and 0 <= low <= high <= 1 and record["draws"] > 0):
+        raise ValueError(f"the random accuracy is {figure!r}, from {low!r} to {high!r}")
+    for counts, most in (("wrong_alone", "tries_alone"), ("breaks_that_need", "breaks_examined")):
+        if not all(name in limits and 0 <= n <= record[most] for name, n in record[counts].items()):
+            raise ValueError(f"{counts} is {record[counts]!r}")
 
 
 def check_set_name(name: str) -> None:

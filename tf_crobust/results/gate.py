@@ -9,12 +9,13 @@ from tf_crobust.config import ATTACK_THREATS, THREAT_KEYS
 from tf_crobust.errors import UserError, check_choice, check_range
 from tf_crobust.findings import Finding, Severity
 from tf_crobust.results import paired
-from tf_crobust.results.record import RECORD, Results
+from tf_crobust.results.record import AT_RANDOM, RECORD, Results
 from tf_crobust.store import files
 
 _STABILITY = "stability_"
 _COLUMNS = {
     "clean": "clean",
+    "random": AT_RANDOM,
     **{threat: f"robust_{threat}" for threat in THREAT_KEYS},
     **{f"proved_{threat}": f"certified_{threat}" for threat in THREAT_KEYS},
 }
@@ -64,8 +65,8 @@ def check(
 
     Args:
         results: an evaluation's folder, or the results themselves.
-        at_least: the least fraction for `clean`, a threat, `proved_THREAT`, or a named attack.
-            Results without labels pass only `stability_` and one of those.
+        at_least: the least fraction for `clean`, `random`, a threat, `proved_THREAT`, or a named
+            attack. Results without labels pass only `stability_` and one of those.
         baseline: results on the same images, by the same search. A figure fails if a paired test
             finds it lower.
         compared: the figures to hold against the baseline; by default all that the baseline has.

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
 
 from tf_crobust.results import search
+from tf_crobust.results.means import p_value_of_changes
 from tf_crobust.results.record import Results
 
 SIGNIFICANCE = 0.05
@@ -16,8 +16,8 @@ class Change(NamedTuple):
     """How one figure differs between two models on the same images.
 
     Args:
-        gained: the images on which only the second stands, and `lost` only the first.
-        p_value: of the exact two-sided sign test on those images (McNemar's test).
+        gained: the images on which the second does better, and `lost` the first.
+        p_value: of the two-sided test that flips each image's change; for verdicts, McNemar's.
     """
 
     before: float
@@ -28,23 +28,23 @@ class Change(NamedTuple):
 
     @classmethod
     def of(cls, before: np.ndarray, after: np.ndarray) -> "Change":
-        """From each image's verdict."""
-        gained, lost = int((after & ~before).sum()), int((before & ~after).sum())
-        p_value = stats.binomtest(gained, gained + lost).pvalue if gained + lost else 1.0
-        return cls(float(before.mean()), float(after.mean()), gained, lost, float(p_value))
+        """From each image's verdict, or its share of right draws."""
+        changes = after.astype(float) - before
+        counts = int((changes > 0).sum()), int((changes < 0).sum())
+        return cls(float(before.mean()), float(after.mean()), *counts, p_value_of_changes(changes))
 
     @classmethod
     def between(cls, before: Results, after: Results, column: str) -> "Change":
         """Of one figure. Without labels, an image is lost if its answer has changed."""
         same_answer = before.verdicts["label"] == after.verdicts["label"]
-        return cls.of(before.verdicts[column], after.verdicts[column] & same_answer)
+        return cls.of(before.verdicts[column], after.verdicts[column] * same_answer)
 
     @property
     def outcome(self) -> str:
         """`better`, `worse`, or `unclear` if chance could explain it."""
         if self.p_value >= SIGNIFICANCE:
             return "unclear"
-        return "better" if self.gained > self.lost else "worse"
+        return "better" if self.after > self.before else "worse"
 
     @property
     def points(self) -> str:

@@ -19,6 +19,7 @@ from tf_crobust.models import identity
 from tf_crobust.proofs.record import Proofs
 from tf_crobust.results import arrays as checks
 from tf_crobust.results import classes, paths, search
+from tf_crobust.results.arrays import AT_RANDOM
 from tf_crobust.store import files, legacy, records
 from tf_crobust.store.ownership import OwnedFolder
 from tf_crobust.threat import THREATS, ThreatModel
@@ -35,6 +36,7 @@ _STABILITY_KEYS = {
     "accuracy": "stability_by_attack",
     "robust_accuracy": "stability",
     "certified_accuracy": "certified_stability",
+    "random_accuracy": "random_stability",
 }
 
 
@@ -67,7 +69,7 @@ class Results:
         witness_sets: for each set of witnesses, the threat and the budgets that it stays within.
         training: the settings and seconds of the run that made the model, if it is ours.
         verdicts: per example: `label`, `clean`, each attack, and `robust_` and `certified_` with
-            each threat.
+            each threat; and `at_random`, the share of its draws on which the model is right.
         exhibits: the clean images and the wrong classes of the witnesses that the page shows.
         attack_version: of `standard` and its attacks. Only figures of one version compare.
         certified_accuracy: for each threat the share that is proved robust; None if not tried.
@@ -81,6 +83,11 @@ class Results:
         search_precision: `bfloat16` if `standard` searched in that. Breaks are checked in float32.
         withheld: for each attack or `robust_THREAT` whose search was too weak for a figure, how
             many examples it `broke`, and the `cause`.
+        random_accuracy: under transforms and noise that are drawn evenly within the limits. None
+            if no draws were made, as in the results of earlier releases.
+        random: the `draws` of each image, and that figure's 95% `interval`. `wrong_alone` has the
+            mistakes in `tries_alone` with each limit alone, and `breaks_that_need` how many of the
+            `breaks_examined` need each. Both list the costliest first.
     """
 
     num_examples: int
@@ -111,9 +118,12 @@ class Results:
     command: str | None = None
     search_precision: str = "float32"
     withheld: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    random_accuracy: float | None = None
+    random: dict[str, Any] | None = None
 
     def __repr__(self) -> str:
-        figures = {"clean": self.accuracy["clean"], **self.searched}
+        at_random = {"random": self.figures[AT_RANDOM]} if self.random else {}
+        figures = {"clean": self.accuracy["clean"], **at_random, **self.searched}
         figures |= {f"proved {threat}": figure for threat, figure in self.certified.items()}
         shown = [f"{name} {figure:.1%}" for name, figure in figures.items()]
         shown += [f"no figure for {name.removeprefix('robust_')}" for name in self.withheld]
@@ -131,7 +141,8 @@ class Results:
         worst = {f"robust_{threat}": value for threat, value in self.searched.items()}
         proved = {f"certified_{threat}": value for threat, value in self.certified.items()}
         named = {name: value for name, value in self.accuracy.items() if value is not None}
-        return named | worst | proved
+        drawn = {} if self.random_accuracy is None else {AT_RANDOM: self.random_accuracy}
+        return named | drawn | worst | proved
 
     @property
     def weakest_classes(self) -> list[dict[str, Any]]:
@@ -147,6 +158,7 @@ class Results:
         """The entries of `results.json` that only repeat what the verdicts say."""
         count = self.num_examples
         intervals = {name: interval(value, count) for name, value in self.figures.items()}
+        intervals |= {AT_RANDOM: self.random["interval"]} if self.random else {}
         return {"intervals": intervals, "weakest_classes": self.weakest_classes}
 
     def to_dataframe(self) -> pd.DataFrame:
@@ -194,6 +206,10 @@ class Results:
     def warnings(self) -> list[str]:
         """The text of each finding."""
         return [finding.text for finding in self.findings]
+
+    def exhibited(self, name: str) -> np.ndarray:
+        """The rows of a set of witnesses that have `exhibits`."""
+        return self.exhibits.get(f"{name}_rows", np.arange(len(self.exhibits[f"{name}_clean"])))
 
     def class_name(self, label: int) -> str:
         """The class's name, or else its number."""
@@ -318,3 +334,5 @@ class Results:
                 raise ValueError(f"the figure for {name} is {figure!r}, and no fraction")
         for name in self.witness_sets:
             checks.check_set_name(name)
+        if self.random or self.random_accuracy is not None:
+            checks.check_random(self.random_accuracy, self.random, self.threat.budget_names)

@@ -34,6 +34,13 @@ class L2(Norm):
         is_farther = abs(rounded - centres.astype(np.float64)) > abs(exact - centres)
         return np.where(is_farther, np.nextafter(rounded, centres), rounded)
 
+    def evenly(self, pixels: np.ndarray, radii: np.ndarray) -> np.ndarray:
+        from scipy import special  # Flags are checked without it.
+
+        normal = special.erfinv(pixels.clip(min=np.nextafter(np.float32(-1), np.float32(0))))
+        length = np.sqrt((normal**2).sum(_PIXELS, keepdims=True))
+        return normal / length * abs(radii) ** (1 / pixels[0].size)
+
 
 def _length(images: Tensor) -> Tensor:
     return tf.sqrt(tf.reduce_sum(images**2, _PIXELS, keepdims=True))

@@ -28,6 +28,9 @@ class Linf(Norm):
     def random(self, uniform: Tensor) -> Tensor:
         return uniform
 
+    def evenly(self, pixels: np.ndarray, radii: np.ndarray) -> np.ndarray:
+        return pixels
+
     def reproject_after_warp(
         self, points: Tensor, centres: Tensor, moved: Tensor, epsilon: Budget
     ) -> Tensor:

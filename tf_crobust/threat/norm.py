@@ -51,6 +51,13 @@ class Norm(abc.ABC):
         """Noise of norm at most 1, from draws between −1 and 1."""
         return self.steepest(uniform)
 
+    @abc.abstractmethod
+    def evenly(self, pixels: np.ndarray, radii: np.ndarray) -> np.ndarray:
+        """Noise that is even over the ball of radius 1, from draws between −1 and 1.
+
+        There is a draw for each pixel, and one more for each image: [N, 1, 1, 1].
+        """
+
     def reproject_after_warp(
         self, points: Tensor, centres: Tensor, moved: Tensor, epsilon: Budget
     ) -> Tensor:

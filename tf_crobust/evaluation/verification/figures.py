@@ -10,7 +10,7 @@ from tf_crobust.data.arrays import as_unit
 from tf_crobust.evaluation.plan import EvaluationPlan, without
 from tf_crobust.evidence import membership
 from tf_crobust.evidence.curves import Measured
-from tf_crobust.results import Results, search
+from tf_crobust.results import AT_RANDOM, Results, search
 from tf_crobust.store import legacy, records, spool
 from tf_crobust.threat import Threat, ThreatModel
 
@@ -29,6 +29,7 @@ def plan_of(found: Results, budgets: ThreatModel) -> tuple[EvaluationPlan, dict[
     curves = {name: curve for name, curve in plan.curves.items() if name not in lacking}
     plan = dataclasses.replace(plan, budgets=budgets, curves=curves)
     whole = plan.named | plan.standard_sets if percents else plan.witness_sets
+    whole |= {name: t for name, t in plan.drawn_sets.items() if name in found.witness_sets}
     return plan, {name: SetLimits(threat, budgets) for name, threat in whole.items()} | {
         f"{name}_{percent}": SetLimits(threat, budgets.scaled(budget, percent))
         for name, (threat, budget) in curves.items()
@@ -51,6 +52,7 @@ def problems_of_settings(found: Results, labels: np.ndarray) -> Iterator[str]:
     figures = [name for name, figure in found.accuracy.items() if figure is not None]
     proved = list(found.proofs.proved) if found.proofs else []
     verdicts = [*map(plan.column, searched), *(f"certified_{name}" for name in proved)]
+    verdicts += [AT_RANDOM] * bool(found.random)
     for entry, stored, due in (
         ("accuracy", figures, ["clean", *named]),
         ("robust_accuracy", found.searched, [*map(found.threat.key, searched)]),
@@ -105,7 +107,7 @@ def problems_of_figures(
     for name, part in found.witnesses.items():
         shown = found.exhibits.get(f"{name}_clean")
         if shown is not None and not np.array_equal(
-            shown, as_unit(spool.read(images, part.example[: len(shown)]))
+            shown, as_unit(spool.read(images, part.example[found.exhibited(name)]))
         ):
             yield f"{name}: the clean images on show are not those of its witnesses."
 

@@ -1,6 +1,7 @@
 """Check an evaluation again, from the model, the data and the threat model alone."""
 
 import dataclasses
+import functools
 import json
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,8 +13,8 @@ from tf_crobust.config import ModelConfig
 from tf_crobust.data import held
 from tf_crobust.data.arrays import as_unit
 from tf_crobust.errors import UserError
+from tf_crobust.evaluation.verification import draws, recorded
 from tf_crobust.evaluation.verification import figures as figures_check
-from tf_crobust.evaluation.verification import recorded
 from tf_crobust.evidence import membership
 from tf_crobust.evidence.curves import Measured
 from tf_crobust.evidence.witnesses import Witnesses
@@ -139,6 +140,10 @@ def _verify(
         problems = problems or list(_problems(found, threat, pool, images, labels))
         if not (is_same or problems):
             problems += _other_margins(found, pool, images, labels)
+        if found.random and not problems:
+            rounding = _ROUNDING if is_same else _OTHER_FILE_ROUNDING
+            margins = functools.partial(_relative_margin, pool)
+            problems += draws.problems(found, threat, pool, images, margins, rounding)
         if found.proofs and not problems:
             problems += certification.faults_of_proofs(
                 found.proofs, classifier, images, labels, threat
@@ -165,9 +170,12 @@ def _is_same_model(found: Results, classifier: Classifier) -> bool | None:
 def _unchecked(found: Results, classifier: Classifier, is_same: bool | None) -> Iterator[str]:
     if found.proofs and found.proofs.slack == Slack.FIXED:
         yield "that the proofs hold under the worst rounding of float32, as they allow for less."
-    yield "the account of the work: passes, stages, details, proving, seconds, warnings, training."
+    yield (
+        "the account of the work: passes, stages, details, proving, seconds, warnings, training, "
+        "and which change costs most."
+    )
     if classifier.randomised:
-        yield "the clean verdicts, as the model is randomised."
+        yield "the clean verdicts and the random draws, as the model is randomised."
     if not is_same:
         compared = "margins" if found.details and not classifier.randomised else "verdicts"
         yield (
