@@ -27,6 +27,7 @@ nav:
   - tutorial.md
   - transforms.md
   - evaluation.md
+  - mistakes.md
   - attacks.md
   - proofs.md
   - training.md
