@@ -10,7 +10,9 @@ from . import program, shared_flags
 _DOES_NOT_PASS = 3
 FLAGS = shared_flags.Flags()
 FLAGS.define("results_dir", str, None, "The --output_dir of an evaluation.")
-FLAGS.define_repeated("at_least", "The least fraction of each, as in composition:0.4,clean:0.98.")
+FLAGS.define_repeated(
+    "at_least", "The least fraction of each, as in composition:0.4,clean@defect:0.98."
+)
 FLAGS.define("baseline", str, None, "Earlier results; no figure may be clearly below theirs.")
 FLAGS.define_repeated("compared", "The figures to hold against the baseline; all if unset.")
 FLAGS.define("json", bool, False, "Print the verdict as JSON.")
@@ -23,7 +25,7 @@ def _items(flag: str) -> list[str]:
 def _thresholds() -> dict[str, float]:
     thresholds: dict[str, float] = {}
     for item in _items("at_least"):
-        name, _, text = (part.strip() for part in item.partition(":"))
+        name, _, text = (part.strip() for part in item.rpartition(":"))
         if name in thresholds:
             raise UserError(f"--at_least names {name} twice.")
         try:

@@ -25,6 +25,7 @@ HEADS = {
     "softmax": tf.nn.softmax,
     "log_softmax": tf.nn.log_softmax,
 }
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 def model_of(classes, head=lambda z: z):
@@ -59,7 +60,16 @@ def best_margins(classes, target, epsilon):
     return np.array(margins)
 
 
-@pytest.mark.parametrize(("head", "threshold"), zip(HEADS, (0.2, 0.7, 0.7, 0.2, 0.3), strict=True))
+@pytest.mark.parametrize(
+    ("head", "threshold"),
+    [
+        ("sigmoid", 0.7),
+        ("logits", 0.7),
+        slow("logit", 0.2),
+        slow("softmax", 0.2),
+        slow("log_softmax", 0.3),
+    ],
+)
 def test_attacks_and_proofs_meet_the_closed_form_at_a_threshold(head, threshold):
     model = model_of(2, HEADS[head])
     found = evaluate(model, attacks=["pgd"], threshold=threshold, certify=True, attack_proved=True)
@@ -69,6 +79,36 @@ def test_attacks_and_proofs_meet_the_closed_form_at_a_threshold(head, threshold)
     np.testing.assert_array_equal(found.verdicts["pgd"], expected)
     np.testing.assert_array_equal(found.verdicts["certified_linf"], expected)
     assert cr.verify(found, model, *linear(2)[2:])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("library", ["keras", "torch", "onnx"])
+def test_every_back_end_follows_the_threshold(library, tmp_path):
+    weights, bias = (part[..., 1:] for part in linear(2)[:2])
+    if library == "keras":
+        layers = keras.layers.Flatten(), keras.layers.Dense(1, "sigmoid")
+        model = keras.Sequential([keras.Input(support.SHAPE), *layers])
+        model.set_weights([weights, bias])
+    else:
+        torch, _ = pytest.importorskip("torch"), pytest.importorskip("onnx")
+        model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(196, 1), torch.nn.Sigmoid())
+        model.load_state_dict({"1.weight": torch.tensor(weights.T), "1.bias": torch.tensor(bias)})
+    if library == "onnx":
+        axes = {"input_names": ["x"], "dynamic_axes": {"x": {0: "N"}}, "dynamo": False}
+        torch.onnx.export(model, (torch.zeros(2, 1, 14, 14),), path := tmp_path / "a.onnx", **axes)
+        model = path
+    verdicts = evaluate(model, threshold=0.2, certify=True, attack_proved=True).verdicts
+    for name in ("robust_linf", "certified_linf"):
+        np.testing.assert_array_equal(verdicts[name], stands_at(0.2, NOISE.epsilon))
+
+
+def test_a_threshold_that_a_run_has_built_in_is_not_applied_twice():
+    built_in = model_of(2, lambda z: z - np.float32([0, special.logit(0.2)]))
+    run = dataclasses.replace(load(built_in), record={"drop_in": {"threshold": 0.2}})
+    for given, meant in ((None, 0.2), (0.2, 0.2), (0.8, 0.8)):
+        found = evaluate(run, attacks=["none"], threshold=given)
+        assert found.settings["threshold"] == meant
+        np.testing.assert_array_equal(found.verdicts["clean"], stands_at(meant, 0))
 
 
 def test_missed_defects_match_the_closed_form_and_are_stored_with_both_settings(tmp_path):
@@ -200,7 +240,7 @@ class Ascent(cr.Attack):
         return tf.zeros([len(images), 3]), points
 
 
-@pytest.mark.parametrize(("classes", "target", "epsilon"), [(3, 2, 0.08), (10, 8, 0.18)])
+@pytest.mark.parametrize(("classes", "target", "epsilon"), [slow(3, 2, 0.08), (10, 8, 0.18)])
 def test_attacks_aimed_at_one_class_match_the_linear_program(classes, target, epsilon):
     threat, (images, labels) = ThreatModel(epsilon, 0, 0), linear(classes)[2:]
     attacks, model = ["standard", "apgd", "aaa", "pgd", Ascent()], model_of(classes)
@@ -230,3 +270,19 @@ def test_attack_returns_every_image_and_turns_only_those_that_count_even_without
     assert found.broken[answers == 0].any() and found.broken[answers == 1].any()
     np.testing.assert_allclose(found.images[answers == 2], images[answers == 2] / 255, atol=1e-7)
     assert cr.verify(found.results, model, images)
+
+
+@pytest.mark.slow
+def test_proofs_over_warps_follow_chosen_errors_behind_a_background_class():
+    model = model_of(10, lambda z: tf.pad(z, [[0, 0], [1, 0]]))
+    options = {"threats": ["composition"], "certify": True, "cells": 3000, "background_class": True}
+    threat, (images, labels) = ThreatModel(0.03, 6, 0.4), linear(10)[2:]
+    aimed, plain = (
+        evaluate(model, 10, threat=threat, errors=errors, attack_proved=True, **options)
+        for errors in (["*:8", "*:3"], None)
+    )
+    proved, standing = (aimed.verdicts[f"{kind}_composition"] for kind in ("certified", "robust"))
+    assert proved.sum() > plain.verdicts["certified_composition"].sum()
+    assert (proved & ~plain.verdicts["clean"]).any()
+    assert set(aimed.details["composition_predicted"][~standing]) == {3, 8}
+    assert cr.verify(aimed, model, images, labels)

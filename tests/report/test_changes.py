@@ -35,7 +35,7 @@ def with_verdicts(found, change, **fields):
 def test_the_paired_test_is_the_sign_test_on_the_images_that_differ(gained, lost, same):
     before, after = np.repeat([[0, 1], [1, 0], [1, 1]], [gained, lost, same], axis=0).T > 0
     expected = min(1, 2 * stats.binom.cdf(min(gained, lost), gained + lost, 0.5))
-    assert paired.Change.of(before, after)[2:] == (gained, lost, pytest.approx(expected))
+    assert paired.Change.of(before, after)[2:5] == (gained, lost, pytest.approx(expected))
 
 
 def test_rows_keep_their_names_and_order_and_get_their_changes(found, tmp_path):

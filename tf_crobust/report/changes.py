@@ -90,7 +90,7 @@ class Pair:
                 title,
                 *(f"{figure:.1%}" for figure in change[:2]),
                 *(change.points, change.gained, change.lost),
-                {"unclear": "too close to call"}.get(change.outcome, f"clearly {change.outcome}"),
+                change.verdict,
             ]
             for title, change in self.changes.items()
         ]

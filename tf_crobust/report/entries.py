@@ -104,7 +104,7 @@ class Line:
 
 @dataclasses.dataclass(frozen=True)
 class Group:
-    """Lines under one threat model, on the same examples."""
+    """Lines under one threat model, on the same examples, and with the same idea of a mistake."""
 
     lines: list[Line]
 
@@ -126,7 +126,7 @@ class Group:
         origin = f" of {os.path.basename(source)}" if source else ""
         digest = str(found.fingerprints["examples_fingerprint"])[:8]
         origin += " without labels" * (found.measure == "stability")
-        return f"{found.num_examples:,} examples{origin} ({digest}); {found.threat}"
+        return f"{found.num_examples:,} examples{origin} ({digest}); {found.conditions}"
 
     @property
     def findings(self) -> dict[Finding, list[str]]:
@@ -155,7 +155,12 @@ def read_groups(folders: Sources) -> list[Group]:
     entries = _read(names, sources)
     groups = _split(
         entries,
-        lambda entry: (entry.results.threat, entry.results.fingerprints["examples_fingerprint"]),
+        lambda entry: (
+            entry.results.threat,
+            entry.results.fingerprints["examples_fingerprint"],
+            entry.results.criterion,
+            entry.results.settings["threshold"],
+        ),
     )
     return [Group(_lines(group)) for group in groups]
 

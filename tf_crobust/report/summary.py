@@ -11,6 +11,7 @@ from tf_crobust.report.words import THREAT_NAMES
 from tf_crobust.results import AT_RANDOM, Results, interval
 
 _MOST_CLASSES = 100
+_PRINTED_CLASSES, _PRINTED_FIGURES = 12, 6
 
 
 def _figure(found: Results, key: str, fraction: float | None) -> str:
@@ -98,6 +99,34 @@ def by_class(found: Results) -> Table:
     return Table([title, "Examples", *(titles.get(key, key) for key in keys)], rows)
 
 
+def with_intervals_by_class(found: Results) -> list[Table]:
+    """Every figure of the weakest classes in %, in tables that fit a terminal."""
+    entries = found.by_class
+    keys = [key for key in found.figures if key != "clean" or found.measure == "accuracy"]
+    weakest = sorted(entries, key=lambda name: min(entries[name]["figures"].values()))
+    shown = {name: entry for name, entry in entries.items() if name in weakest[:_PRINTED_CLASSES]}
+    title = "Class" if len(shown) == len(entries) else f"The {len(shown)} weakest classes"
+
+    def heading(key: str) -> str:
+        kind, _, threat = key.partition("_")
+        if key in found.accuracy or key == AT_RANDOM:
+            return "random" if key == AT_RANDOM else key
+        return "proved " * (kind == "certified") + THREAT_NAMES[threat]
+
+    def cell(entry: dict, key: str) -> str:
+        low, high = entry["intervals"][key]
+        return f"{entry['figures'][key]:.0%} ({100 * low:.0f}–{100 * high:.0f})"
+
+    return [
+        Table(
+            [title, "Examples", *map(heading, some)],
+            [[name, e["examples"], *(cell(e, key) for key in some)] for name, e in shown.items()],
+        )
+        for start in (range(0, len(keys), _PRINTED_FIGURES) if len(entries) > 1 else ())
+        for some in [keys[start : start + _PRINTED_FIGURES]]
+    ]
+
+
 def weakest_classes(found: Results) -> Table:
     """The classes that fare worst under the widest threat, and what they are taken for."""
     entries = found.weakest_classes
@@ -130,8 +159,9 @@ def side_by_side(models: Mapping[str, Results]) -> Table:
 
 def as_text(found: Results) -> str:
     """What `crobust evaluate` prints, with the answer first."""
-    heading = f"{found.num_examples:,} examples; {found.threat}"
-    tables = [by_threat(found), by_outcome(found), by_attack(found), weakest_classes(found)]
+    heading = f"{found.num_examples:,} examples; {found.conditions}"
+    tables = [by_threat(found), by_outcome(found), by_attack(found)]
+    tables += [*with_intervals_by_class(found), weakest_classes(found)]
     curves = "\n".join(words.curve(name, found) for name in found.curves)
     notes = [*[words.STABILITY] * (found.measure == "stability"), *map(str, found.findings)]
     shown = [heading, *(str(table) for table in tables if table), curves]

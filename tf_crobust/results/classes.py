@@ -1,4 +1,4 @@
-"""Which classes fare worst, and what the model takes them for."""
+"""Each class's figures, which classes fare worst, and what the model takes them for."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,6 +6,13 @@ from typing import Any
 import numpy as np
 
 _MOST_CLASSES, _MOST_MISTAKES = 5, 3
+
+
+def rows_of(labels: np.ndarray) -> dict[int, np.ndarray]:
+    """The examples of each class that has any."""
+    order = np.argsort(labels, kind="stable")
+    present, starts = np.unique(labels[order], return_index=True)
+    return dict(zip(present.tolist(), np.split(order, starts[1:]), strict=True))
 
 
 def weakest(

@@ -1,6 +1,7 @@
 """The results of one evaluation."""
 
 import dataclasses
+import functools
 import importlib
 import json
 import re
@@ -20,6 +21,7 @@ from tf_crobust.proofs.record import Proofs
 from tf_crobust.results import arrays as checks
 from tf_crobust.results import classes, paths, search
 from tf_crobust.results.arrays import AT_RANDOM
+from tf_crobust.results.means import mean_interval
 from tf_crobust.store import files, legacy, records
 from tf_crobust.store.ownership import OwnedFolder
 from tf_crobust.threat import THREATS, ThreatModel
@@ -40,6 +42,7 @@ _STABILITY_KEYS = {
 }
 
 
+@functools.lru_cache(4096)  # A thousand classes have few distinct figures.
 def interval(accuracy: float, count: int) -> tuple[float, float]:
     """Wilson's 95% interval. It covers the choice of examples, not the strength of the attack."""
     low, high = stats.binomtest(round(accuracy * count), count).proportion_ci(method="wilson")
@@ -145,6 +148,27 @@ class Results:
         return named | drawn | worst | proved
 
     @property
+    def by_class(self) -> dict[str, dict[str, Any]]:
+        """By name: each class's number as `class`, its `examples`, `figures` and `intervals`."""
+        entries: dict[str, dict[str, Any]] = {}
+        for label, rows in classes.rows_of(self.verdicts["label"]).items():
+            own = {name: self.verdicts[name][rows] for name in self.figures}
+            figures = {name: float(values.mean()) for name, values in own.items()}
+            intervals = {
+                name: mean_interval(own[name]) if name == AT_RANDOM else interval(value, len(rows))
+                for name, value in figures.items()
+            }
+            name = self.class_name(label)
+            name += f" ({label})" * (name in entries)  # ImageNet has two cranes.
+            entries[name] = {
+                "class": label,
+                "examples": len(rows),
+                "figures": figures,
+                "intervals": intervals,
+            }
+        return entries
+
+    @property
     def weakest_classes(self) -> list[dict[str, Any]]:
         """Up to five classes that fare worst under the widest threat, and what they turn into."""
         threat = next(reversed(self.searched), None)
@@ -159,7 +183,11 @@ class Results:
         count = self.num_examples
         intervals = {name: interval(value, count) for name, value in self.figures.items()}
         intervals |= {AT_RANDOM: self.random["interval"]} if self.random else {}
-        return {"intervals": intervals, "weakest_classes": self.weakest_classes}
+        return {
+            "intervals": intervals,
+            "by_class": self.by_class,
+            "weakest_classes": self.weakest_classes,
+        }
 
     def to_dataframe(self) -> pd.DataFrame:
         """A pandas table with a row for each example: its `verdicts`, then its `details`."""
@@ -183,6 +211,18 @@ class Results:
     def criterion(self) -> Criterion:
         """The mistakes that count."""
         return Criterion.stored(self.settings["errors"])
+
+    @property
+    def conditions(self) -> str:
+        """The budgets, and any threshold and chosen errors, in one line."""
+        parts = [str(self.threat)]
+        if threshold := self.settings["threshold"]:
+            parts.append(
+                f"{'' if self.class_names else 'class '}{self.class_name(1)} above {threshold:.7g}"
+            )
+        if errors := self.criterion.texts(self.class_names):
+            parts.append(f"counting only {', '.join(errors)}")
+        return "; ".join(parts)
 
     @property
     def searched(self) -> dict[str, float]:
