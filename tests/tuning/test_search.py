@@ -113,5 +113,21 @@ def test_a_network_that_gives_one_answer_scores_below_any_other(digits_npz, tmp_
     search = cr.TuneConfig(objective="linf", num_examples=40, effort=0.01)
     hypermodel = cr.BetaHyperModel(support.train_config(digits_npz), tmp_path, search)
     (network := support.digit_network()).layers[-1].kernel.assign(np.zeros((24, 10), "f"))
-    trial = hypermodel._scored(Candidate(1.0, 0.1, 1), hypermodel._attack(network))
+    trial = hypermodel._scored(Candidate(1.0, 0.1, 1), network)
     assert (trial.status, trial.score < 0 < trial.clean_accuracy) == ("collapsed", True)
+
+
+def test_with_chosen_errors_a_trial_pays_for_its_false_alarms(digits_npz, tmp_path):
+    search = cr.TuneConfig(objective="linf", num_examples=40, effort=0.01)
+    config = support.train_config(digits_npz, errors=["3:*", "5:*"])
+    hypermodel = cr.BetaHyperModel(config, tmp_path, search)
+    (network := support.digit_network()).layers[-1].bias.assign_add(
+        np.float32(np.arange(10) == 3) * 6
+    )
+    trial, (images, labels) = (
+        hypermodel._scored(Candidate(1.0, 0.1, 1), network),
+        hypermodel.validation[:2],
+    )
+    is_right = network(images / 255).numpy().argmax(1) == labels
+    assert trial.clean_accuracy == is_right.mean()
+    assert 0 < trial.score == trial.robust_accuracy * is_right[~np.isin(labels, (3, 5))].mean()
