@@ -30,7 +30,7 @@ def linear(count: int, epsilon: float, target: int) -> dict:
     source = cr.data.open_source(cr.DataConfig("mnist_5k"))
     (train, truth), (images, labels) = source.read("train", 0, 2000), source.read("test", 0, count)
     fitted = LogisticRegression(C=0.1).fit(train.reshape(len(train), -1) / 255, truth)
-    weights, bias = np.float32(fitted.coef_), np.float32(fitted.intercept_)
+    weights, bias = fitted.coef_.astype(np.float32), fitted.intercept_.astype(np.float32)
     others, lead = np.arange(10) != target, np.r_[np.zeros(weights.shape[1]), -1]
     rows, room = np.c_[weights[others] - weights[target], np.ones(9)], bias[target] - bias[others]
     standing = []

@@ -127,7 +127,7 @@ class Classifier:
         """
         readings = [logits]
         if self.threshold:
-            readings.append(logits - np.float32([self.threshold.logit, 0]))
+            readings.append(logits - np.array([self.threshold.logit, 0], np.float32))
         fits = [Fit.of(each, self.fit_sample[1], order) for each in readings]
         return max(fits, key=lambda fit: (fit.recalls.mean(), -fit.loss.mean()))
 

@@ -64,7 +64,7 @@ class Threshold(NamedTuple):
 
     def shifted(self, logits: tf.Tensor) -> tf.Tensor:
         """Logits of two classes, moved so that they are level at the threshold."""
-        return logits + np.float32([self.logit, 0])
+        return logits + [self.logit, 0.0]
 
     def logits(self, applied: np.ndarray) -> np.ndarray:
         """As `shifted` gives them, from what `applied` gave."""

@@ -127,7 +127,9 @@ def claim_for(
     counts = np.roll(classifier.criterion.targets(np.array(label), classifier.num_classes), shift)
     claim = claim_of(Threat.named(name), image, label + shift, threat)
     if (~counts).sum() > 1:
-        best = np.where(counts, -np.inf, prover.logits_at(np.float32(image[None]))[0]).argmax()
+        best = np.where(
+            counts, -np.inf, prover.logits_at(image[None].astype(np.float32))[0]
+        ).argmax()
         claim = claim._replace(label=int(best), rivals=tuple(np.flatnonzero(counts).tolist()))
     if threshold := classifier.threshold:
         claim = claim._replace(lead=threshold.lead_needed(label, PROBABILITY_SLACK))
