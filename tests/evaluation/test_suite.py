@@ -141,7 +141,11 @@ def test_results_show_themselves_in_python_and_save_their_page(everything, tmp_p
     assert figure in everything._repr_html_()
     assert "5% of their usual effort" in everything._repr_html_()
     widths = [bar.get_width() for bar in everything.plot().axes[0].patches]
-    assert widths == [everything.accuracy["clean"], *everything.searched.values()]
+    assert widths == [
+        everything.accuracy["clean"],
+        everything.random_accuracy,
+        *everything.searched.values(),
+    ]
     everything.save(tmp_path)
     assert "turns and shifts the image" in (tmp_path / "report.html").read_text(encoding="utf-8")
     np.testing.assert_equal(cr.Results.load(tmp_path).details, everything.details)

@@ -12,7 +12,7 @@ from tf_crobust.attacks.engine.runner import Runner
 from tf_crobust.attacks.engine.stage import Stage
 from tf_crobust.config import AttackConfig
 from tf_crobust.evidence import witnesses
-from tf_crobust.evidence.curves import Curve
+from tf_crobust.evidence.curves import limits_of
 from tf_crobust.evidence.witnesses import Witnesses
 from tf_crobust.results.means import mean_interval
 from tf_crobust.threat import Threat, ThreatModel
@@ -74,12 +74,6 @@ class Drawn(NamedTuple):
     harm: np.ndarray
     examined: np.ndarray
     mattered: np.ndarray
-
-
-def limits_of(threat: ThreatModel) -> dict[str, np.ndarray]:
-    """For each limit above zero, whether it is that of the noise and of each parameter: [1 + P]."""
-    names = [name for name in threat.budget_names if threat.budget(name)]
-    return {name: Curve(Threat.COMPOSITION, name).columns(threat) for name in names}
 
 
 def drawn_images(stage: Stage, examples: np.ndarray, draw: int) -> Witnesses:

@@ -87,3 +87,9 @@ class Curve(NamedTuple):
             "accuracy": [float((steps > step).mean()) for step in every],
             "median": None if np.isnan(median) else float(median),
         }
+
+
+def limits_of(threat: ThreatModel) -> dict[str, np.ndarray]:
+    """For each limit above zero, whether it is that of the noise and of each parameter: [1 + P]."""
+    names = [name for name in threat.budget_names if threat.budget(name)]
+    return {name: Curve(Threat.COMPOSITION, name).columns(threat) for name in names}

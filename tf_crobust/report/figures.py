@@ -12,7 +12,7 @@ from matplotlib.ticker import NullFormatter, PercentFormatter
 from PIL import Image
 
 from tf_crobust.report import words
-from tf_crobust.results import Results
+from tf_crobust.results import AT_RANDOM, Results
 from tf_crobust.threat import ThreatModel
 
 BLUE, ORANGE = "#2463a8", "#d1620a"
@@ -48,6 +48,7 @@ def overview(found: Results) -> Figure:
     figure, [bars, *others] = canvas(1 + len(_curve_panels(found)))
     figure.set_figwidth(figure.get_figwidth() + 2)
     standing = {"clean": found.accuracy["clean"], **found.certified, **found.searched}
+    standing |= {AT_RANDOM: found.random_accuracy} if found.random else {}
     names = [name for name in words.shown_threats(found) if name in standing]
     titles = [words.title(name, found.threat) for name in names]
     drawn = bars.barh(

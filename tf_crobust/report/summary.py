@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from tf_crobust.report import words
+from tf_crobust.report import headline, words
 from tf_crobust.report.tables import Table, percent
 from tf_crobust.report.words import THREAT_NAMES
 from tf_crobust.results import AT_RANDOM, Results, interval
@@ -24,6 +24,11 @@ def _with_interval(found: Results, key: str, fraction: float | None) -> list[str
     return [percent(fraction), _span(*interval(fraction, found.num_examples))]
 
 
+def span_of(found: Results, column: str) -> str:
+    """A figure's interval in %, if there is such a figure."""
+    return _span(*found.intervals[column]) if column in found.figures else ""
+
+
 def _span(low: float, high: float) -> str:
     return f"{100 * low:.1f}–{100 * high:.1f}"
 
@@ -37,7 +42,7 @@ def by_threat(found: Results) -> Table:
     names = ["clean", *found.robust_accuracy]
     if found.random:
         names.insert(1, AT_RANDOM)
-        rows.insert(1, ["random", percent(found.random_accuracy), _span(*found.random["interval"])])
+        rows.insert(1, ["random", percent(found.random_accuracy), span_of(found, AT_RANDOM)])
     shown = slice(found.measure == "stability", None)  # Each image is then right when clean.
     if not found.certified:
         return Table(["Threat", found.measure.capitalize(), "95% interval"], rows[shown])
@@ -66,6 +71,30 @@ def by_attack(found: Results, title: Callable[[str], str] = str) -> Table:
     attacks = {name: value for name, value in found.accuracy.items() if name != "clean"}
     rows = [[title(name), *_with_interval(found, name, value)] for name, value in attacks.items()]
     return Table(["Attack", found.measure.capitalize(), "95% interval"], rows)
+
+
+def by_cause(found: Results) -> tuple[Table | None, str]:
+    """The harm that each limit does, alone and in the breaks, and a sentence on the harmless."""
+    if not found.random:
+        return None, ""
+    record, threat = found.random, found.threat
+    columns = {
+        "Wrong when alone": (record["wrong_alone"], record["tries_alone"]),
+        "Needed in worst cases": (record["breaks_that_need"], record["breaks_examined"]),
+    }
+    columns = {title: pair for title, pair in columns.items() if pair[1]}
+    harm = {n: sum(c[n] / most for c, most in columns.values()) for n in record["wrong_alone"]}
+    rows = [
+        [
+            words.noun(name, threat),
+            *(f"{counts[name]} of {most}" for counts, most in columns.values()),
+        ]
+        for name in sorted(filter(harm.get, harm), key=lambda name: -harm[name])
+    ]
+    others = words.listed([words.noun(name, threat) for name in harm if not harm[name]], "or")
+    return Table(
+        ["Change", *columns], rows
+    ), others and f"These tries showed no harm from {others}."
 
 
 def by_stage(found: Results) -> Table:
@@ -150,19 +179,22 @@ def side_by_side(models: Mapping[str, Results]) -> Table:
             name,
             found.num_examples,
             percent(found.accuracy["clean"]),
+            found.random and percent(found.random_accuracy),
             *(_figure(found, f"robust_{t}", found.searched.get(t)) for t in threats),
         ]
         for name, found in models.items()
     ]
-    return Table(["Model", "Images", "clean", *(THREAT_NAMES[t] for t in threats)], rows)
+    return Table(["Model", "Images", "clean", "random", *(THREAT_NAMES[t] for t in threats)], rows)
 
 
 def as_text(found: Results) -> str:
     """What `crobust evaluate` prints, with the answer first."""
     heading = f"{found.num_examples:,} examples; {found.conditions}"
-    tables = [by_threat(found), by_outcome(found), by_attack(found)]
+    tables = [by_threat(found), by_outcome(found), by_attack(found), by_cause(found)]
     tables += [*with_intervals_by_class(found), weakest_classes(found)]
     curves = "\n".join(words.curve(name, found) for name in found.curves)
     notes = [*[words.STABILITY] * (found.measure == "stability"), *map(str, found.findings)]
-    shown = [heading, *(str(table) for table in tables if table), curves]
+    notes.insert(0, headline.curves_to_try(found))
+    opening = "\n".join(textwrap.fill(sentence, 100) for sentence in headline.sentences(found))
+    shown = [heading, opening, *(str(table) for table in tables if table), curves]
     return "\n\n".join(filter(None, [*shown, *(textwrap.fill(text, 100) for text in notes)]))

@@ -1,11 +1,12 @@
 """Plain sentences about results, for a reader who knows neither the paper nor this package."""
 
+import math
 import os
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from tf_crobust.config import HeldData
+from tf_crobust.evidence.curves import limits_of
 from tf_crobust.results import AT_RANDOM, Results
 from tf_crobust.threat import NORMS, ThreatModel
 from tf_crobust.threat.model import FAMILY_OF
@@ -15,8 +16,15 @@ STABILITY = (
     "The images have no labels, so the figures are stability and not accuracy: the share of images "
     "on which the model keeps its own answer, right or wrong."
 )
+_MOST_LISTED, _LONG_NAME = 4, 20
+_FILLS = {
+    0: "black outside the frame",
+    1: "white outside the frame",
+    "reflect": "the picture mirrored at its edges",
+    "edge": "the picture's edges drawn out",
+}
 _TITLES = {
-    "clean": "No attack",
+    "clean": "No change",
     AT_RANDOM: "Random changes",
     **{norm: f"Noise ({symbol})" for norm, symbol in NORMS.items()},
     "rt": "Rotation and translation (RT)",
@@ -79,45 +87,104 @@ _STAGES |= {
 }
 
 
-def threat(name: str, budgets: ThreatModel) -> str:
-    """What the attacker may do."""
+def threat(name: str, found: Results) -> str:
+    """What a figure is under."""
+    budgets, draws = found.threat, found.random["draws"] if found.random else 0
     limits = [(family, getattr(budgets, family.setting)) for family in budgets.built_in]
-    is_rt = len(budgets.families) == 2
-    moves = [
-        family.wording.format(limit, percent=100 * limit)
-        for family, limit in limits
-        if limit or is_rt
-    ]
+    moves = [family.wording.format(v, percent=100 * v) for family, v in limits if v]
     moves += [f"set {n} anywhere from {a:g} to {b:g}" for n, (a, b) in budgets.own_limits.items()]
+    if not 0 < len(moves) <= _MOST_LISTED:
+        moves = [
+            "combine all the changes but noise, each within its limit" if moves else "do nothing"
+        ]
     moves[0] = moves[0].replace(" it ", " the image ").replace(" its ", " the image's ")
-    listed = " and ".join(filter(None, [", ".join(moves[:-1]), moves[-1]]))
-    noun, verb = (
-        ("a turn and a shift", "turns and shifts") if is_rt else ("a transform", "transforms")
+    is_rt = len(budgets.families) == 2
+    what, verb = (
+        ("a turn and a shift", "turns and shifts") if is_rt else ("the other changes", "changes")
     )
     return {
         "clean": "The images as they are.",
-        budgets.norm: f"The attacker may {budgets.noise.wording.format(budgets.epsilon)}.",
-        "rt": f"The attacker may {listed}.",
-        "union": f"The attacker picks noise, or else {noun}, whichever works.",
+        AT_RANDOM: "All the changes at once, each drawn evenly within its limit, "
+        f"{'once' if draws == 1 else f'{draws:,} times'} for each image.",
+        budgets.norm: f"The attacker may add {limit('epsilon', budgets)}, in any pattern.",
+        "rt": f"The attacker may {listed(moves)}.",
+        "union": f"The attacker picks noise, or else {what}, whichever works.",
         "composition": f"The attacker {verb} the image, and then adds the noise as well.",
     }[name]
 
 
+def listed(items: Sequence[str], last: str = "and") -> str:
+    """As in "a, b and c"."""
+    return f" {last} ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def share(fraction: float) -> str:
+    """In whole percent, with more digits where that would read as none or as all."""
+    nearest = round(min(fraction, 1 - fraction), 9)
+    digits = 0 if not 0 < nearest < 0.1 else max(1, math.ceil(-math.log10(100 * nearest)))
+    return f"{100 * fraction:.{digits}f}".removesuffix(".0") + "%"
+
+
+def quoted(found: Results, label: int) -> str:
+    """A class within a sentence. Of a long list of synonyms, as in ImageNet, the first is enough."""
+    if not found.class_names:
+        return f"class {label}"
+    name = found.class_name(label)
+    return f"“{name.split(', ')[0] if len(name) > _LONG_NAME else name}”"
+
+
+def noun(name: str, budgets: ThreatModel) -> str:
+    """What people call the change that has this limit."""
+    if name in budgets.own_limits:
+        return name
+    return "noise" if name == "epsilon" else FAMILY_OF[name].noun
+
+
+def noise(size: float, budgets: ThreatModel, how: str = "of") -> str:
+    """Noise of that size, in the levels of a picture file where the norm allows."""
+    if budgets.norm != "linf":
+        return f"noise {how} a length of {size:.3g}".replace("of a length of", "of length")
+    levels = f"{255 * size:.3g}"
+    return f"noise {how} {levels} level{'s' * (levels != '1')} in 255"
+
+
+def limit(name: str, budgets: ThreatModel) -> str:
+    """One limit in people's units, such as "blur up to 1 px"."""
+    if name in budgets.own_limits:
+        return "{} from {:g} to {:g}".format(name, *budgets.own_limits[name])
+    if name == "epsilon":
+        return noise(budgets.epsilon, budgets, "up to")
+    family, value = FAMILY_OF[name], getattr(budgets, FAMILY_OF[name].setting)
+    if family.is_signed:
+        return f"{family.noun} up to {family.amount(value)}"
+    return family.summary.format(value, percent=100 * value)
+
+
+def rules(found: Results) -> dict[str, str]:
+    """By its title, each thing that was said of how the model decides and of what counts."""
+    stated = {}
+    if (threshold := found.settings["threshold"]) is not None:
+        stated["Threshold"] = (
+            f"The answer is {quoted(found, 1)} above a probability of {threshold:g}"
+        )
+    mistakes = [
+        f"{'any other class' if true is None else quoted(found, true)} is taken for "
+        f"{'any other class' if answer is None else quoted(found, answer)}"
+        for true, answer in found.criterion.mistakes
+    ]
+    return stated | (
+        {"Mistakes": f"It counts only if {listed(mistakes, 'or')}"} if mistakes else {}
+    )
+
+
 def shown_threats(found: Results) -> list[str]:
     """The rows that results may have. Without labels, a clean figure would say nothing."""
-    return ["clean"] * (found.measure == "accuracy") + list(THREAT_NAMES)
+    return ["clean"] * (found.measure == "accuracy") + [AT_RANDOM, *THREAT_NAMES]
 
 
 def title(name: str, budgets: ThreatModel) -> str:
     """The heading of a threat's figure."""
     return "Transforms (RT)" if name == "rt" and len(budgets.families) > 2 else _TITLES[name]
-
-
-def transform(row: np.ndarray, budgets: ThreatModel) -> str:
-    """One transform, in a few signs."""
-    parts = ["{:+.0f}°, {:+.1f}, {:+.1f} px".format(*row)] * bool(row[:3].any())
-    parts += budgets.in_words(np.r_[0, 0, 0, row[3:]])
-    return ", ".join(parts) or "not moved"
 
 
 def stage_name(name: str) -> str:
@@ -138,7 +205,7 @@ def curve(name: str, found: Results) -> str:
     """How much breaks a typical image, and what else the attacker had."""
     budgets, record = found.threat, found.curves[name]
     budget = "epsilon" if name == "epsilon_composition" else name
-    what = {"epsilon": "noise", "translation": "shift"}.get(budget, budget)
+    what = noun(budget, budgets)
     limit = amount(budget, budgets.budget(budget), budgets)
     if "median" not in record:
         finding = f"The {what} falls from {limit}"
@@ -148,8 +215,7 @@ def curve(name: str, found: Results) -> str:
         finding = f"Half of the correct images break with no {what} at all"
     else:
         typical = amount(budget, record["median"], budgets)
-        finding = f"A {what} of {typical} breaks half of the correct images"
-    finding = finding.replace("A noise", "Noise")
+        finding = f"{what[0].upper()}{what[1:]} of {typical} breaks half of the correct images"
     if found.measure == "stability":
         finding = finding.replace("correct ", "")
     return f"{finding}, {alongside(name, budgets)}."
@@ -164,6 +230,7 @@ def alongside(name: str, budgets: ThreatModel) -> str:
     ]
     if name == "epsilon" or not others:
         return "with nothing else on"
+    others = others if len(others) <= 2 else ["the other changes"]
     return f"with {' and '.join(others)} on" + (", and no noise" * (name != "epsilon_composition"))
 
 
@@ -189,9 +256,12 @@ def data(found: Results) -> str:
 
 
 def budgets(threat: ThreatModel) -> str:
-    """All the limits, in one line."""
-    rotation, shift, *others = threat.summaries
-    return (
-        f"Noise of {NORMS[threat.norm]} size up to ε = {threat.epsilon:.4g}, rotation up to "
-        f"{rotation}, shifts up to {shift}, {', '.join(others)}"
-    )
+    """All the limits in people's units, and what lies outside the frame if that can show."""
+    names, space = [*limits_of(threat)], threat.space
+    limits = [limit(n, threat) + f" (ε = {threat.epsilon:.4g})" * (n == "epsilon") for n in names]
+    text = listed(limits) or "no change at all"
+    if space.radius[space.is_geometric].any():
+        text += (
+            f", with {_FILLS.get(threat.fill) or f'a grey of {threat.fill:g} outside the frame'}"
+        )
+    return text[0].upper() + text[1:]

@@ -31,7 +31,7 @@ RECORD, VERDICTS, EXHIBITS, WITNESSES = "results.json", "verdicts.npz", "exhibit
 PROOFS, DETAILS = "proofs.npz", "details.npz"
 UNFINISHED, COMPARISON, PAGE = "progress/job.json", "report.json", "report.html"
 ARRAYS = (VERDICTS, EXHIBITS, DETAILS)
-_GENERIC_NAMES = ("", "saved_model", "model.keras")
+_FILES_OF_A_RUN = ("saved_model", "model.keras")
 _ARRAY_FIELDS = ("verdicts", "exhibits", "witnesses", "details")
 # A program that reads the file must not take a figure without labels for an accuracy.
 _STABILITY_KEYS = {
@@ -148,6 +148,12 @@ class Results:
         return named | drawn | worst | proved
 
     @property
+    def intervals(self) -> dict[str, tuple[float, float]]:
+        """The 95% interval of each of the `figures`."""
+        drawn = {AT_RANDOM: tuple(self.random["interval"])} if self.random else {}
+        return {n: interval(value, self.num_examples) for n, value in self.figures.items()} | drawn
+
+    @property
     def by_class(self) -> dict[str, dict[str, Any]]:
         """By name: each class's number as `class`, its `examples`, `figures` and `intervals`."""
         entries: dict[str, dict[str, Any]] = {}
@@ -180,11 +186,8 @@ class Results:
 
     def derived(self) -> dict[str, Any]:
         """The entries of `results.json` that only repeat what the verdicts say."""
-        count = self.num_examples
-        intervals = {name: interval(value, count) for name, value in self.figures.items()}
-        intervals |= {AT_RANDOM: self.random["interval"]} if self.random else {}
         return {
-            "intervals": intervals,
+            "intervals": self.intervals,
             "by_class": self.by_class,
             "weakest_classes": self.weakest_classes,
         }
@@ -200,7 +203,11 @@ class Results:
     def model_name(self) -> str:
         """The model's file or name without its folders, for a reader on another machine."""
         parts = re.split(r"[/\\]", self.settings["model"] or "a model in memory")
-        return next((part for part in parts[::-1] if part not in _GENERIC_NAMES), parts[-1])
+        # Only a run's folder is named after its model. Any other may be the working folder.
+        passed_over = ("", ".", "..", *_FILES_OF_A_RUN * bool(self.training))
+        names = [part for part in parts if part not in passed_over] or [*filter(None, parts)]
+        # TensorFlow Serving numbers the versions within a model's folder.
+        return "/".join(names[-2:] if names and names[-1].isdecimal() else names[-1:])
 
     @property
     def threat(self) -> ThreatModel:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tf_crobust import config
-from tf_crobust.findings import Finding
+from tf_crobust.findings import Finding, note
 from tf_crobust.store import files
 
 Record = dict[str, Any]
@@ -132,7 +132,9 @@ def update(record: Record, path: files.PathLike) -> None:
         record["attack_version"] = _first_or_second_attacks(record)
     if name == "results.json" and "findings" not in record:
         record["findings"] = [
-            dataclasses.asdict(Finding("untyped", text))
+            dataclasses.asdict(
+                note("head", text) if "in place of logits" in text else Finding("untyped", text)
+            )
             for text in record["warnings"]
             if not text.startswith("The attacks ran at ")  # It is worked out from the settings.
         ]
