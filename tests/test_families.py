@@ -167,7 +167,7 @@ def test_an_own_transform_is_attacked_proved_and_verified(hazy_folder):
     checked = verified(hazy_folder, BoundedHaze())
     assert checked
     assert checked.proofs
-    assert "set haze anywhere from 0 to 0.4" in found._repr_html_()
+    assert "haze from 0 to 0.4" in found._repr_html_()
 
 
 def test_the_leaves_of_a_proof_hold_each_transform_once(hazy_folder):

@@ -42,7 +42,8 @@ def dataset_of(images: Any, labels: Any) -> str:
     is_path = isinstance(images, str | os.PathLike)
     if labels is not None and (is_path or loaders.is_loader(images)):
         raise UserError("A folder or a data set holds its own labels: leave that argument out.")
-    return DataConfig(images if labels is None else (images, labels)).dataset
+    given: Any = images if labels is None else (images, labels)
+    return DataConfig(given).dataset
 
 
 def read(data: HeldData, stated: ModelConfig | None = None) -> Held:

@@ -86,7 +86,8 @@ def normalisation_of(given: Any) -> Normalisation | None:
         transform = getattr(part, "transform", None)
         for step in getattr(transform, "transforms", [transform]):
             if type(step).__name__ == "Normalize" and hasattr(step, "mean"):
-                return Normalisation(*(tuple(np.ravel(v).tolist()) for v in (step.mean, step.std)))
+                mean, std = (tuple(as_array(v).ravel().tolist()) for v in (step.mean, step.std))
+                return Normalisation(mean, std)
     return None
 
 

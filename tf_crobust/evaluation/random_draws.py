@@ -26,7 +26,7 @@ _TRANSFORM, _NOISE, _RADIUS, _SIGNS = range(4)
 # of what the attacks cost even where they break every image at once.
 _DRAWS, _DRAWN_PIXELS, _FEWEST_EACH, _MOST_EACH = 1024, 1 << 24, 2, 16
 # Trying each limit alone gets this share of the draws' passes, and taking breaks apart that share.
-_ALONE_SHARE, _BREAKS_SHARE = 0.4, 0.2
+_ALONE_SHARE, _BREAKS_SHARE = 0.5, 0.25
 _FEWEST_ALONE, _FEWEST_BREAKS, _MOST_BREAKS = 12, 6, 32
 
 
@@ -49,7 +49,7 @@ class Amounts(NamedTuple):
         count, usual = shape[0], min(_DRAWS, _DRAWN_PIXELS // math.prod(shape[1:]))
         draws = math.ceil(config.effort * np.clip(usual // count, _FEWEST_EACH, _MOST_EACH))
         draws = draws if config.random_draws is None else config.random_draws
-        each = count * draws / max(1, len(limits_of(threat)))
+        each = max(count * draws, config.effort * usual) / max(1, len(limits_of(threat)))
         tries = min(2 * count, max(_FEWEST_ALONE, round(_ALONE_SHARE * each)))
         alone = np.bincount((2 * np.arange(tries) + 1) * count // (2 * tries), minlength=count)
         return cls(

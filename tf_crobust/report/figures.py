@@ -98,17 +98,17 @@ def _draw_curves(panel: Any, models: Mapping[str, Results], names: Sequence[str]
         labels.append(textwrap.fill(model or alongside, 42).replace("$", r"\$"))
         marker = "" if "median" in curve else "o"
         panel.plot(curve["budget"], curve["accuracy"], color=colour, marker=marker)
-    panel.set(xlabel=_budget_label(names[0].removesuffix("_composition")))
+    budget = names[0].removesuffix("_composition")
+    if budget == "epsilon":
+        panel.set_xlabel("Noise budget ε")
+    else:
+        panel.set_xlabel(f"Limit of {words.noun(budget, found.threat)}")
+        panel.xaxis.set_major_formatter(lambda at, _: words.amount(budget, at, found.threat))
     panel.set_ylabel(found.measure.capitalize())
     panel.set_title(textwrap.fill(alongside, 52) if model else "", fontsize=9)
     panel.legend(panel.lines, labels, loc="best", fontsize=8)
     panel.locator_params(axis="x", nbins=5)
     _percent_scale(panel)
-
-
-def _budget_label(curve: str) -> str:
-    unit = {"rotation": " (°)", "translation": " (px)"}.get(curve, "")
-    return "Noise budget ε" if curve == "epsilon" else f"Largest {curve}{unit}"
 
 
 def weakness(exhibits: Mapping[str, np.ndarray], threat: ThreatModel) -> list[bytes]:

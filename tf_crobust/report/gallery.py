@@ -51,7 +51,7 @@ def _breaks(found: Results) -> Iterator[dict[str, Any]]:
         largest = float(abs(noise).max())
         changes = _changes(threat, transform, noise * (largest > NO_NOISE), own.get("mattered"))
         is_unseen = not transform.any() and 0 < largest <= _INVISIBLE
-        sure = [f"{share:.0%} sure" for share in own.get("confidence", ())] or ["", ""]
+        sure = [f"{share:.0%}" for share in own.get("confidence", ())] or ["", ""]
         is_tie = own["predicted"] == label
         named = [*changes.values()][:_NAMED]
         yield {
@@ -71,7 +71,7 @@ def _breaks(found: Results) -> Iterator[dict[str, Any]]:
 def _changes(
     threat: ThreatModel, transform: np.ndarray, noise: np.ndarray, mattered: np.ndarray | None
 ) -> dict[str, str]:
-    """A phrase for each change that mattered, or else for each that was made, the greatest first."""
+    """A phrase for each change that mattered, or else that was made, the greatest first."""
     space, phrases, sizes = threat.space, {}, []
     shares = np.r_[noise.any(), abs(transform) / np.maximum(abs(space.ends).max(axis=0), 1e-9)]
     for name, columns in limits_of(threat).items():

@@ -54,16 +54,19 @@ def _at_worst(found: Results) -> str:
     if widest is None:
         why = "the attacks could not search this model" if found.withheld else "no attack was run"
         return f"Its worst case is not known, as {why}."
-    bounds = []
+    bounds, when = [], f"At worst, when {_WITHIN[Threat.named(widest)]} chosen against it"
+    if found.searched.get(widest) == 1:
+        if found.certified.get(widest) == 1:
+            return f"{when}, the model provably {_fails(found, 'none')}."
+        return f"{when}, the model {_fails(found, 'none')}, as far as the attacks could find."
     if widest in found.searched:
         broken = 1 - found.searched[widest]
-        bounds.append(f"{'at least ' * (broken < 1)}{words.share(broken)}")
+        bounds.append(f"{'at least ' if broken < 1 else ''}{words.share(broken)}")
     if found.certified.get(widest):
         bounds.append(f"provably at most {words.share(1 - found.certified[widest])}")
     if not bounds:
         return "Its worst case is not known, as no attack gave a figure and nothing was proved."
-    fails = _fails(found, " and ".join(bounds))
-    return f"At worst, when {_WITHIN[Threat.named(widest)]} chosen against it, the model {fails}."
+    return f"{when}, the model {_fails(found, ' and '.join(bounds))}."
 
 
 def _fails(found: Results, share: str) -> str:
@@ -95,7 +98,14 @@ def _from_what(found: Results) -> str:
             f"no one change caused a mistake by itself, in {record['tries_alone']} tries each"
         )
     name, needed = next(iter(record["breaks_that_need"].items()))
-    if needed:
+    noise, moves = (found.searched.get(key) for key in (threat.norm, "rt"))
+    # The attacks try transforms first, so the breaks alone would make too little of the noise.
+    if noise is not None and moves is not None and noise < moves and threat.space.moves:
+        clauses.append(
+            f"at worst, chosen noise ({words.share(1 - noise)} failing) does more than all the "
+            f"other changes together ({words.share(1 - moves)})"
+        )
+    elif needed:
         clauses.append(
             f"the worst cases most often need {words.noun(name, threat)} ({needed} of the "
             f"{record['breaks_examined']} that were examined)"

@@ -9,12 +9,14 @@ import jinja2
 from tf_crobust.findings import Severity
 from tf_crobust.report import figures, headline, summary, words
 from tf_crobust.report.gallery import gallery
-from tf_crobust.results import Results
+from tf_crobust.report.tables import Table
+from tf_crobust.results import AT_RANDOM, Results
 from tf_crobust.store import files
 from tf_crobust.store.ownership import claim_file
 
 # A table of more classes, and any other note, is among the details.
-_FEW_CLASSES, _NOTES_FOR_ALL = 12, ("other_classes", "training_images_left_out", "assumed_classes")
+_FEW_CLASSES, _MOST_CLASSES = 12, 100
+_NOTES_FOR_ALL = ("other_classes", "training_images_left_out", "assumed_classes")
 
 
 def write_page(models: Mapping[str, Results], path: files.PathLike) -> None:
@@ -78,18 +80,28 @@ def _bar(found: Results, name: str) -> dict[str, Any] | None:
     }
 
 
+def _main_figures_by_class(found: Results, keys: list[str]) -> Table | None:
+    """With no change, at random and under the widest threat."""
+    worst = [key for key in keys if key.startswith("robust_")][-1:]
+    titles = {"clean": "No change", AT_RANDOM: "At random"} | dict.fromkeys(worst, "At worst")
+    if not (shown := [key for key in titles if key in keys]):
+        return None
+    table = summary.by_class(found, shown, _FEW_CLASSES)
+    table.frame.columns = ["Class", "Images", *(titles[key] for key in shown)]
+    return table
+
+
 def _section(name: str, found: Results, seen: set[bytes]) -> dict[str, Any]:
-    classes, (causes, harmless) = summary.by_class(found), summary.by_cause(found)
+    keys, classes = summary.class_figures(found), len(set(found.verdicts["label"].tolist()))
     notes = [finding for finding in found.findings if finding.severity is Severity.NOTE]
     return _opening(name, found) | {
-        "causes": causes,
-        "harmless": harmless,
+        "causes": summary.by_cause(found),
         "gallery": gallery(found, seen),
         "takes": [words.curve(name, found) for name in found.curves],
         "curves": figures.curves_by_budget(found),
-        "classes": classes,
-        "has_few_classes": len(classes) <= _FEW_CLASSES,
-        "weakest": summary.weakest_classes(found) if len(classes) > 2 else None,
+        "few_classes": _main_figures_by_class(found, keys) if classes <= _FEW_CLASSES else None,
+        "weakest": summary.weakest_classes(found) if classes > 2 else None,
+        "classes": keys and summary.by_class(found, keys, _MOST_CLASSES),
         "technical": [finding for finding in notes if finding.kind not in _NOTES_FOR_ALL],
         "outcomes": summary.by_outcome(found),
         "attacks": summary.by_attack(found, words.stage_name),

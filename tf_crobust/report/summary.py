@@ -1,16 +1,17 @@
 """The tables of one evaluation, for the terminal and for its page."""
 
 import textwrap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from tf_crobust.report import headline, words
-from tf_crobust.report.tables import Table, percent
+from tf_crobust.report.tables import Score, Table, percent
 from tf_crobust.report.words import THREAT_NAMES
 from tf_crobust.results import AT_RANDOM, Results, interval
 
-_MOST_CLASSES = 100
+_MOST_CAUSES = 6
 _PRINTED_CLASSES, _PRINTED_FIGURES = 12, 6
 
 
@@ -73,11 +74,10 @@ def by_attack(found: Results, title: Callable[[str], str] = str) -> Table:
     return Table(["Attack", found.measure.capitalize(), "95% interval"], rows)
 
 
-def by_cause(found: Results) -> tuple[Table | None, str]:
-    """The harm that each limit does, alone and in the breaks, and a sentence on the harmless."""
-    if not found.random:
-        return None, ""
-    record, threat = found.random, found.threat
+def by_cause(found: Results) -> Table | None:
+    """The harm that the costliest limits do, alone and in the breaks."""
+    if not (record := found.random):
+        return None
     columns = {
         "Wrong when alone": (record["wrong_alone"], record["tries_alone"]),
         "Needed in worst cases": (record["breaks_that_need"], record["breaks_examined"]),
@@ -85,16 +85,11 @@ def by_cause(found: Results) -> tuple[Table | None, str]:
     columns = {title: pair for title, pair in columns.items() if pair[1]}
     harm = {n: sum(c[n] / most for c, most in columns.values()) for n in record["wrong_alone"]}
     rows = [
-        [
-            words.noun(name, threat),
-            *(f"{counts[name]} of {most}" for counts, most in columns.values()),
-        ]
-        for name in sorted(filter(harm.get, harm), key=lambda name: -harm[name])
+        [words.noun(name, found.threat), *(f"{c[name]} of {most}" for c, most in columns.values())]
+        for name in sorted(harm, key=lambda name: -harm[name])[:_MOST_CAUSES]
     ]
-    others = words.listed([words.noun(name, threat) for name in harm if not harm[name]], "or")
-    return Table(
-        ["Change", *columns], rows
-    ), others and f"These tries showed no harm from {others}."
+    title = "Change" if len(rows) == len(harm) else f"The {len(rows)} worst changes"
+    return Table([title, *columns], rows) if columns else None
 
 
 def by_stage(found: Results) -> Table:
@@ -112,29 +107,17 @@ def by_stage(found: Results) -> Table:
     return Table(["Stage", "Attacked", "Broken", "Forwards", "Gradients", "Seconds"], rows)
 
 
-def by_class(found: Results) -> Table:
-    """Every class, or the weakest hundred."""
-    labels = found.verdicts["label"]
-    titles = {f"robust_{threat}": THREAT_NAMES[threat] for threat in found.searched}
-    keys = ["clean", *titles] if found.measure == "accuracy" or not titles else list(titles)
-    classes, places, counts = np.unique(labels, return_inverse=True, return_counts=True)
-    shares = np.array([np.bincount(places, found.verdicts[key]) / counts for key in keys]).T
-    shown = np.sort(np.argsort(shares.min(axis=1), kind="stable")[:_MOST_CLASSES])
-    rows = [
-        [found.class_name(classes[row]), counts[row], *(f"{share:.1%}" for share in shares[row])]
-        for row in shown
-    ]
-    title = "Class" if len(shown) == len(classes) else f"The {len(shown)} weakest classes"
-    return Table([title, "Examples", *(titles.get(key, key) for key in keys)], rows)
-
-
-def with_intervals_by_class(found: Results) -> list[Table]:
-    """Every figure of the weakest classes in %, in tables that fit a terminal."""
+def by_class(
+    found: Results, keys: Sequence[str], most: int, cell: Callable[[Score], Any] = lambda s: s
+) -> Table:
+    """These figures in %, with their intervals, for every class or for the `most` weakest."""
     entries = found.by_class
-    keys = [key for key in found.figures if key != "clean" or found.measure == "accuracy"]
-    weakest = sorted(entries, key=lambda name: min(entries[name]["figures"].values()))
-    shown = {name: entry for name, entry in entries.items() if name in weakest[:_PRINTED_CLASSES]}
-    title = "Class" if len(shown) == len(entries) else f"The {len(shown)} weakest classes"
+    weakest = sorted(entries, key=lambda name: min(entries[name]["figures"].values()))[:most]
+    rows = [
+        [name, e["examples"], *(cell(Score(e["figures"][k], *e["intervals"][k])) for k in keys)]
+        for name, e in entries.items()
+        if name in weakest
+    ]
 
     def heading(key: str) -> str:
         kind, _, threat = key.partition("_")
@@ -142,17 +125,26 @@ def with_intervals_by_class(found: Results) -> list[Table]:
             return "random" if key == AT_RANDOM else key
         return "proved " * (kind == "certified") + THREAT_NAMES[threat]
 
-    def cell(entry: dict, key: str) -> str:
-        low, high = entry["intervals"][key]
-        return f"{entry['figures'][key]:.0%} ({100 * low:.0f}–{100 * high:.0f})"
+    title = "Class" if len(rows) == len(entries) else f"The {len(rows)} weakest classes"
+    return Table([title, "Examples", *map(heading, keys)], rows)
 
+
+def class_figures(found: Results) -> list[str]:
+    """The figures that are given by class: none for a single class."""
+    keys = [key for key in found.figures if key != "clean" or found.measure == "accuracy"]
+    return keys if len(np.unique(found.verdicts["label"])) > 1 else []
+
+
+def _printed_by_class(found: Results) -> list[Table]:
+    """In tables that fit a terminal."""
+
+    def cell(score: Score) -> str:
+        return f"{score.accuracy:.0%} ({100 * score.low:.0f}–{100 * score.high:.0f})"
+
+    keys = class_figures(found)
     return [
-        Table(
-            [title, "Examples", *map(heading, some)],
-            [[name, e["examples"], *(cell(e, key) for key in some)] for name, e in shown.items()],
-        )
-        for start in (range(0, len(keys), _PRINTED_FIGURES) if len(entries) > 1 else ())
-        for some in [keys[start : start + _PRINTED_FIGURES]]
+        by_class(found, keys[start : start + _PRINTED_FIGURES], _PRINTED_CLASSES, cell)
+        for start in range(0, len(keys), _PRINTED_FIGURES)
     ]
 
 
@@ -191,7 +183,7 @@ def as_text(found: Results) -> str:
     """What `crobust evaluate` prints, with the answer first."""
     heading = f"{found.num_examples:,} examples; {found.conditions}"
     tables = [by_threat(found), by_outcome(found), by_attack(found), by_cause(found)]
-    tables += [*with_intervals_by_class(found), weakest_classes(found)]
+    tables += [*_printed_by_class(found), weakest_classes(found)]
     curves = "\n".join(words.curve(name, found) for name in found.curves)
     notes = [*[words.STABILITY] * (found.measure == "stability"), *map(str, found.findings)]
     notes.insert(0, headline.curves_to_try(found))

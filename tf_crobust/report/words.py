@@ -93,10 +93,9 @@ def threat(name: str, found: Results) -> str:
     limits = [(family, getattr(budgets, family.setting)) for family in budgets.built_in]
     moves = [family.wording.format(v, percent=100 * v) for family, v in limits if v]
     moves += [f"set {n} anywhere from {a:g} to {b:g}" for n, (a, b) in budgets.own_limits.items()]
-    if not 0 < len(moves) <= _MOST_LISTED:
-        moves = [
-            "combine all the changes but noise, each within its limit" if moves else "do nothing"
-        ]
+    if len(moves) > _MOST_LISTED:
+        moves = ["combine all the changes other than noise, within the limits"]
+    moves = moves or ["do nothing"]
     moves[0] = moves[0].replace(" it ", " the image ").replace(" its ", " the image's ")
     is_rt = len(budgets.families) == 2
     what, verb = (
@@ -105,7 +104,7 @@ def threat(name: str, found: Results) -> str:
     return {
         "clean": "The images as they are.",
         AT_RANDOM: "All the changes at once, each drawn evenly within its limit, "
-        f"{'once' if draws == 1 else f'{draws:,} times'} for each image.",
+        f"{ {1: 'once', 2: 'twice'}.get(draws, f'{draws:,} times') } for each image.",
         budgets.norm: f"The attacker may add {limit('epsilon', budgets)}, in any pattern.",
         "rt": f"The attacker may {listed(moves)}.",
         "union": f"The attacker picks noise, or else {what}, whichever works.",
@@ -126,7 +125,7 @@ def share(fraction: float) -> str:
 
 
 def quoted(found: Results, label: int) -> str:
-    """A class within a sentence. Of a long list of synonyms, as in ImageNet, the first is enough."""
+    """A class within a sentence. Of a long list of synonyms, as in ImageNet, the first will do."""
     if not found.class_names:
         return f"class {label}"
     name = found.class_name(label)
@@ -143,7 +142,7 @@ def noun(name: str, budgets: ThreatModel) -> str:
 def noise(size: float, budgets: ThreatModel, how: str = "of") -> str:
     """Noise of that size, in the levels of a picture file where the norm allows."""
     if budgets.norm != "linf":
-        return f"noise {how} a length of {size:.3g}".replace("of a length of", "of length")
+        return f"noise {how} {size:.3g} in Euclidean length"
     levels = f"{255 * size:.3g}"
     return f"noise {how} {levels} level{'s' * (levels != '1')} in 255"
 
@@ -163,10 +162,8 @@ def limit(name: str, budgets: ThreatModel) -> str:
 def rules(found: Results) -> dict[str, str]:
     """By its title, each thing that was said of how the model decides and of what counts."""
     stated = {}
-    if (threshold := found.settings["threshold"]) is not None:
-        stated["Threshold"] = (
-            f"The answer is {quoted(found, 1)} above a probability of {threshold:g}"
-        )
+    if level := found.settings["threshold"]:
+        stated["Threshold"] = f"The answer is {quoted(found, 1)} above a probability of {level:.7g}"
     mistakes = [
         f"{'any other class' if true is None else quoted(found, true)} is taken for "
         f"{'any other class' if answer is None else quoted(found, answer)}"
@@ -206,11 +203,10 @@ def curve(name: str, found: Results) -> str:
     budgets, record = found.threat, found.curves[name]
     budget = "epsilon" if name == "epsilon_composition" else name
     what = noun(budget, budgets)
-    limit = amount(budget, budgets.budget(budget), budgets)
     if "median" not in record:
-        finding = f"The {what} falls from {limit}"
+        finding = f"The {what} falls from {amount(budget, budgets.budget(budget), budgets)}"
     elif record["median"] is None:
-        finding = f"Most correct images withstand the whole {what} of {limit}"
+        finding = f"Most correct images withstand {limit(budget, budgets)}"
     elif not record["median"]:
         finding = f"Half of the correct images break with no {what} at all"
     else:
@@ -224,9 +220,7 @@ def curve(name: str, found: Results) -> str:
 def alongside(name: str, budgets: ThreatModel) -> str:
     """What stays whole while a curve lowers its budget."""
     others = [
-        f"{'shifts' if other == 'translation' else other} up to {amount(other, limit, budgets)}"
-        for other in budgets.budget_names
-        if other not in (name, "epsilon") and (limit := budgets.budget(other))
+        limit(other, budgets) for other in limits_of(budgets) if other not in (name, "epsilon")
     ]
     if name == "epsilon" or not others:
         return "with nothing else on"
@@ -258,7 +252,7 @@ def data(found: Results) -> str:
 def budgets(threat: ThreatModel) -> str:
     """All the limits in people's units, and what lies outside the frame if that can show."""
     names, space = [*limits_of(threat)], threat.space
-    limits = [limit(n, threat) + f" (ε = {threat.epsilon:.4g})" * (n == "epsilon") for n in names]
+    limits = [limit(n, threat) + f" (ε = {threat.epsilon:.3g})" * (n == "epsilon") for n in names]
     text = listed(limits) or "no change at all"
     if space.radius[space.is_geometric].any():
         text += (

@@ -205,9 +205,9 @@ class Results:
         parts = re.split(r"[/\\]", self.settings["model"] or "a model in memory")
         # Only a run's folder is named after its model. Any other may be the working folder.
         passed_over = ("", ".", "..", *_FILES_OF_A_RUN * bool(self.training))
-        names = [part for part in parts if part not in passed_over] or [*filter(None, parts)]
+        names = [part for part in parts if part not in passed_over] or parts[-1:]
         # TensorFlow Serving numbers the versions within a model's folder.
-        return "/".join(names[-2:] if names and names[-1].isdecimal() else names[-1:])
+        return "/".join(names[-2:] if names[-1].isdecimal() else names[-1:])
 
     @property
     def threat(self) -> ThreatModel:

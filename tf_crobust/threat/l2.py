@@ -12,7 +12,6 @@ class L2(Norm):
     """The root of the pixels' summed squared changes is at most ε."""
 
     name, symbol, order = "l2", "ℓ2", 2
-    wording = "add noise of Euclidean length up to {:.3g}, with pixels from 0 to 1"
     pgd_step, square_step = 1 / 10, 0.3  # Its steps also turn, so they must be longer.
 
     def steepest(self, gradient: Tensor) -> Tensor:

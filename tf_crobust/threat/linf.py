@@ -10,7 +10,6 @@ class Linf(Norm):
     """No pixel changes by more than ε."""
 
     name, symbol, order = "linf", "ℓ∞", np.inf
-    wording = "change every pixel by up to {:.3g}, where black is 0 and white is 1"
     pgd_step, square_step = 1 / 30, 2.0  # The paper's step, and one across the whole box.
 
     def steepest(self, gradient: Tensor) -> Tensor:

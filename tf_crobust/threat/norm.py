@@ -18,7 +18,6 @@ class Norm(abc.ABC):
 
     Attributes:
         name: its key in flags and results, and `symbol` how it is written.
-        wording: what noise of size ε may do.
         order: the p of this ℓp norm.
         pgd_step: the step of `pgd`, in units of ε.
         square_step: how far Square moves a patch, in units of ε.
@@ -26,7 +25,6 @@ class Norm(abc.ABC):
 
     name: str
     symbol: str
-    wording: str
     order: float
     pgd_step: float
     square_step: float
