@@ -1,10 +1,11 @@
-"""Write a SavedModel from the latest checkpoint of a run, finished or not."""
+"""Write a SavedModel of a finished run, or from the latest checkpoint of an unfinished one."""
 
 from . import program, shared_flags
 
 FLAGS = shared_flags.Flags()
 FLAGS.define("run_dir", str, None, "The --output_dir of a training run.")
 FLAGS.define("output_dir", str, None, "A new folder, which becomes the SavedModel.")
+FLAGS.define("network", str, None, "The module:function of an unfinished run, if it has one.")
 
 
 def run() -> None:
@@ -14,7 +15,7 @@ def run() -> None:
     with program.running(FLAGS):
         from tf_crobust import training
 
-        step = training.export_run(FLAGS.run_dir, FLAGS.output_dir)
+        step = training.export_run(FLAGS.run_dir, FLAGS.output_dir, FLAGS.network)
         print(f"Exported step {step} to {FLAGS.output_dir}")
 
 

@@ -13,12 +13,12 @@ from typing import Any
 from absl import flags
 from tqdm import tqdm
 
-from tf_crobust.errors import UserError
+from tf_crobust.errors import NoGainError, UserError
 from tf_crobust.runtime import cluster
 
 from . import flag_files
 
-_INTERRUPTED = 130
+_NO_GAIN, _INTERRUPTED = 3, 130
 
 
 @contextlib.contextmanager
@@ -63,7 +63,7 @@ def running(values: flags.FlagValues) -> Iterator[Any]:
         with explaining_lost_workers():
             yield _set_up_devices(values.flag_values_dict())
     except (UserError, OSError) as error:
-        _fail(str(error), 1)
+        _fail(str(error), _NO_GAIN if isinstance(error, NoGainError) else 1)
     except KeyboardInterrupt as stop:
         print(" ".join(["Stopped.", *stop.args, "The same command resumes."]), file=sys.stderr)
         sys.exit(_INTERRUPTED)

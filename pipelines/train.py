@@ -24,9 +24,12 @@ def run() -> None:
             print(forecast.estimate(config, folder, strategy))
             return
         training.train(config, folder, strategy, FLAGS.checkpoint_seconds)
-        print(f"The model is in {folder}; `crobust evaluate --model` takes that folder.")
+        if files.exists(folder, saving.KERAS_FILE):
+            print(f"The model is in {folder}; `crobust evaluate --model` takes that folder.")
         if files.exists(drop_in := files.join(folder, saving.DROP_IN_FILE)):
             print(f"{drop_in} takes and returns what the original does.")
+        if files.exists(drop_in := files.join(folder, saving.TORCH_DROP_IN_FILE)):
+            print(f"{drop_in} is the new state dict of the original module.")
         if config.init_from and FLAGS.compare_examples:
             from tf_crobust.workflows.before_and_after import before_and_after
 

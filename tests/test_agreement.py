@@ -61,7 +61,7 @@ def results_of(verb, dataset, **options):
     """The verb's results on test images, with next to no training."""
     settings = {"defense": "linf", "network": None, "init_from": "team.keras", "epochs": 1}
     settings |= {"learning_rate": 1e-9, "batch_size": 16, "validation_examples": 12}
-    settings |= {"threat": THREAT, "random_crop": False, "pgd_steps": 1}
+    settings |= {"threat": THREAT, "random_crop": False, "pgd_steps": 1, "max_clean_drop": 1}
     config = support.train_config(dataset, **settings, **options)
     if verb == "tune":
         search = cr.TuneConfig("grid", 1, "linf", 1, 1, num_examples=12, effort=0.01)

@@ -15,7 +15,9 @@ def test_parameter_counts_are_the_published_ones():
     assert trainable(cr.networks.wide_resnet((32, 32, 3), 10, 16, 4)) == 2_748_890
 
 
-@pytest.mark.parametrize("name", ["small_cnn", "half_width_cnn", "strided_cnn", "compact_resnet"])
+@pytest.mark.parametrize(
+    "name", ["small_cnn", "half_width_cnn", "strided_cnn", "compact_resnet", "pooled_resnet"]
+)
 def test_non_square_colour_images_give_float32_logits(name):
     logits = getattr(cr.networks, name)((17, 22, 3), 4)(np.zeros((2, 17, 22, 3), np.float32))
     assert (logits.shape, logits.numpy().dtype) == ((2, 4), np.float32)

@@ -26,6 +26,7 @@ os.environ.setdefault("TF_OVERRIDE_GLOBAL_THREADPOOL", "1")
 # Loaded on first use, so that `--help` and flag errors need not wait for TensorFlow.
 _HOMES = {
     "UserError": "errors",
+    "NoGainError": "errors",
     "ThreatModel": "threat",
     "Transform": "threat",
     "DataConfig": "config",

@@ -76,8 +76,8 @@ _of_search = functools.partial(setting, defines_search=True)
 
 
 def is_users_network(name: str) -> bool:
-    """Whether a `--network` is a Keras file or a `module:function`, and so not one of ours."""
-    return name.endswith(KERAS_SUFFIXES) or bool(user_code.NAME.fullmatch(name))
+    """Whether a `--network` is not one of ours."""
+    return name not in NETWORKS and not WIDE_RESNET.fullmatch(name)
 
 
 def check_cell_shares(noiseless: float, upright: float) -> None:
@@ -93,6 +93,13 @@ def largest_step(threat: ThreatModel | None) -> float:
 def _check_name(field: str, name: str, ours: tuple[str, ...]) -> None:
     if not (isinstance(name, str) and user_code.NAME.fullmatch(name)):
         check_choice(field, name, (*ours, "or module:Class"))
+
+
+def _as_texts(weights: Any) -> tuple[str, ...] | None:
+    """Class weights as the flag spells them, from a text, a list or a dictionary."""
+    if isinstance(weights, dict):
+        return tuple(f"{name}:{weight}" for name, weight in weights.items())
+    return None if weights is None else tuple(map(str, np.ravel(weights)))
 
 
 def _checked_errors(errors: Any) -> tuple[str, ...] | None:
@@ -225,13 +232,17 @@ class TrainConfig(Settings):
 
     data: DataConfig
     threat: ThreatModel
-    defense: str = setting("all", f"{', '.join(DEFENSES)}, or module:Class.")
+    defense: str = setting(
+        "auto", f"{', '.join(DEFENSES)}, or module:Class; auto is all, or joint for --init_from."
+    )
     beta: float = setting(6.0, "The weight of robustness against clean accuracy, in TRADES.", 0)
     recipe: str | None = setting(
         None, "Fills what is unset: fast, or fine_tuning with --init_from.", choices=_RECIPES
     )
     network: str | None = setting(None, f"{_NETWORK_NAMES}.")
-    init_from: str | None = setting(None, "A run, a Keras file or module:function, to fine-tune.")
+    init_from: str | None = setting(
+        None, "A run, a Keras file, module:function or hf://NAME, to harden."
+    )
     epochs: int | None = setting(None, "Passes over the training images.", 1)
     batch_size: int | None = setting(None, "Images per step, over all replicas.", 1)
     learning_rate: float | None = setting(None, "The highest learning rate.", 0)
@@ -255,9 +266,7 @@ class TrainConfig(Settings):
     blurred_share: float | None = setting(
         None, "The share of warps that are half-pixel shifts: joint 0, certified 0.15.", 0, 1
     )
-    rt_draws: int | None = setting(
-        None, "Keep the worst of this many warps: 10, joint 3, certified 1 or 6.", 1, 100
-    )
+    rt_draws: int | None = setting(None, "Keep the worst of this many warps.", 1, 100)
     upright_share: float | None = setting(
         None, "The share of certified's cells with no warp.", 0, 1
     )
@@ -272,6 +281,19 @@ class TrainConfig(Settings):
     class_order: str | None = setting(None, CLASS_ORDER_HELP, choices=CLASS_ORDERS)
     threshold: float | None = same_as(ModelConfig, "threshold")
     errors: tuple[str, ...] | None = setting(None, _ERRORS_HELP)
+    class_weights: tuple[str, ...] | None = setting(
+        None, "balanced if unset, none, a number for each class, or pairs such as defect:5."
+    )
+    max_clean_drop: float | None = setting(
+        None, "The clean accuracy that --init_from may cost: 0.05. 1 keeps the last weights.", 0, 1
+    )
+    keep_frozen: bool | None = setting(None, "Do not train a model's frozen layers.")
+
+    def with_defense(self, usual: str | None = None) -> "TrainConfig":
+        """With `usual`, or else the best defence for the other settings, in place of `auto`."""
+        is_trades = not self.init_from or self.recipe == "paper" or self.beta != TrainConfig.beta
+        chosen = usual or ("all" if is_trades else "joint")
+        return dataclasses.replace(self, defense=chosen) if self.defense == "auto" else self
 
     @property
     def model_config(self) -> ModelConfig:
@@ -284,14 +306,18 @@ class TrainConfig(Settings):
         object.__setattr__(self, "errors", _checked_errors(self.errors))
         if isinstance(self.class_names, str | os.PathLike):
             object.__setattr__(self, "class_names", (os.fspath(self.class_names),))
+        object.__setattr__(self, "class_weights", _as_texts(self.class_weights))
         super().__post_init__()
-        _check_name("defense", self.defense, DEFENSES)
+        _check_name("defense", self.defense, ("auto", *DEFENSES))
+        if self.max_clean_drop is not None and not self.init_from:
+            raise UserError("--max_clean_drop is measured against --init_from: give that too.")
         check_cell_shares(self.noiseless_share or 0, self.upright_share or 0)
         check_range("pgd_step_size", self.pgd_step_size, 0, largest_step(self.threat))
         network = self.network
-        if network and not (
-            network in NETWORKS or WIDE_RESNET.fullmatch(network) or is_users_network(network)
-        ):
+        is_code = network and (
+            network.endswith(KERAS_SUFFIXES) or user_code.NAME.fullmatch(network)
+        )
+        if network and is_users_network(network) and not (is_code or network == self.init_from):
             raise UserError(f"network must be {_NETWORK_NAMES}; got {network!r}.")
 
 

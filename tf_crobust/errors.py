@@ -13,7 +13,11 @@ class UserError(ValueError):
 
 
 class DivergedError(UserError):
-    """Training met a non-finite loss or weight."""
+    """Training met a non-finite loss or weight, or collapsed and could not recover."""
+
+
+class NoGainError(UserError):
+    """Hardening gave no model that is better than the original."""
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:

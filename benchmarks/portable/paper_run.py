@@ -54,12 +54,12 @@ def adopt(plan: Plan, folder: Path, name: str, output: Path, run_dir: str) -> No
         raise SystemExit(f"{name} was exported with other data or settings: give the same ones.")
     if progress.step < plan.total_steps:
         raise SystemExit(f"{name} is at step {progress.step:,} of {plan.total_steps:,}.")
-    parts = ([arrays[f"input_{n}"] for n in facts[kind]] for kind in ("weights", "optimizer"))
+    weights, state = ([arrays[f"input_{n}"] for n in facts[k]] for k in ("weights", "optimizer"))
     with job_folder(RUN, run_dir, plan.record()) as run:
         if run.stored and run.has("model.keras"):
             raise SystemExit(f"{run_dir} holds a finished run: give another --run_dir.")
         run.begin()
-        checkpoints.save(run_dir, checkpoints.Checkpoint(progress, *parts))
+        checkpoints.save(run_dir, checkpoints.Checkpoint(progress, weights, state))
     cr.train(plan.config, run_dir)
 
 

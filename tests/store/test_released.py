@@ -141,7 +141,7 @@ def test_results_that_know_a_model_by_its_weights_alone_are_measured_again(caplo
 def test_a_finished_run_is_kept_and_a_stopped_one_ends_as_it_did():
     finished = cr.train(released.RUN, "run").get_weights()
     support.assert_same_arrays(finished, support.weights_of("run"))
-    assert cr.export_run("stopped_run", "exported") == 10
+    assert cr.export_run("stopped_run", "exported", released.RUN.network) == 10
     resumed = cr.train(released.RUN, "stopped_run")
     images = np.float32(support.digits()[0] / 255)
     ours = resumed(images).numpy()

@@ -25,7 +25,7 @@ def in_scratch(tmp_path, monkeypatch):
 
 def hardening(dataset, start="team.keras", **changes):
     settings = {"defense": "linf", "network": None, "init_from": start, "epochs": 1}
-    settings |= {"threat": cr.ThreatModel(0.04, 0, 0), "learning_rate": 1e-6}
+    settings |= {"threat": cr.ThreatModel(0.04, 0, 0), "learning_rate": 1e-6, "max_clean_drop": 1}
     return support.train_config(dataset, **settings | changes)
 
 
@@ -98,5 +98,6 @@ def test_other_outputs_stay_as_they_were_or_there_is_no_drop_in(digits_npz, tmp_
     assert np.std(new["box"] - old["box"]) < 0.1 * np.std(old["box"], axis=0).mean()
     assert np.std(new["logits"] - old["logits"]) > 0.1 * np.std(old["logits"])
     monkeypatch.setattr("tf_crobust.defenses.other_outputs._WEIGHT", 0.0)
-    cr.train(config, "unheld")
+    with pytest.raises(cr.NoGainError, match="box has moved"):
+        cr.train(config, "unheld")
     assert not (tmp_path / "unheld/drop_in.keras").exists()

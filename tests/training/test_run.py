@@ -74,7 +74,9 @@ def test_an_unfinished_run_exports_and_a_nan_keeps_its_checkpoint(digits_npz, tm
     support.assert_same_arrays(
         checkpoints.load_latest(tmp_path / "run").weights, paused.get_weights()
     )
-    assert cr.export_run(tmp_path / "run", tmp_path / "export") == 10
+    with pytest.raises(cr.UserError, match=f"give --network={support.NETWORK}"):
+        cr.export_run(tmp_path / "run", tmp_path / "export")
+    assert cr.export_run(tmp_path / "run", tmp_path / "export", support.NETWORK) == 10
     images = np.float32(support.digits()[0] / 255)
     served = tf.saved_model.load(str(tmp_path / "export"))
     np.testing.assert_allclose(served.serve(images), paused(images), atol=1e-5)

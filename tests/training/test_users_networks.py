@@ -20,6 +20,7 @@ def takes_255():
 def test_fine_tuning_stops_at_another_scale_and_keeps_the_accuracy_once_told(digits_npz, tmp_path):
     takes_255().save(path := tmp_path / "team.keras")
     settings = {"network": None, "init_from": str(path), "epochs": 1, "learning_rate": 1e-6}
+    settings |= {"defense": "all", "max_clean_drop": 1}
     with pytest.raises(cr.UserError, match="better with --input_range=255"):
         cr.train(support.train_config(digits_npz, **settings), tmp_path / "run")
     assert not (tmp_path / "run" / "config.json").exists()

@@ -42,7 +42,12 @@ def adapted(
         activation = getattr(getattr(last, "activation", None), "__name__", "")
         is_soft = isinstance(last, keras.layers.Softmax) or activation in ("softmax", "sigmoid")
         is_flat = declared is not None and len(declared) == 1
-        return Logits(network, is_soft) if is_soft or is_flat else network
+        is_plain = not (is_soft or is_flat or config.threshold_logit)
+        return (
+            network
+            if is_plain
+            else Logits(network, is_soft, threshold_logit=config.threshold_logit)
+        )
     sides = tuple(side or _ANY_SIDE for side in image_shape)
     pixels = np.random.default_rng(0).random((2, *sides), np.float32)
     adapter = Adapter.fitted(backend.of_network(network), config, pixels)
@@ -68,8 +73,27 @@ def as_given(network: keras.Model, logits: tf.Tensor) -> tf.Tensor:
     head = _behind_scaling(network)
     if not isinstance(head, Logits):
         return logits
+    logits = head.with_threshold(logits, -1)
     scores = tf.nn.softmax(logits) if head.probabilities else logits
     return scores[:, 1:] if head.has_one_score else scores
+
+
+def with_threshold(network: keras.Model, logits: tf.Tensor) -> tf.Tensor:
+    """The original's logits, as those of the adapted network."""
+    head = _behind_scaling(network)
+    return head.with_threshold(logits) if isinstance(head, Logits) else logits
+
+
+def deciding_scores(network: keras.Model, images: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+    """The original's scores where these may tie, as saturated sigmoids do, and else the logits."""
+    head = _behind_scaling(network)
+    if (
+        not (isinstance(head, Logits) and head.probabilities)
+        or head.has_one_score
+        or head.threshold_logit
+    ):
+        return logits
+    return head.in_columns(head.scores(_scaled(network, images)))
 
 
 def all_outputs(network: keras.Model, images: tf.Tensor) -> tuple[dict[Any, tf.Tensor], Any]:
@@ -77,9 +101,13 @@ def all_outputs(network: keras.Model, images: tf.Tensor) -> tuple[dict[Any, tf.T
     head = _behind_scaling(network)
     if not isinstance(head, Logits) or head.output_key is None:
         return {}, None
-    for layer in network.layers[1:-1] if head is not network else ():
+    return by_key(head.original_outputs(_scaled(network, images))), head.output_key
+
+
+def _scaled(network: keras.Model, images: tf.Tensor) -> tf.Tensor:
+    for layer in network.layers[1:-1] if network.name == _ADAPTED else ():
         images = layer(images)
-    return by_key(head.original_outputs(images)), head.output_key
+    return images
 
 
 def _behind_scaling(network: keras.Model) -> keras.Model:
@@ -110,23 +138,29 @@ def _as_logits(network: keras.Model, adapter: Adapter, pixels: np.ndarray) -> ke
     is_soft = hasattr(outputs, "_keras_logits") or (
         scores.shape[1] > 1 and kind_of_head(scores) == "probabilities"
     )
-    head = is_soft, key, adapter.layout.channels_first, config.background_class
+    head = (
+        is_soft,
+        key,
+        adapter.layout.channels_first,
+        config.background_class,
+        config.threshold_logit,
+    )
     is_plain = key is None and not any(head) and adapter.layout.shape == adapter.image_shape
     is_plain &= outputs.shape[1:] == scores.shape[1:] != (1,)
     return network if is_plain else Logits(network, *head)
 
 
 def warn_if_frozen(network: keras.Model) -> None:
-    """Training respects frozen layers, but a head alone can learn little robustness."""
+    """`fit` and `--keep_frozen` leave layers frozen, but a head alone learns little robustness."""
     sizes = [
         sum(math.prod(w.shape) for w in part)
         for part in (network.trainable_weights, network.weights)
     ]
     if not sizes[0]:
-        raise UserError("Every layer of the network is frozen: set its `trainable` to True.")
+        raise UserError("Every layer of the network is frozen, so it cannot learn.")
     if sizes[0] < sizes[1] / 2:
         log.warning(
-            "%.0f%% of the network's weights are frozen, and stay so. It will gain far more if you "
-            "set its `trainable` to True first.",
+            "%.0f%% of the network's weights are frozen, and stay so. It will gain far more if "
+            "they are trained too.",
             100 - 100 * sizes[0] / sizes[1],
         )

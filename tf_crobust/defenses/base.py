@@ -1,13 +1,15 @@
 """The training step that all defences share."""
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from tf_crobust import losses, warp
-from tf_crobust.config import ModelConfig, TrainConfig, largest_step
+from tf_crobust.config import MAX_CLASSES, ModelConfig, TrainConfig, largest_step
+from tf_crobust.criterion import Criterion
 from tf_crobust.data.selection import MOST_SAMPLED
 from tf_crobust.defenses import adapting, network_check, other_outputs
 from tf_crobust.defenses.inputs import (
@@ -27,7 +29,7 @@ from tf_crobust.defenses.recipes import (
 from tf_crobust.defenses.search import Batch, Search, default_step_size
 from tf_crobust.errors import UserError, check_range
 from tf_crobust.models.keras import backend
-from tf_crobust.runtime import compat, hardware
+from tf_crobust.runtime import compat, hardware, steps
 from tf_crobust.settings import check_values
 from tf_crobust.store import files, saving
 from tf_crobust.threat import ThreatModel
@@ -38,8 +40,11 @@ _fold_in = tf.random.experimental.stateless_fold_in
 _NOISE, _TRANSFORMS, _LAYERS = range(3)
 # The accuracy under the quick attack that tracks training. It is far above the robust accuracy.
 WEAK_ATTACK = "weak_attack_accuracy"
-# A network can learn to defeat one or two steps, and no more.
-_FEWEST_MONITORING_STEPS = 4
+# The accuracies under noise alone: in as few steps as training takes, and in enough of them.
+FEW_STEPS, PGD_ALONE = "few_steps_accuracy", "pgd_accuracy"
+# A network can learn to defeat fewer steps than this without becoming robust.
+SAFE_PGD_STEPS = 4
+_MONITORING_DRAWS = 6
 
 
 class Defense(keras.Model):
@@ -60,6 +65,7 @@ class Defense(keras.Model):
         epsilon_ramp_steps: updates over which ε grows from nothing.
         weight_decay: coupled, as an L2 term on every trainable weight.
         seed: with the step and the replica, it decides every random draw.
+        errors: the mistakes that a search with labels aims at, by number, such as `["1:0"]`.
         **kwargs: fields of `ModelConfig`, such as `input_mean`, that say what the network takes.
 
     A defence of your own overrides `perturb`, and `example_losses` if it wants another loss.
@@ -93,6 +99,7 @@ class Defense(keras.Model):
         epsilon_ramp_steps: int = 0,
         weight_decay: float = 0.0,
         seed: int = 0,
+        errors: Sequence[str] | None = None,
         **kwargs: Any,
     ) -> None:
         compat.refuse_other_backend()
@@ -121,6 +128,7 @@ class Defense(keras.Model):
         self.epsilon_ramp_steps = epsilon_ramp_steps
         self.weight_decay = weight_decay
         self.seed = seed
+        self.criterion = Criterion.of(errors, self.num_classes or MAX_CLASSES)
         self._xla_allowed, self._checked_transforms = True, False
         self.seen_shape: tf.TensorShape | None = None
         self.mean_loss = keras.metrics.Mean(name="loss")
@@ -146,9 +154,10 @@ class Defense(keras.Model):
     def example_losses(self, batch: Batch, perturbed: tf.Tensor | None) -> tuple[tf.Tensor, ...]:
         """Each image's loss, and the logits that the training accuracy is read from."""
         clean = self._logits(batch.images, training=True)
-        loss = losses.cross_entropy(clean, batch.labels)
+        loss = losses.cross_entropy(batch.shifted(clean), batch.labels)
         if perturbed is not None:
-            loss += self.beta * losses.kl_divergence(clean, self._logits(perturbed, True))
+            pair = clean, self._logits(perturbed, training=True)
+            loss += self.beta * losses.kl_divergence(*map(batch.shifted, pair))
         return loss, clean
 
     def call(self, images: tf.Tensor, training: bool = False) -> tf.Tensor:
@@ -181,9 +190,8 @@ class Defense(keras.Model):
         given = inspect.signature(super().fit).bind(*args, **kwargs).arguments
         if self.network.built and self.seen_shape is None:
             sample = sample_of(given.get("x"), given.get("y"), MOST_SAMPLED)
-            if sample is None:
-                adapting.warn_if_frozen(self.network)
-            else:
+            adapting.warn_if_frozen(self.network)
+            if sample is not None:
                 original = network_check.refuse_unfit(*self._given(), sample)
                 network_check.refuse_unadapted(self.network, original)
                 if original.sample_fit().has_learnt:
@@ -280,21 +288,37 @@ class Defense(keras.Model):
         if self.uses_warps:
             batch = self._with_transforms(batch, self._seed(_TRANSFORMS, step, replica))
         perturbed = self.perturb(search, batch, search.logits_of(batch.images))
+        if batch.stays_clean is not None:
+            perturbed = steps.choose(batch.stays_clean, batch.images, perturbed)
         return tf.stop_gradient(tf.ensure_shape(perturbed, batch.images.shape))
 
     def monitor(self, batch: Batch) -> dict[str, tf.Tensor]:
         """Per-example validation figures."""
-        logits = self._logits(batch.images)
-        correct = losses.margin(logits, batch.labels) < 0
-        figures = {"loss": losses.cross_entropy(logits, batch.labels), "accuracy": correct}
+        labels, logits = batch.labels, self._logits(batch.images)
+        scores = adapting.deciding_scores(self.network, batch.images, logits)
+        figures = {"loss": losses.cross_entropy(logits, labels), "logits": logits}
+        figures["accuracy"] = losses.margin(scores, labels) < 0
         if self.has_threat:
-            seed = self._seed(_TRANSFORMS, 0, 0)
-            batch = self._with_transforms(batch, seed)
-            search = self._search(1.0, seed).with_steps(_FEWEST_MONITORING_STEPS)
-            survives = search.survives(batch, self.monitored_threat)
-            figures[WEAK_ATTACK] = correct & survives
-        figures["logits"] = logits
+            figures |= self._under_quick_attack(batch, self.criterion.margin(scores, labels) < 0)
         return {name: tf.cast(values, tf.float32) for name, values in figures.items()}
+
+    def _under_quick_attack(self, batch: Batch, stands: tf.Tensor) -> dict[str, tf.Tensor]:
+        labels, threat, seed = batch.labels, self.monitored_threat, self._seed(_TRANSFORMS, 0, 0)
+        own, figures = self._search(1.0, seed), {}
+        search = own.with_steps(SAFE_PGD_STEPS)
+        if threat != "rt" and self.threat.epsilon:
+            under_pgd = search.survives_noise(batch.images, labels)
+            if self.perturbs and search is not own:
+                figures[FEW_STEPS] = stands & own.survives_noise(batch.images, labels)
+                figures[PGD_ALONE] = stands & under_pgd
+            stands &= under_pgd
+        if threat != "linf":
+            batch = self._with_transforms(batch, seed, max(self.rt_draws, _MONITORING_DRAWS))
+            warped, logits = search.worst_warp_by_margin(batch)
+            stands &= self.criterion.margin(logits, labels) < 0
+            if threat == "composition" and self.threat.epsilon:
+                stands &= search.survives_noise(warped, labels)
+        return figures | {WEAK_ATTACK: stands}
 
     def export(self, filepath: files.PathLike) -> None:
         """Writes the bare network as a float32 SavedModel that remembers the threat model."""
@@ -315,6 +339,7 @@ class Defense(keras.Model):
         return {
             "network": keras.saving.serialize_keras_object(self.network),
             **self.record()["settings"],
+            **({"errors": self.criterion.texts()} if self.criterion.mistakes else {}),
             **{name: getattr(self, name) for name in (*plain, "weight_decay", "seed", *own)},
         }
 
@@ -366,14 +391,23 @@ class Defense(keras.Model):
                 return self._logits(images)
 
         return Search(
-            logits_of, self.threat, epsilon, size, self.pgd_steps, seed, replica, replicas
+            logits_of,
+            self.threat,
+            epsilon,
+            size,
+            self.pgd_steps,
+            seed,
+            replica,
+            replicas,
+            self.criterion,
         )
 
-    def _with_transforms(self, batch: Batch, seed: tf.Tensor) -> Batch:
+    def _with_transforms(self, batch: Batch, seed: tf.Tensor, draws: int = 0) -> Batch:
         if batch.transforms is not None:
             return batch
         size = batch.images.shape[0] or tf.shape(batch.images)[0]
-        transforms = warp.sample_transforms(self.threat, seed, size, self.rt_draws, self.rt_spread)
+        draws = draws or self.rt_draws
+        transforms = warp.sample_transforms(self.threat, seed, size, draws, self.rt_spread)
         return batch._replace(transforms=transforms)
 
     def _share_statistics(self, context: tf.distribute.ReplicaContext) -> None:

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tf_crobust import losses, warp
 from tf_crobust.config import TrainConfig, check_cell_shares
-from tf_crobust.defenses import cells, intervals
+from tf_crobust.defenses import adapting, cells, intervals
 from tf_crobust.defenses.base import Defense
 from tf_crobust.defenses.layer_calls import calls_of, window_of
 from tf_crobust.defenses.optimizer import ProportionalAdam
@@ -162,18 +162,25 @@ class Certified(Defense):
         count = tf.shape(labels)[0]
         draws = tf.shape(boxes)[1] // count
         labels = tf.reshape(tf.broadcast_to(labels[:, None], [count, draws]), [-1])
-        bounds = losses.log_odds_against(self._margins(boxes, labels, False), labels)
+        bounds = self.criterion.log_odds(self._margins(boxes, labels, False), labels)
         worst = tf.argmax(tf.reshape(bounds, [count, draws]), axis=1, output_type=tf.int32)
         worst += draws * tf.range(count)
         return tf.gather(boxes, worst, axis=1), tf.gather(bounds, worst)
 
     def example_losses(self, batch: Batch, perturbed: tf.Tensor | None) -> tuple[tf.Tensor, ...]:
         margins = self._margins(perturbed, batch.labels, training=True)
-        loss = losses.generalised_cross_entropy(margins, batch.labels, self.loss_exponent)
+        shifted = batch.shifted(margins)
+        loss = losses.generalised_cross_entropy(shifted, batch.labels, self.loss_exponent)
         if self.epsilon_ramp_steps:
             is_second_stage = self._is_second_stage(self.optimizer.iterations)
-            loss = tf.where(is_second_stage, loss, losses.cross_entropy(margins, batch.labels))
+            loss = tf.where(is_second_stage, loss, losses.cross_entropy(shifted, batch.labels))
         return loss, margins
+
+    def monitor(self, batch: Batch) -> dict[str, tf.Tensor]:
+        """With whether the bounds prove a random cell of each image, as it trains for that."""
+        boxes = self.adversarial(batch, self.epsilon_ramp_steps)
+        margins = self.criterion.margin(self._margins(boxes, batch.labels, False), batch.labels)
+        return super().monitor(batch) | {"proved": tf.cast(margins < 0, tf.float32)}
 
     def _is_second_stage(self, step: Any) -> tf.Tensor:
         return tf.convert_to_tensor(step) >= 2 * self.epsilon_ramp_steps
@@ -183,6 +190,8 @@ class Certified(Defense):
             tf.random.stateless_uniform([3, tf.shape(batch.labels)[0]], seed)
         )
         attacked = tf.cast(clean >= 1 / (1 + self.beta), tf.float32)
+        if batch.stays_clean is not None:
+            attacked *= tf.cast(~batch.stays_clean, tf.float32)
         growth = self.ramp_share(step) ** 1.5
         noise = tf.where(kind >= self.noiseless_share, self.threat.epsilon * growth * attacked, 0.0)
         warped = attacked * tf.cast(kind < 1 - self.upright_share, tf.float32)
@@ -192,4 +201,5 @@ class Certified(Defense):
 
     def _margins(self, box: tf.Tensor, labels: tf.Tensor, training: bool) -> tf.Tensor:
         calls = calls_of(self.network)
-        return intervals.margin_bounds(calls, box[0], box[1], labels, training)
+        bounds = intervals.margin_bounds(calls, box[0], box[1], labels, training)
+        return adapting.with_threshold(self.network, bounds)

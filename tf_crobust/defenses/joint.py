@@ -64,23 +64,19 @@ class Joint(Defense):
             chosen = tf.random.stateless_uniform(tf.shape(labels), search.seed + 1)
             transforms = warp.blurring(batch.transforms, self.threat, chosen < self.blurred_share)
             batch = batch._replace(transforms=transforms, warped=None)
-
-        def margins(logits: tf.Tensor) -> tf.Tensor:
-            return losses.margin(logits, labels[:, None])
-
         if search.pgd_steps == 1:
-            warped, _ = search.worst_warp(batch, margins)
+            warped, _ = search.worst_warp_by_margin(batch)
             return search.single_step(
-                warped, lambda logits: losses.log_odds_against(_SHARPNESS * logits, labels)
+                warped, lambda logits: search.criterion.log_odds(_SHARPNESS * logits, labels)
             )
-        warped, _ = search.worst_warp(batch, margins, lambda warps: self.start(search, warps))
+        warped, _ = search.worst_warp_by_margin(batch, lambda warps: self.start(search, warps))
         return search.pgd(
             self.start(search, warped),
             warped,
-            lambda logits: losses.log_odds_against(logits, labels),
+            lambda logits: search.criterion.log_odds(logits, labels),
             self.step_scales(search, labels.shape[0] or tf.shape(labels)[0]),
         )
 
     def example_losses(self, batch: Batch, perturbed: tf.Tensor | None) -> tuple[tf.Tensor, ...]:
         logits = self._logits(perturbed, training=True)
-        return losses.cross_entropy(logits, batch.labels), logits
+        return losses.cross_entropy(batch.shifted(logits), batch.labels), logits

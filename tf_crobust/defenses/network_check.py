@@ -23,15 +23,14 @@ def refuse_unfit(
     may_be_untrained: bool = True,
 ) -> Classifier:
     """As an evaluation would, but a wrong order of classes stops it even if that was stated."""
-    assert model.network is not None
-    stated = {name: value for name, value in vars(stated_for(model.network)).items() if value}
+    known = stated_for(model.network) if model.network else ModelConfig()
+    stated = {name: value for name, value in vars(known).items() if value}
     if not model.record and not (config.states_scale or config.channel_order):
         config = dataclasses.replace(config, **stated)
     classifier = examined(model, config, *sample, classes, may_be_untrained=may_be_untrained)
     for finding in classifier.findings:
         if finding.kind == "permuted_classes":
             raise UserError(f"{finding.text} Training would undo what it has learnt.")
-    adapting.warn_if_frozen(model.network)
     return classifier
 
 

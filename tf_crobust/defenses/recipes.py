@@ -67,7 +67,8 @@ class FastRecipe:
     batch_size: int = 64
     pgd_steps: int = 5
     takes_one_step: bool = False
-    balances_classes = True
+    # Whether a run evens its classes, and changes its course when it collapses.
+    adapts = True
 
     def ramp_share(self, config: TrainConfig, shape: tuple[int, ...]) -> float:
         """The share of the run over which ε grows."""
@@ -144,7 +145,7 @@ def _noise_search(config: TrainConfig, usual_steps: int) -> dict[str, Any]:
 class PaperRecipe:
     """The paper's SGD. Grey images get its settings for MNIST, and colour ones CIFAR-10's."""
 
-    balances_classes = False
+    adapts = False
 
     def ramp_share(self, config: TrainConfig, shape: tuple[int, ...]) -> float:
         """ε is whole from the first step."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_crobust import losses, warp
+from tf_crobust.criterion import Criterion
 from tf_crobust.runtime import hardware, steps
 from tf_crobust.threat import ThreatModel
 from tf_crobust.threat.family import all_compile
@@ -31,13 +32,24 @@ def warped_candidates(images: tf.Tensor, transforms: tf.Tensor, threat: ThreatMo
 
 
 class Batch(NamedTuple):
-    """One replica's share of a step. The RT candidates are drawn in the step if they are None."""
+    """One replica's share of a step. The RT candidates are drawn in the step if they are None.
+
+    Args:
+        offsets: for each image and class, added to the logits in the loss.
+        stays_clean: whether each image is trained on as it is.
+    """
 
     images: tf.Tensor
     labels: tf.Tensor
     transforms: tf.Tensor | None = None
     warped: tf.Tensor | None = None
     weights: tf.Tensor | None = None
+    offsets: tf.Tensor | None = None
+    stays_clean: tf.Tensor | None = None
+
+    def shifted(self, logits: tf.Tensor) -> tf.Tensor:
+        """The logits as the loss should see them."""
+        return logits if self.offsets is None else logits + self.offsets
 
     def rows_from(self, start: tf.Tensor | int) -> "Batch":
         """The batch without its first rows."""
@@ -56,6 +68,7 @@ class Search:
     seed: tf.Tensor
     replica: tf.Tensor | int = 0
     replicas: int = 1
+    criterion: Criterion = Criterion()
 
     @property
     def norm(self) -> Norm:
@@ -157,20 +170,14 @@ class Search:
         """Each image's warp that moves the prediction farthest from `clean`, and its logits."""
         return self.worst_warp(batch, lambda logits: losses.kl_divergence(clean[:, None], logits))
 
-    def survives(self, batch: Batch, threat: str) -> tf.Tensor:
-        """Which images withstand a quick attack. It tracks training, and is too weak to report."""
-        labels = batch.labels
+    def survives_noise(self, centres: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        """Which images withstand PGD. It tracks training, and is too weak to report."""
+        points = self.pgd(centres, centres, lambda logits: self.criterion.log_odds(logits, labels))
+        return self.criterion.margin(self.logits_of(points), labels) < 0
 
-        def survives_noise(centres: tf.Tensor) -> tf.Tensor:
-            points = self.pgd(centres, centres, lambda z: losses.log_odds_against(z, labels))
-            return losses.margin(self.logits_of(points), labels) < 0
-
-        if threat == "linf":
-            return survives_noise(batch.images)
-        warped, logits = self.worst_warp(batch, lambda z: losses.margin(z, labels[:, None]))
-        standing = losses.margin(logits, labels) < 0
-        if threat != "rt":
-            standing &= survives_noise(batch.images)
-        if threat == "composition":
-            standing &= survives_noise(warped)
-        return standing
+    def worst_warp_by_margin(
+        self, batch: Batch, seen_as: Callable[[tf.Tensor], tf.Tensor] = lambda warped: warped
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Each image's warp that comes nearest to a mistake that counts, and its logits."""
+        labels = batch.labels[:, None]
+        return self.worst_warp(batch, lambda z: self.criterion.margin(z, labels), seen_as)

@@ -92,10 +92,7 @@ def data_config(model: Loaded, given: dict[str, Any]) -> DataConfig:
     """The fields that were given, and for files the others of the model's run."""
     if "dataset" in given and isinstance(name := DataConfig(given["dataset"]).dataset, HeldData):
         return records.build(DataConfig, {**given, "dataset": name})
-    fields = dict(model.run_setting("data") or {})
-    if given.keys() & {"image_size", "crop"}:
-        fields |= dict.fromkeys(("image_size", "resize", "crop"))
-    fields |= given
+    fields = model.data_settings(given)
     if "dataset" not in fields:
         raise UserError(f"--dataset is required, as {model.name} does not say what it was made on.")
     return records.build(DataConfig, {**fields, "dataset": files.absolute(fields["dataset"])})

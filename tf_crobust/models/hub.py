@@ -48,8 +48,19 @@ def is_folder(path: str) -> bool:
     return b'"architecture"' in text or b'"model_type"' in text
 
 
-def load(name: str) -> Loaded:
-    """The model of that name or folder, from pixels in [0, 1], with its sizing and its classes."""
+def own_weights(state: dict[str, Any]) -> dict[str, Any]:
+    """From the state dict of a module that `load` made, that of the published one within it."""
+    return {
+        name.removeprefix("module."): t for name, t in state.items() if name.startswith("module.")
+    }
+
+
+def load(name: str, weights: dict[str, Any] | None = None) -> Loaded:
+    """The model of that name or folder, from pixels in [0, 1], with its sizing and its classes.
+
+    Args:
+        weights: a state dict to take the place of the published one.
+    """
     try:
         import torch
         from huggingface_hub import snapshot_download
@@ -66,6 +77,8 @@ def load(name: str) -> Loaded:
             raise ValueError("it has no model.safetensors, and other weights can hold code")
         config = json.loads((folder / "config.json").read_bytes())
         published = _of_timm(folder) if "architecture" in config else _of_transformers(folder)
+        if weights:
+            published.module.load_state_dict(weights)
     except ImportError as error:
         raise UserError(
             f'{name} needs an extra ({first_line(error)}): pip install ".[hub]" in the checkout.'

@@ -86,6 +86,8 @@ def _load_path(path: str, signature: str | None, output_key: str | None) -> Load
         loaded = keras_backend.of_network(keras_files.load_whole(path))
     elif path.lower().endswith(".onnx"):
         loaded = _load_onnx(path, output_key)
+    elif hardened := _hardened_module(path):
+        return hardened
     elif path.lower().endswith((*_PICKLES, ".safetensors")):
         raise UserError(
             f"{path} is not opened: a PyTorch file can run any code as it loads, or holds weights "
@@ -114,6 +116,23 @@ def _load_path(path: str, signature: str | None, output_key: str | None) -> Load
     record = saving.record_of_model(path) or loaded.record
     names = record.get("data", {}).get("class_names") if record else _listed_classes(path)
     return dataclasses.replace(loaded, path=path, record=record, class_names=names)
+
+
+def _hardened_module(path: str) -> Loaded | None:
+    """The model in a PyTorch drop-in, or in its run, if the path is one of those."""
+    file = files.join(path, saving.TORCH_DROP_IN_FILE) if files.gfile.isdir(path) else path
+    is_weights = file.endswith(".safetensors") and files.gfile.exists(file)
+    if not (is_weights and (base := saving.read_extra(file, saving.BASE_MODEL))):
+        return None
+    from tf_crobust.models.torch import drop_in
+
+    if not (hub.is_name(name := base.decode()) or hub.is_folder(name)):
+        raise UserError(
+            f"{file} holds weights for the module of {name}, whose code we do not run unasked. "
+            f"In a file such as hardened.py, build that module, call\n\n    module.load_state_dict("
+            f"safetensors.torch.load_file({file!r}))\n\nand give --model=hardened:build."
+        )
+    return dataclasses.replace(hub.load(name, drop_in.read(file)), path=file)
 
 
 def _load_run(path: str, signature: str | None) -> Loaded:

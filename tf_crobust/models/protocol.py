@@ -86,6 +86,7 @@ class Loaded:
         class_names: its classes in the order of its scores, if it comes with any.
         scales_pixels: whether it normalises pixels in [0, 1] itself, so that no input flag applies.
         network: the Keras model, if it is one.
+        module: the PyTorch module, if it is one.
         why_no_network: why a model of Keras 2 has none, as a sentence without its full stop.
         copies: makes them from a sample of its input, if its graph is hidden from TensorFlow.
         channels_first: whether its library takes (N, C, H, W) unless the model says otherwise.
@@ -105,6 +106,7 @@ class Loaded:
     copies: Callable[[np.ndarray], Copies] | None = None
     channels_first: bool = False
     graph: Callable[[tuple[int, ...]], tuple[Any, int]] | None = None
+    module: Any = None
 
     @property
     def name(self) -> str:
@@ -114,7 +116,8 @@ class Loaded:
     @functools.cached_property
     def trained_on(self) -> TrainingImages | None:
         """The images that its file carries, if it is from one of our runs."""
-        return TrainingImages.of_model(self.path) if self.path and not self.scales_pixels else None
+        is_published = self.scales_pixels and not str(self.path).endswith(".safetensors")
+        return TrainingImages.of_model(self.path) if self.path and not is_published else None
 
     @property
     def own_threshold(self) -> float | None:
@@ -124,6 +127,13 @@ class Loaded:
     def run_setting(self, name: str) -> Any:
         """A setting of the run that made it, or None."""
         return (self.record or {}).get("settings", {}).get(name)
+
+    def data_settings(self, given: dict[str, Any]) -> dict[str, Any]:
+        """The given fields of a `DataConfig`, and for the others those that it was made with."""
+        fields = dict(self.run_setting("data") or {})
+        if given.keys() & {"image_size", "crop"}:
+            fields |= dict.fromkeys(("image_size", "resize", "crop"))
+        return fields | given
 
     @property
     def training(self) -> dict[str, Any] | None:

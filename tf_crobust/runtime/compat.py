@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -110,7 +110,7 @@ def seeded_layers(network: keras.Model, seed: tf.Tensor) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def replaced_calls(calls: list[tuple[Any, Callable[..., Any]]]) -> Iterator[None]:
+def replaced_calls(calls: Sequence[tuple[Any, Callable[..., Any]]]) -> Iterator[None]:
     """Gives each of these layers another `call` for a while."""
     for layer, call in calls:
         vars(layer)["call"] = call
@@ -201,6 +201,11 @@ def optimizer_variables(optimizer: Any, weights: list[Any]) -> list[Any]:
     if inner is optimizer:
         return list(inner.variables)
     return [*inner.variables, optimizer._loss_scale.current_loss_scale, optimizer.dynamic_counter]
+
+
+def schedule_of(optimizer: Any) -> Any:
+    """The schedule that the optimiser was given as its learning rate."""
+    return getattr(optimizer, "inner_optimizer", optimizer)._learning_rate
 
 
 def slot_of(optimizer: Any, variable: Any) -> int:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.python.framework import config as tf_config
 
@@ -167,13 +168,22 @@ def is_tpu(strategy: tf.distribute.Strategy) -> bool:
 
 def span_over_workers(strategy: tf.distribute.Strategy, value: int) -> tuple[int, int]:
     """The least and the greatest `value` among the workers. Each waits here for the others."""
-    if not is_multi_worker(strategy):
-        return value, value
-    local = strategy.experimental_distribute_values_from_function(
-        lambda _: tf.constant([value], tf.int64)
-    )
-    values = strategy.gather(local, axis=0).numpy()
+    values = _of_each_replica(strategy, np.int64(value))
     return int(values.min()), int(values.max())
+
+
+def from_chief(strategy: tf.distribute.Strategy, values: np.ndarray) -> np.ndarray:
+    """The chief's array, on every worker. Each gives one of the same shape."""
+    return _of_each_replica(strategy, values)[0]
+
+
+def _of_each_replica(strategy: tf.distribute.Strategy, value: Any) -> np.ndarray:
+    if not is_multi_worker(strategy):
+        return value[None]
+    local = strategy.experimental_distribute_values_from_function(
+        lambda _: tf.constant(value[None])
+    )
+    return strategy.gather(local, axis=0).numpy()
 
 
 def barrier(strategy: tf.distribute.Strategy) -> None:

@@ -84,24 +84,15 @@ def curves_of_version(attack_version: int) -> tuple[tuple[int, ...], tuple[str, 
     return percents, ("epsilon_composition",) if attack_version < 4 else ()
 
 
-def with_stored_defaults(wanted: config.TrainConfig, folder: files.PathLike) -> config.TrainConfig:
-    """A job that an earlier release began keeps what the recipe then filled in.
-
-    Up to 0.3, `certified` took `interval_cnn` for digits too, and `fast` also fine-tuned.
-    """
+def earlier_settings(folder: files.PathLike) -> Record:
+    """Those of a job that a release up to 0.4 began there, whose recipes filled in other values."""
     for path in (files.join(folder, name) for name in ("config.json", "search.json", "study.json")):
-        if not (files.gfile.exists(path) and is_our_record(path)):
-            continue
-        stored = files.read_json(path).get("settings")
-        if not isinstance(stored, dict):
-            continue
-        if wanted.init_from:
-            is_fast = stored.get("recipe") == "fast" and not wanted.recipe
-            return dataclasses.replace(wanted, recipe="fast") if is_fast else wanted
-        is_interval = stored.get("network") == "interval_cnn" and wanted.defense == "certified"
-        if is_interval and not wanted.network:
-            return dataclasses.replace(wanted, network="interval_cnn")
-    return wanted
+        if files.gfile.exists(path) and is_our_record(path):
+            record = files.read_json(path)
+            if isinstance(stored := record.get("settings"), dict) and "keep_frozen" not in stored:
+                update(record, path)
+                return stored
+    return {}
 
 
 def update_history(rows: list[Record]) -> None:
@@ -140,6 +131,8 @@ def update(record: Record, path: files.PathLike) -> None:
         ]
     if name in ("config.json", "search.json", "study.json") and "settings" in record:
         given = dict(record["settings"])
+        unguarded = {"max_clean_drop": 1.0} if given.get("init_from") else {}
+        _fill(record["settings"], {"class_weights": ["none"], "keep_frozen": True, **unguarded})
         record.setdefault("starting_weights", None)
         record.setdefault("drop_in", vars(config.ModelConfig.taken_from(given)))
     _fill(record, json.loads(json.dumps(_defaults_of_file(name))))

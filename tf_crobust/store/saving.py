@@ -1,5 +1,6 @@
 """Write a network as a SavedModel or a `.keras` file, and find the record of its run."""
 
+import base64
 import contextlib
 import io
 import json
@@ -19,10 +20,13 @@ from tf_crobust.store.ownership import OwnedFolder, claim_file
 
 SAVED_MODEL = "saved_model"
 KERAS_FILE = "model.keras"
-DROP_IN_FILE = "drop_in.keras"
+DROP_IN_FILE, TORCH_DROP_IN_FILE = "drop_in.keras", "drop_in.safetensors"
+# The extra of a PyTorch drop-in that names the model whose weights it holds.
+BASE_MODEL = "base_model"
 RUN_RECORD = "config.json"
 # The SavedModel format keeps this folder for other programs' files.
 _EXTRAS = "assets.extra"
+_METADATA = "tf_crobust/1/"  # With the version of the format.
 _GRAPH = "saved_model.pb"
 
 
@@ -51,6 +55,16 @@ def export_saved_model(
             Path(local, _EXTRAS, name).write_bytes(content)
 
 
+def copy_saved_model(source: files.PathLike, path: files.PathLike) -> None:
+    """Copies a SavedModel that we wrote, without loading it."""
+    with OwnedFolder(path).replacing_together(_GRAPH) as local:
+        for folder in ("", "variables", "assets", _EXTRAS):
+            for name in files.names_in(files.join(source, folder)):
+                if not files.gfile.isdir(file := files.join(source, folder, name)):
+                    os.makedirs(os.path.join(local, folder), exist_ok=True)
+                    files.gfile.copy(file, os.path.join(local, folder, name))
+
+
 def _is_ours(path: files.PathLike) -> bool:
     """Whether the folder holds an interrupted export of ours, or is a run's `saved_model`."""
     folder, name = os.path.split(os.fspath(path).rstrip("/"))
@@ -67,12 +81,22 @@ def save_keras(network: keras.Model, path: files.PathLike, extras: Mapping[str, 
                 archive.writestr(f"{_EXTRAS}/{name}", content)
 
 
+def as_metadata(extras: Mapping[str, bytes]) -> dict[str, str]:
+    """The extras, as a `.safetensors` file can hold them."""
+    return {f"{_METADATA}{name}": base64.b64encode(data).decode() for name, data in extras.items()}
+
+
 def read_extra(path: files.PathLike, name: str) -> bytes | None:
-    """One of the extras of a `.keras` file, a SavedModel or a run, if it has that one."""
+    """One of the extras of a model's file, a SavedModel or a run, if it has that one."""
+    if os.fspath(path).endswith(".safetensors") and files.gfile.exists(path):
+        content = files.read_bytes(path)
+        with contextlib.suppress(ValueError, LookupError, TypeError):  # It is not one of ours.
+            header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+            return base64.b64decode(header["__metadata__"][f"{_METADATA}{name}"])
     if os.fspath(path).lower().endswith(".keras") and files.gfile.exists(path):
-        if not zipfile.is_zipfile(content := io.BytesIO(files.read_bytes(path))):
+        if not zipfile.is_zipfile(buffer := io.BytesIO(files.read_bytes(path))):
             return None  # Before 2.13, Keras wrote HDF5 under this name.
-        with zipfile.ZipFile(content) as archive:
+        with zipfile.ZipFile(buffer) as archive:
             member = f"{_EXTRAS}/{name}"
             return archive.read(member) if member in archive.namelist() else None
     places = [(_EXTRAS, name), (SAVED_MODEL, _EXTRAS, name)] if files.gfile.isdir(path) else []

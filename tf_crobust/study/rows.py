@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from tf_crobust import report, results
 from tf_crobust.config import GRID_SETTINGS, ROW_SETTINGS, WITHOUT_BETA, StudyConfig, TrainConfig
+from tf_crobust.errors import UserError
 from tf_crobust.results import stability
 from tf_crobust.store import files, legacy, records, saving
 from tf_crobust.store.jobs import JobFolder, JobKind
@@ -21,6 +22,7 @@ STUDY = JobKind(
     ignored=RUN.ignored,
     shared=True,
 )
+_OF_EACH_DEFENSE = ("pgd_steps", "pgd_step_size", "rt_draws", "random_crop")
 
 
 class Row(NamedTuple):
@@ -63,8 +65,13 @@ class Study:
         strategy: tf.distribute.Strategy | None,
     ) -> None:
         self.grid, self.folder = grid, folder
-        config = legacy.with_stored_defaults(config, folder) if config.init_from else config
-        self._given, self.plan = config, make_plan(config, strategy)
+        config = config.with_defense("all")
+        self._given, self.plan = (
+            config,
+            make_plan(config, strategy, legacy.earlier_settings(folder)),
+        )
+        if self.plan.is_pytorch:
+            raise UserError("A study compares SavedModels, so --init_from must be a Keras model.")
         # Test images that are missing should be refused before any training.
         self.test_size = len(self.plan.select("test", grid.num_examples).places)
         trained = self.plan.record()
@@ -85,13 +92,12 @@ class Study:
         highest = max(point[1] for point in self.grid.points() if point[0] == defense)
         plotted = (beta, seed) == (highest, self.grid.seeds[0]) and self.grid.stability_examples > 0
         # The rows share their epochs, but each defence has its own search.
-        steps, size = self._given.pgd_steps, self._given.pgd_step_size
-        plan = self.plan.with_settings(
-            defense=defense, beta=beta, seed=seed, pgd_steps=steps, pgd_step_size=size
-        )
-        filled = recipes.fill_in(plan.config, plan.source.image_shape, plan.examples.size)
-        plan = dataclasses.replace(plan, config=filled)
+        own = {setting: getattr(self._given, setting) for setting in _OF_EACH_DEFENSE}
+        plan = self.plan.with_settings(defense=defense, beta=beta, seed=seed, **own)
         folder = files.join(self.folder, name)
+        earlier = legacy.earlier_settings(folder)
+        filled = recipes.fill_in(plan.config, plan.source.image_shape, plan.examples.size, earlier)
+        plan = dataclasses.replace(plan, config=filled)
         JobFolder(RUN, folder, plan.record())  # Refuses a copied-in row of other settings.
         return Row(name, folder, plan, plotted)
 

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tf_crobust import report
 from tf_crobust.config import StudyConfig, TrainConfig
-from tf_crobust.errors import DivergedError
+from tf_crobust.errors import DivergedError, NoGainError
 from tf_crobust.evaluation import evaluate_dataset, measure_stability
 from tf_crobust.runtime import hardware
 from tf_crobust.runtime.memory import releasing_graphs
@@ -42,14 +42,14 @@ def run_study(
         try:
             with releasing_graphs():
                 _finish(study, row, checkpoint_seconds)
-        except DivergedError as error:
+        except (DivergedError, NoGainError) as error:
             log.warning("%s: %s", row.name, error)
             diverged.append(row.name)
             continue
         if is_chief:
             table = report.compare([output_dir], output_dir)
     if diverged:
-        raise DivergedError(f"The table lacks {', '.join(diverged)}, as training diverged.")
+        raise DivergedError(f"The table lacks {', '.join(diverged)}, as training failed.")
     return table or (report.compare([output_dir], output_dir) if is_chief else None)
 
 

@@ -34,6 +34,31 @@ class Progress:
     batches: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
 
+@dataclasses.dataclass
+class Supervision:
+    """What a run's validations have shown, and how its course has changed as a result.
+
+    Args:
+        clean_share: the share of the training images that stay clean.
+        offsets: added to each class's logit in the loss.
+        original: when hardening, the first model's verdicts: clean, and under a quick attack.
+        kept_step: the step of the weights to go back to, and `kept_robustness` their figure.
+        last_loss: what was wrong with the last checkpoint that gained and was passed over.
+        collapses: how often the run went back, each time to half its learning rate.
+    """
+
+    clean_share: float = 0.0
+    offsets: list[float] = dataclasses.field(default_factory=list)
+    original: list[list[bool]] = dataclasses.field(default_factory=list)
+    kept_step: int = 0
+    kept_robustness: float = 0.0
+    last_loss: str | None = None
+    has_learnt: bool = False
+    best_under_pgd: float = 0.0
+    collapses: int = 0
+    takes_more_steps: bool = False
+
+
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
     """All that a run needs to go on."""
@@ -41,6 +66,8 @@ class Checkpoint:
     progress: Progress
     weights: list[np.ndarray]
     optimizer: list[np.ndarray]
+    supervision: Supervision = dataclasses.field(default_factory=Supervision)
+    kept: list[np.ndarray] = dataclasses.field(default_factory=list)
 
 
 def save(run_dir: files.PathLike, checkpoint: Checkpoint) -> None:
@@ -52,8 +79,10 @@ def save(run_dir: files.PathLike, checkpoint: Checkpoint) -> None:
         {
             "format": _FORMAT,
             "progress": json.dumps(dataclasses.asdict(checkpoint.progress)),
-            **{f"weight_{place}": array for place, array in enumerate(checkpoint.weights)},
-            **{f"optimizer_{place}": array for place, array in enumerate(checkpoint.optimizer)},
+            "supervision": json.dumps(dataclasses.asdict(checkpoint.supervision)),
+            **_with_numbers(checkpoint.weights, "weight"),
+            **_with_numbers(checkpoint.optimizer, "optimizer"),
+            **_with_numbers(checkpoint.kept, "kept"),
         },
     )
     # A later checkpoint can only be a damaged one, so it does not count among those kept.
@@ -74,12 +103,20 @@ def load_latest(run_dir: files.PathLike) -> Checkpoint | None:
             files.check_format(path, int(arrays["format"]), _FORMAT)
             progress = records.build(Progress, json.loads(str(arrays["progress"])))
             legacy.update_history(progress.history)
-            return Checkpoint(progress, _numbered(arrays, "weight"), _numbered(arrays, "optimizer"))
+            state = records.build(Supervision, json.loads(str(arrays.get("supervision", {}))))
+            weights, optimizer, kept = (
+                _numbered(arrays, n) for n in ("weight", "optimizer", "kept")
+            )
+            return Checkpoint(progress, weights, optimizer, state, kept)
     return None
 
 
 def _names(run_dir: files.PathLike) -> list[str]:
     return [name for name in files.names_in(files.join(run_dir, FOLDER)) if _NAME.fullmatch(name)]
+
+
+def _with_numbers(arrays: list[np.ndarray], prefix: str) -> dict[str, np.ndarray]:
+    return {f"{prefix}_{place}": array for place, array in enumerate(arrays)}
 
 
 def _numbered(arrays: dict[str, np.ndarray], prefix: str) -> list[np.ndarray]:

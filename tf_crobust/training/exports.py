@@ -5,13 +5,13 @@ from typing import Any
 
 import keras
 
-from tf_crobust.config import DataConfig, TrainConfig
+from tf_crobust.config import KERAS_SUFFIXES, DataConfig, TrainConfig, is_users_network
 from tf_crobust.data import training_images
 from tf_crobust.data.arrays import as_unit
 from tf_crobust.data.selection import class_sample
 from tf_crobust.defenses import other_outputs
-from tf_crobust.errors import UserError
-from tf_crobust.models.keras import keras_files
+from tf_crobust.errors import NoGainError, UserError
+from tf_crobust.models import hub
 from tf_crobust.store import files, records, saving
 from tf_crobust.threat import ThreatModel
 from tf_crobust.training import checkpoints
@@ -25,8 +25,14 @@ WINNER_FOLDER = "best"
 _MOST_DRIFT, _DRIFT_EXAMPLES = 0.25, 64
 
 
-def export_run(run_dir: files.PathLike, output_dir: files.PathLike) -> int:
-    """Writes a run, finished or not, or a search's winner, as a SavedModel. Returns its step."""
+def export_run(
+    run_dir: files.PathLike, output_dir: files.PathLike, network: str | None = None
+) -> int:
+    """Writes a run, finished or not, or a search's winner, as a SavedModel. Returns its step.
+
+    Args:
+        network: for an unfinished run, the `module:function` that builds its network, if one does.
+    """
     if files.exists(run_dir, WINNER_FOLDER, saving.RUN_RECORD):
         run_dir = files.join(run_dir, WINNER_FOLDER)
     if not files.exists(run_dir, saving.RUN_RECORD):
@@ -34,26 +40,47 @@ def export_run(run_dir: files.PathLike, output_dir: files.PathLike) -> int:
     if files.names_in(output_dir):
         raise UserError(f"{output_dir} is not empty: choose another --output_dir.")
     record = records.read(files.join(run_dir, saving.RUN_RECORD))
-    shape = tuple(record["data"]["image_shape"])
-    if checkpoint := checkpoints.load_latest(run_dir):
-        network = make_network(_config_of(record["settings"]), shape, record["data"]["num_classes"])
-        network.set_weights(checkpoint.weights)
-        record, step = trained(record, checkpoint.progress), checkpoint.progress.step
-    elif files.exists(run_dir, saving.KERAS_FILE):
-        network = keras_files.load_network(files.join(run_dir, saving.KERAS_FILE))
-        record, step = saving.record_of_model(run_dir) or record, record["total_steps"]
-    else:
+    if files.exists(run_dir, saving.KERAS_FILE):
+        saving.copy_saved_model(files.join(run_dir, saving.SAVED_MODEL), output_dir)
+        known = (saving.record_of_model(run_dir) or {}).get("trained", {})
+        return known.get("steps", record["total_steps"])
+    if not (checkpoint := checkpoints.load_latest(run_dir)):
         raise UserError(f"{run_dir} has no whole checkpoint yet.")
-    saving.export_saved_model(network, output_dir, shape, record, _extras(run_dir))
-    return step
+    config, shape = _config_of(record["settings"]), tuple(record["data"]["image_shape"])
+    if str(record["starting_weights"]).startswith("torch:"):
+        raise UserError(f"{run_dir} trains a PyTorch module, of which there is no SavedModel.")
+    is_code = is_users_network(name := str(config.network)) and not name.endswith(KERAS_SUFFIXES)
+    if is_code and network != name:
+        raise UserError(
+            f"Building this run's network runs code: if you trust it, give --network={name}."
+        )
+    built, best = make_network(config, shape, record["data"]["num_classes"]), checkpoint.supervision
+    is_best = bool(best.original and best.kept_step)
+    if best.original and not is_best:
+        raise NoGainError(
+            f"No checkpoint of {run_dir} is better than the model that it began from."
+        )
+    built.set_weights(checkpoint.kept if is_best else checkpoint.weights)
+    record = trained(record, checkpoint.progress, best)
+    saving.export_saved_model(built, output_dir, shape, record, _extras(run_dir))
+    return record["trained"]["steps"]
+
+
+def last_file(plan: Plan) -> str:
+    """The file that is written last, and so marks a run as finished."""
+    return saving.TORCH_DROP_IN_FILE if plan.is_pytorch else saving.KERAS_FILE
 
 
 def write_models(
     plan: Plan, network: keras.Model, folder: files.PathLike, record: dict[str, Any]
 ) -> None:
-    """Writes any drop-in, the SavedModel, and last `model.keras`, which marks the run's end."""
+    """Writes any drop-in, and for a Keras network the SavedModel and `model.keras`."""
     extras, shape = _extras(folder), record["data"]["image_shape"]
-    if (source := drop_in_source(plan.config)) and _kept_other_outputs(plan, network):
+    if plan.is_pytorch:
+        _write_state_dict(plan, network, files.join(folder, last_file(plan)), extras)
+        return
+    if source := drop_in_source(plan.config):
+        _refuse_moved_outputs(plan, network)
         path = files.join(folder, saving.DROP_IN_FILE)
         saving.save_keras(drop_in(source, network), path, extras)
     exported = files.join(folder, saving.SAVED_MODEL)
@@ -61,9 +88,23 @@ def write_models(
     saving.save_keras(network, files.join(folder, saving.KERAS_FILE), extras)
 
 
-def trained(record: dict[str, Any], progress: checkpoints.Progress) -> dict[str, Any]:
+def _write_state_dict(
+    plan: Plan, network: keras.Model, path: str, extras: dict[str, bytes]
+) -> None:
+    from tf_crobust.models.torch import drop_in, trainable
+
+    assert plan.start is not None
+    state = trainable.state_dict_of(network)
+    state = hub.own_weights(state) if plan.start.scales_pixels else state
+    drop_in.write(state, path, extras | {saving.BASE_MODEL: str(plan.config.init_from).encode()})
+
+
+def trained(
+    record: dict[str, Any], progress: checkpoints.Progress, supervision: checkpoints.Supervision
+) -> dict[str, Any]:
     """The record that an exported model carries."""
-    return {**record, "trained": {"steps": progress.step, "seconds": round(progress.seconds, 1)}}
+    steps = supervision.kept_step if supervision.original else progress.step
+    return {**record, "trained": {"steps": steps, "seconds": round(progress.seconds, 1)}}
 
 
 def _extras(run_dir: files.PathLike) -> dict[str, bytes]:
@@ -71,21 +112,19 @@ def _extras(run_dir: files.PathLike) -> dict[str, bytes]:
     return {training_images.FILE: files.read_bytes(path)} if files.exists(path) else {}
 
 
-def _kept_other_outputs(plan: Plan, network: keras.Model) -> bool:
+def _refuse_moved_outputs(plan: Plan, network: keras.Model) -> None:
     shape = plan.source.image_shape
     if not (plan.config.init_from and other_outputs.independent_outputs(network, shape)):
-        return True
-    images = as_unit((plan.monitored or class_sample(plan.source, "train"))[0][:_DRIFT_EXAMPLES])
-    shares = other_outputs.drift(plan.starting_network(), network, images)
-    for name, share in shares.items():
-        log.info("The output %s has moved by %.0f%% of its spread.", name, 100 * share)
-    if not (is_kept := all(share <= _MOST_DRIFT for share in shares.values())):
-        log.warning(
-            "That is too far, so there is no %s. Lower --learning_rate, or leave such outputs "
-            "out of the model that you harden.",
-            saving.DROP_IN_FILE,
-        )
-    return is_kept
+        return
+    images = as_unit((plan.validation or class_sample(plan.source, "train"))[0][:_DRIFT_EXAMPLES])
+    for name, share in other_outputs.drift(plan.starting_network(), network, images).items():
+        moved = f"The output {name} has moved by {share:.0%} of its spread."
+        if share > _MOST_DRIFT:
+            raise NoGainError(
+                f"{moved} That is too far, so no model was written. Lower --learning_rate, or "
+                "leave such outputs out of the model that you harden."
+            )
+        log.info(moved)
 
 
 def _config_of(settings: dict[str, Any]) -> TrainConfig:

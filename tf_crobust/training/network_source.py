@@ -1,6 +1,8 @@
-"""Make the network that a run names: one of ours, a `.keras` file, or a user's function."""
+"""Make the network that a run names: one of ours, or a user's file, function or Hub model."""
 
+import importlib.util
 import inspect
+import math
 import os
 from typing import Any
 
@@ -18,12 +20,18 @@ from tf_crobust.config import (
 from tf_crobust.defenses import named
 from tf_crobust.defenses.adapting import adapted
 from tf_crobust.errors import UserError
+from tf_crobust.models import hub
+from tf_crobust.models.adapter import Adapter
 from tf_crobust.models.keras import keras_files
 from tf_crobust.models.loading import load
 from tf_crobust.models.protocol import Loaded
 from tf_crobust.runtime import compat
 from tf_crobust.store import files, saving
 from tf_crobust.training import recipes
+
+# Frozen weights up to this share of all are fixed filters, and no base.
+_FIXED_SHARE = 0.01
+_SLOWEST_MOMENTUM = 0.9
 
 
 def make_network(
@@ -38,7 +46,9 @@ def make_network(
     if trained and config.init_from and (start := source_of(config.init_from)) != config.network:
         copy_weights(start, network, named(config.defense).revives_units)
     # One of our runs holds the scaling of the model that it began from.
-    is_ours = saving.record_of_model(str(config.network))
+    is_ours = _record_of(str(config.network))
+    if is_users_network(str(config.network)) and not is_ours and not config.keep_frozen:
+        _ready_for_training(network)
     network = adapted(network, ModelConfig() if is_ours else config.model_config, image_shape)
     if (count := network(np.zeros((1, *image_shape), np.float32)).shape[1]) < num_classes:
         raise UserError(
@@ -54,8 +64,14 @@ def users_model(config: TrainConfig) -> Loaded | None:
         return None
     keras.utils.set_random_seed(0)  # A function may draw some weights, which identify the model.
     model = load(name)
-    if model.network is None:
-        cause = model.why_no_network or "it is no Keras model"
+    if model.module is not None and name == config.init_from == config.network:
+        if not (compat.KERAS_3 and importlib.util.find_spec("safetensors")):
+            raise UserError(f"To train {name}, install Keras 3 and safetensors.")
+    elif model.network is None:
+        cause = (
+            model.why_no_network
+            or "it is no Keras model, nor a PyTorch module that --init_from alone names"
+        )
         raise UserError(f"{name} can be evaluated, but not trained: {cause}.")
     return model
 
@@ -65,7 +81,7 @@ def drop_in_source(config: TrainConfig) -> str | None:
     name = str(config.network)
     if not is_users_network(name) or _takes_shape(name):
         return None
-    if not saving.record_of_model(name):
+    if not _record_of(name):
         return name
     earlier = files.join(os.path.dirname(name), saving.DROP_IN_FILE)
     return earlier if files.gfile.exists(earlier) else None
@@ -73,7 +89,7 @@ def drop_in_source(config: TrainConfig) -> str | None:
 
 def drop_in_flags(config: TrainConfig) -> ModelConfig:
     """What that model takes and returns."""
-    earlier = saving.record_of_model(str(config.network))
+    earlier = _record_of(str(config.network))
     return ModelConfig(**earlier["drop_in"]) if earlier else config.model_config
 
 
@@ -94,7 +110,7 @@ def bare_network(
     # The interval networks flatten pixels within ε of black or white, which helps only under ℓ∞.
     epsilon = threat.epsilon if threat.norm == "linf" else 0.0
     if is_users_network(name):
-        network = _keras_model(name, *(image_shape, num_classes) * _takes_shape(name))
+        network = _users_network(config, image_shape, num_classes)
     elif size := WIDE_RESNET.fullmatch(name):
         network = networks.wide_resnet(image_shape, num_classes, *map(int, size.groups()))
     elif name == "small_cnn":
@@ -110,8 +126,8 @@ def bare_network(
 
 
 def source_of(model: str) -> str:
-    """The Keras file or the function for an `--init_from`, which may also name a finished run."""
-    if user_code.NAME.fullmatch(model) and not files.gfile.exists(model):
+    """The file, function or Hub model of an `--init_from`, which may also name a finished run."""
+    if _is_of_hub(model) or (user_code.NAME.fullmatch(model) and not files.gfile.exists(model)):
         return model
     path = model if model.endswith(KERAS_SUFFIXES) else files.join(model, saving.KERAS_FILE)
     if not files.gfile.exists(path):
@@ -120,7 +136,8 @@ def source_of(model: str) -> str:
         )
         raise UserError(
             f"Cannot fine-tune {model}, as {cause}. --init_from takes a finished run, a Keras "
-            "file, or a module:function that builds a Keras model and loads its weights."
+            "file, hf://NAME, or a module:function that builds a Keras model or a PyTorch module "
+            "and loads its weights."
         )
     return path
 
@@ -152,9 +169,43 @@ def _with_dead_units(weights: list[np.ndarray], units: int) -> list[np.ndarray]:
 
 def _takes_shape(name: str) -> bool:
     """Whether it is a function of the images' shape and the number of classes."""
-    if name.endswith(KERAS_SUFFIXES):
+    if name.endswith(KERAS_SUFFIXES) or _is_of_hub(name):
         return False
     return bool(inspect.signature(user_code.imported(name, "network")).parameters)
+
+
+def _is_of_hub(name: str) -> bool:
+    return hub.is_name(name) or (files.gfile.isdir(name) and hub.is_folder(name))
+
+
+def _record_of(name: str) -> dict[str, Any] | None:
+    return None if hub.is_name(name) else saving.record_of_model(name)
+
+
+def _ready_for_training(network: keras.Model) -> None:
+    """Thaws a frozen base, which could never become robust. The drop-in is built anew."""
+    trained, whole = (
+        sum(math.prod(w.shape) for w in part)
+        for part in (network.trainable_weights, network.weights)
+    )
+    for layer in compat.all_layers(network):
+        if trained < (1 - _FIXED_SHARE) * whole:
+            layer.trainable = True
+        # The search and the drop-in use running statistics, which must keep up with the weights.
+        if isinstance(layer, keras.layers.BatchNormalization):
+            layer.momentum = min(layer.momentum, _SLOWEST_MOMENTUM)
+
+
+def _users_network(config: TrainConfig, shape: tuple[int, ...], num_classes: int) -> keras.Model:
+    name = str(config.network)
+    if name.endswith(KERAS_SUFFIXES) or name != config.init_from:
+        return _keras_model(name, *(shape, num_classes) * _takes_shape(name))
+    if (model := load(name)).network is not None:
+        return model.network
+    from tf_crobust.models.torch import trainable
+
+    layout = Adapter.fitted(model, config.model_config, np.zeros((2, *shape), np.float32)).layout
+    return trainable.as_network(model.module, layout.shape, name)
 
 
 def _keras_model(name: str, *arguments: Any) -> keras.Model:

@@ -1,8 +1,10 @@
 """From a config to everything that a run needs: its data, its settings and its model."""
 
+from tf_crobust.training.validation import ValidationSample
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -10,21 +12,24 @@ import numpy as np
 import tensorflow as tf
 
 from tf_crobust import __version__, defenses, warp
-from tf_crobust.config import KERAS_SUFFIXES, TrainConfig, is_users_network
+from tf_crobust.config import KERAS_SUFFIXES, DataConfig, TrainConfig, is_users_network
+from tf_crobust.criterion import Criterion
 from tf_crobust.data import Examples, Pipeline, Source, held
 from tf_crobust.data.arrays import as_unit
 from tf_crobust.data.classes import Classes
 from tf_crobust.data.label_table import read_class_names
 from tf_crobust.data.selection import Selection, class_sample, select
 from tf_crobust.data.training_images import TrainingImages
-from tf_crobust.defenses import network_check
+from tf_crobust.defenses import adapting, network_check
+from tf_crobust.defenses.recipes import Recipe
 from tf_crobust.errors import UserError
-from tf_crobust.models import examination
+from tf_crobust.models import examination, hub
 from tf_crobust.models.loading import load
 from tf_crobust.models.protocol import Loaded
 from tf_crobust.runtime import compat, hardware
 from tf_crobust.store import files, records
 from tf_crobust.training import recipes
+from tf_crobust.training.class_balance import class_weights
 from tf_crobust.training.network_source import (
     bare_network,
     drop_in_flags,
@@ -35,7 +40,10 @@ from tf_crobust.training.network_source import (
 from tf_crobust.training.revival import revive_dead_units
 from tf_crobust.warp_checks import check_transforms
 
-_MONITORED_EXAMPLES, _REVIVAL_EXAMPLES = 256, 512
+log = logging.getLogger(__name__)
+
+_MONITORED_EXAMPLES, _GUARDING_EXAMPLES, _REVIVAL_EXAMPLES = 256, 512, 512
+_COUNTED_EXAMPLES = 20_000
 # The fields of a `TrainConfig` that only some defences take.
 _OPTIONAL_SETTINGS = {name for kind in defenses.BY_NAME.values() for name in kind.settings}
 
@@ -53,7 +61,8 @@ class Plan:
     strategy: tf.distribute.Strategy
     source: Source
     examples: Examples
-    monitored: tuple[np.ndarray, np.ndarray] | None
+    validation: ValidationSample | None
+    class_weights: np.ndarray
     start: Loaded | None
     classes: Classes
     training_images: Callable[[], TrainingImages]
@@ -66,6 +75,32 @@ class Plan:
     def defense(self) -> type[defenses.Defense]:
         """The class that the config names."""
         return defenses.named(self.config.defense)
+
+    @property
+    def recipe(self) -> Recipe:
+        """The recipe that the config names."""
+        return recipes.recipe_of(self.config)
+
+    @property
+    def class_names(self) -> list[str] | None:
+        """In the order of the model's scores, if they are known."""
+        return self.classes.names or self.source.class_names
+
+    @property
+    def criterion(self) -> Criterion:
+        """The mistakes that count."""
+        return Criterion.of(self.config.errors, self.class_names or self.source.num_classes)
+
+    @property
+    def is_guarded(self) -> bool:
+        """Whether the run hardens a model, and hands back only a better one."""
+        limit = self.config.max_clean_drop
+        return limit is not None and limit < 1 and self.defense.perturbs
+
+    @property
+    def is_pytorch(self) -> bool:
+        """Whether the run trains a PyTorch module."""
+        return self.start is not None and self.start.module is not None
 
     @property
     def pipeline(self) -> Pipeline:
@@ -93,7 +128,8 @@ class Plan:
     @property
     def precision(self) -> str:
         """The dtype that the network computes in on these devices."""
-        return hardware.resolve_precision(self.config.precision, self.strategy)
+        wanted = "float32" if self.is_pytorch else self.config.precision
+        return hardware.resolve_precision(wanted, self.strategy)
 
     def record(self) -> dict[str, Any]:
         """What `config.json` holds."""
@@ -130,8 +166,7 @@ class Plan:
             model = self.wrap(compat.with_precision(network, self.precision))
             if config.init_from:
                 model.keep_other_outputs(shape)
-            recipe = recipes.recipe_of(config)
-            model.compile(recipe.optimizer(config, shape, self.total_steps))
+            model.compile(self.recipe.optimizer(config, shape, self.total_steps))
         return model
 
     def refuse_unfit(self) -> None:
@@ -142,6 +177,10 @@ class Plan:
         if model:
             known = config.model_config, class_sample(source, "train"), self.classes
             network_check.refuse_unfit(model, *known, may_be_untrained=not config.init_from)
+        if config.keep_frozen:
+            adapting.warn_if_frozen(self.new_network())
+        if config.init_from and (absent := np.sum(_class_counts(source, self.examples) == 0)):
+            log.warning("The data lacks %d of the model's classes, which it will forget.", absent)
 
     @property
     def has_test_split(self) -> bool:
@@ -171,9 +210,11 @@ class Plan:
         names = {"beta", "pgd_steps", "pgd_step_size", "weight_decay", "seed"}
         names |= _OPTIONAL_SETTINGS.intersection(self.defense.settings)
         given = {name: value for name in names if (value := getattr(config, name)) is not None}
+        given |= {"errors": self.criterion.texts()} if config.errors else {}
         # A model that is fine-tuned can meet the whole budget at once.
-        recipe, shape = recipes.recipe_of(config), self.source.image_shape
-        ramp_share = 0 if config.init_from else recipe.ramp_share(config, shape)
+        ramp_share = (
+            0 if config.init_from else self.recipe.ramp_share(config, self.source.image_shape)
+        )
         ramp_steps = round(ramp_share * self.total_steps)
         return self.defense(network, config.threat, epsilon_ramp_steps=ramp_steps, **given)
 
@@ -195,19 +236,25 @@ def refuse_unused_settings(config: TrainConfig, names: Sequence[str]) -> None:
             )
 
 
-def make_plan(config: TrainConfig, strategy: tf.distribute.Strategy | None = None) -> Plan:
-    """Loads the data and fills in the recipe."""
+def make_plan(
+    config: TrainConfig,
+    strategy: tf.distribute.Strategy | None = None,
+    earlier: Mapping[str, Any] | None = None,
+) -> Plan:
+    """Loads the data and fills in the recipe, or else the `earlier` settings of an older job."""
     strategy = strategy or tf.distribute.get_strategy()
-    config = _resolved(config)
+    config = _resolved(config.with_defense((earlier or {}).get("defense")))
     defenses.named(config.defense)  # A mistake in its name should not wait for the data.
     config, start, source, classes = _opened(config)
+    if start and start.module is not None and hardware.is_tpu(strategy):
+        raise UserError(f"{start.name} runs in PyTorch, which a step on a TPU cannot call.")
     if source.num_classes < 2:
         raise UserError(f"{source.name} has one class; training needs two or more.")
     sample = as_unit(source.read("train", 0, 2)[0])
     check_transforms(config.threat, sample, defenses.named(config.defense).needs_ranges)
     held_out = source.validation_size(config.validation_examples)
     examples = source.training(config.train_examples, held_out)
-    config = recipes.fill_in(config, source.image_shape, examples.size)
+    config = recipes.fill_in(config, source.image_shape, examples.size, earlier)
     assert config.batch_size is not None
     replicas = strategy.num_replicas_in_sync
     batch_size = min(config.batch_size, examples.size - examples.size % replicas)
@@ -216,14 +263,35 @@ def make_plan(config: TrainConfig, strategy: tf.distribute.Strategy | None = Non
             f"--batch_size must be a multiple of the {replicas} replicas; got {batch_size}."
         )
     config = dataclasses.replace(config, batch_size=batch_size, validation_examples=held_out)
-    monitored = source.first("validation", _MONITORED_EXAMPLES, held_out) if held_out else None
+    may_guard = config.max_clean_drop not in (None, 1)
+    count = _GUARDING_EXAMPLES if may_guard else _MONITORED_EXAMPLES
+    validation = ValidationSample.of(source, held_out, count, may_guard) if held_out else None
+    known = classes.names or source.class_names or source.num_classes
+    counts = _class_counts(source, examples)
+    weights = class_weights(config.class_weights or (), counts, known)
 
     @functools.cache
     def training_images() -> TrainingImages:
         own = TrainingImages.of(examples, source.class_names or classes.names)
         return own.after(start.trained_on if start else None)
 
-    return Plan(config, strategy, source, examples, monitored, start, classes, training_images)
+    plan = Plan(
+        config, strategy, source, examples, validation, weights, start, classes, training_images
+    )
+    if plan.is_guarded and not (validation and plan.criterion.counts(validation.labels).any()):
+        raise UserError(
+            "Hardening needs validation images, to check that the model gets better: raise "
+            "--validation_examples."
+        )
+    return plan
+
+
+def _class_counts(source: Source, examples: Examples) -> np.ndarray:
+    """Of all the training examples, or of many where only decoding them tells their labels."""
+    if (labels := source.labels("train")) is None:
+        batches = examples.records(0).take(_COUNTED_EXAMPLES).batch(64).map(examples.decode)
+        labels = np.concatenate([batch[1] for batch in compat.without_autotuning(batches)])
+    return np.bincount(labels[: examples.size], minlength=source.num_classes)
 
 
 def image_shape_of(config: TrainConfig) -> tuple[int, ...]:
@@ -233,6 +301,10 @@ def image_shape_of(config: TrainConfig) -> tuple[int, ...]:
 
 def _opened(config: TrainConfig) -> tuple[TrainConfig, Loaded | None, Source, Classes]:
     start, given = users_model(config), (config.class_names, config.class_order)
+    if start and start.scales_pixels:  # A Hub model says how its pictures are sized.
+        stated = {n: v for n, v in vars(config.data).items() if v != getattr(DataConfig, n, None)}
+        is_held = isinstance(config.data.dataset, held.HeldData)
+        config = dataclasses.replace(config, data=DataConfig(**stated if is_held else start.data_settings(stated)))
     is_scaled = not start or bool(start.scales_pixels or start.record)
     scale = held.with_normalisation(config.data.dataset, config.model_config, is_scaled)[0]
     config = dataclasses.replace(config, input_mean=scale.input_mean, input_std=scale.input_std)
@@ -244,7 +316,8 @@ def _opened(config: TrainConfig) -> tuple[TrainConfig, Loaded | None, Source, Cl
 
 def _resolved(config: TrainConfig) -> TrainConfig:
     """With whole paths, and with the names that a file of classes holds."""
-    init_from = config.init_from and files.absolute(config.init_from)
+    init_from = config.init_from
+    init_from = files.absolute(init_from) if init_from and not hub.is_name(init_from) else init_from
     network = config.network or (init_from and source_of(init_from))
     if network and network.endswith(KERAS_SUFFIXES):
         network = files.absolute(network)

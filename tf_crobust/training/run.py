@@ -14,7 +14,7 @@ from tf_crobust.runtime import hardware
 from tf_crobust.store import files, legacy, saving
 from tf_crobust.store.jobs import JobKind, job_folder, refuse_differing_workers
 from tf_crobust.training import checkpoints, history
-from tf_crobust.training.exports import trained, write_models
+from tf_crobust.training.exports import last_file, trained, write_models
 from tf_crobust.training.network_source import drop_in_source
 from tf_crobust.training.plan import Plan, make_plan, refuse_unused_settings
 from tf_crobust.training.trainer import Trainer
@@ -49,6 +49,9 @@ def train(
     """Trains, or resumes what `output_dir` holds, and exports. Returns the float32 network.
 
     train(TrainConfig(DataConfig("mnist_5k"), ThreatModel(0.3), defense="all"), "runs/all")
+
+    Raises:
+        NoGainError: if hardening `init_from` gave no better model. None is written then.
     """
     plan = plan_for(config, output_dir, strategy)
     return run_plan(plan, plan.build_model(), output_dir, checkpoint_seconds)
@@ -59,8 +62,8 @@ def plan_for(
 ) -> Plan:
     """The plan of a new run in that folder, or of the one that it holds."""
     if not files.exists(output_dir, saving.RUN_RECORD):
-        refuse_unused_settings(config, [config.defense])
-    return make_plan(legacy.with_stored_defaults(config, output_dir), strategy)
+        refuse_unused_settings(config, [config.with_defense().defense])
+    return make_plan(config, strategy, legacy.earlier_settings(output_dir))
 
 
 def run_plan(
@@ -75,26 +78,29 @@ def run_plan(
     refuse_differing_workers(plan.strategy, RUN, record)
     with job_folder(RUN, output_dir, record, writes=is_chief) as folder:
         folder.refuse_foreign(
-            saving.KERAS_FILE, *[saving.DROP_IN_FILE] * bool(drop_in_source(plan.config))
+            last := last_file(plan), *[saving.DROP_IN_FILE] * bool(drop_in_source(plan.config))
         )
         if folder.stored:
             _refuse_other_keras(output_dir, folder.stored["started_with"]["keras"])
         else:
             plan.refuse_unfit()
         folder.begin()
-        if is_chief and not (folder.has(training_images.FILE) or folder.has(saving.KERAS_FILE)):
+        if is_chief and not (folder.has(training_images.FILE) or folder.has(last)):
             folder.write_bytes(training_images.FILE, plan.training_images().as_bytes())
         trainer = Trainer(plan, model, output_dir, checkpoint_seconds)
         trainer.restore()
-        is_exported = folder.has(saving.KERAS_FILE)
+        is_exported = folder.has(last)
         if is_exported and trainer.progress.step < plan.total_steps:  # No checkpoints are left.
-            return keras_files.load_network(folder.path(saving.KERAS_FILE))
+            if plan.is_pytorch:
+                raise UserError(f"{output_dir} has already finished, and its model is {last}.")
+            return keras_files.load_network(folder.path(last))
         log.info(f"{output_dir} has already finished." if is_exported else describe(plan))
         last_step = stop_epoch * plan.pipeline.steps_per_epoch if stop_epoch else plan.total_steps
         trainer.run_to(min(last_step, plan.total_steps))
         network = trainer.float32_model.network
         if is_chief and trainer.progress.step == plan.total_steps and not is_exported:
-            write_models(plan, network, output_dir, trained(record, trainer.progress))
+            record = trained(record, trainer.progress, trainer.supervisor.state)
+            write_models(plan, network, output_dir, record)
         # A worker that left now would look to the others like a failure.
         hardware.barrier(plan.strategy)
         return network

@@ -12,7 +12,7 @@ import tensorflow as tf
 from tf_crobust.config import WITHOUT_BETA, AttackConfig, ModelConfig, TrainConfig, TuneConfig
 from tf_crobust.data.classes import Classes
 from tf_crobust.defenses import Defense
-from tf_crobust.errors import DivergedError, UserError
+from tf_crobust.errors import DivergedError, NoGainError, UserError
 from tf_crobust.evaluation.measurement import Job
 from tf_crobust.evaluation.run import run_job
 from tf_crobust.models.loading import load
@@ -56,8 +56,12 @@ class BetaHyperModel(keras_tuner.HyperModel):
             raise UserError(
                 f"The {config.defense} defence has no β to search for: choose another --defense."
             )
-        config = legacy.with_stored_defaults(config, directory)
-        self.plan, self.search = make_plan(config, strategy), search or TuneConfig()
+        self.plan = make_plan(
+            config.with_defense("all"), strategy, legacy.earlier_settings(directory)
+        )
+        self.search = search or TuneConfig()
+        if self.plan.is_pytorch:
+            raise UserError("A search scores SavedModels, so --init_from must be a Keras model.")
         self.directory, self._checkpoint_seconds = directory, checkpoint_seconds
         plan, count = self.plan, self.search.num_examples
         held_out = plan.config.validation_examples or 0
@@ -126,8 +130,9 @@ class BetaHyperModel(keras_tuner.HyperModel):
         with jobs.locked(candidate.folder(self.directory), wait=True):
             try:
                 network = self.train(candidate, model)
-            except DivergedError:
-                trial = Trial(**vars(candidate), status="diverged", score=trials.DIVERGED_SCORE)
+            except (DivergedError, NoGainError) as error:
+                status = "diverged" if isinstance(error, DivergedError) else "no_gain"
+                trial = Trial(**vars(candidate), status=status, score=trials.DIVERGED_SCORE)
             else:
                 stored = self.stored_trial(candidate)
                 trial = stored or self._scored(candidate, network)

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tf_crobust.config import TrainConfig, TuneConfig
 from tf_crobust.data import training_images
-from tf_crobust.errors import UserError
+from tf_crobust.errors import NoGainError, UserError
 from tf_crobust.evaluation import evaluate_dataset
 from tf_crobust.report import Results, figures, tables, words
 from tf_crobust.runtime import hardware
@@ -89,7 +89,7 @@ def tune(
         raise UserError("A search spreads over hosts by KERASTUNER_ORACLE_IP, not by TF_CONFIG.")
     is_new = not files.exists(output_dir, SEARCH.record)
     if is_new:
-        refuse_unused_settings(config, [config.defense])
+        refuse_unused_settings(config, [config.with_defense("all").defense])
     is_worker = tuner.role() == "worker"
     hardware.share_gpu_memory()
     hypermodel = BetaHyperModel(config, output_dir, search, strategy, checkpoint_seconds)
@@ -142,7 +142,9 @@ def _choose(hypermodel: BetaHyperModel, folder: OwnedFolder) -> Trial:
     for caution in dict.fromkeys(trial.caution for trial in done if trial.is_outdated):
         log.warning("Of some trials: %s", caution)
     folder.write_csv(TABLE, _COLUMNS, map(dataclasses.asdict, done))
-    whole = [trial for trial in done if trial.epochs == epochs and trial.status != "diverged"]
+    whole = [trial for trial in done if trial.epochs == epochs and trial.has_model]
+    if not whole and any(trial.status == "no_gain" for trial in done):
+        raise NoGainError("No trial gave a better model: try more --epochs, or a lower --min_beta.")
     if not whole:
         raise UserError("Every full trial diverged: lower --learning_rate, in a new --output_dir.")
     betas, clean, robust = zip(*((trial.beta, *_accuracies(trial)) for trial in whole), strict=True)

@@ -46,9 +46,14 @@ class Trial(Candidate):
     attack_version: int | None = ATTACK_VERSION
 
     @property
+    def has_model(self) -> bool:
+        """Whether its training gave a model to score."""
+        return self.status not in ("diverged", "no_gain")
+
+    @property
     def is_outdated(self) -> bool:
         """Whether an earlier version of the attacks scored it."""
-        return self.status != "diverged" and self.attack_version != ATTACK_VERSION
+        return self.has_model and self.attack_version != ATTACK_VERSION
 
     @property
     def caution(self) -> str:

@@ -1,5 +1,6 @@
 """Measure what fine-tuning gained and cost, by attacking the model before and after it."""
 
+import copy
 import dataclasses
 import logging
 from typing import Any
@@ -10,8 +11,10 @@ from tf_crobust import report
 from tf_crobust.config import KERAS_SUFFIXES, ModelConfig, TrainConfig
 from tf_crobust.evaluation import evaluate_dataset
 from tf_crobust.models.loading import load
+from tf_crobust.models.protocol import Loaded
 from tf_crobust.runtime import hardware
 from tf_crobust.store import files, records, saving
+from tf_crobust.training.exports import last_file
 from tf_crobust.training.network_source import drop_in_flags, drop_in_source, source_of
 from tf_crobust.training.plan import Plan
 from tf_crobust.training.run import plan_for
@@ -58,9 +61,23 @@ def before_and_after(
     return f"{table}{seen}\n\nThe report is {files.join(folder, report.PAGE)}"
 
 
+def _hardened_module(plan: Plan, path: str) -> Loaded:
+    from tf_crobust.models.torch import drop_in
+
+    assert plan.start is not None
+    if plan.start.scales_pixels:
+        return load(path)
+    module = copy.deepcopy(plan.start.module)
+    module.load_state_dict(drop_in.read(path))
+    return dataclasses.replace(load(module), path=path)
+
+
 def _models(plan: Plan, run_dir: files.PathLike) -> dict[str, tuple[Any, ModelConfig]]:
     """Each model with its flags. Where there is a drop-in, that is what the user will run."""
     config, path = plan.config, files.join(run_dir, saving.DROP_IN_FILE)
+    if plan.is_pytorch:
+        module = _hardened_module(plan, files.absolute(files.join(run_dir, last_file(plan))))
+        return {"before": (plan.start, config.model_config), "after": (module, config.model_config)}
     before, source = (plan.start, config.model_config), drop_in_source(config)
     if not (source and files.exists(path)):
         return {"before": before, "after": (run_dir, ModelConfig())}

@@ -35,7 +35,7 @@ def of_module(module: Any, output_key: str | None) -> Loaded:
     digest = files.fingerprint(*(tensor.cpu().double().numpy() for tensor in weights))
     like = next((tensor for tensor in tensors if tensor.is_floating_point()), None)
     loaded = of_function(module, output_key, like, _exported_input(module))
-    return dataclasses.replace(loaded, fingerprint=f"torch:{digest}")
+    return dataclasses.replace(loaded, fingerprint=f"torch:{digest}", module=module)
 
 
 def of_function(

@@ -18,17 +18,8 @@ def copies_of(
     forward: Forward, like: torch.Tensor, sample: np.ndarray, scores: OnArrays | None = None
 ) -> Copies:
     """`scores` gives the values, if `forward` only lends its gradients and has no head."""
-    watcher, seen = ForwardWatcher(bypass=False), None
-    if scores is None:
-        with contextlib.suppress(Exception):
-            seen = TorchFunction(functools.partial(_watched, forward, watcher), like).scores(sample)
-    place, head = (None, None) if seen is None else _head_among(watcher.heads, seen)
-    steps: set[str] = set()
-
-    def plain(inputs: torch.Tensor) -> torch.Tensor:
-        if head is None:
-            return forward(inputs)
-        return _watched(forward, ForwardWatcher(bypass=False), inputs, place)
+    place, head = _find_head(forward, like, sample) if scores is None else (None, None)
+    plain, steps = _cut(forward, place), set[str]()
 
     def bypassing(inputs: torch.Tensor) -> torch.Tensor:
         if not inputs.requires_grad:  # The watcher would take our own no_grad for the model's.
@@ -51,6 +42,27 @@ def copies_of(
     bypassed, failure = copy(True) if can_bypass else None, failures[bypassing] and failures[plain]
     quick = functools.partial(copy, quick=True)
     return Copies(copy(False), bypassed, sorted(steps), quick, head, failure)
+
+
+def before_head(forward: Forward, like: torch.Tensor, sample: np.ndarray) -> Forward:
+    """The forward pass up to the softmax or the sigmoid that ends it, if one does."""
+    return _cut(forward, _find_head(forward, like, sample)[0])
+
+
+def _find_head(
+    forward: Forward, like: torch.Tensor, sample: np.ndarray
+) -> tuple[int | None, Head | None]:
+    watcher, seen = ForwardWatcher(bypass=False), None
+    with contextlib.suppress(Exception):
+        seen = TorchFunction(functools.partial(_watched, forward, watcher), like).scores(sample)
+    return (None, None) if seen is None else _head_among(watcher.heads, seen)
+
+
+def _cut(forward: Forward, head: int | None) -> Forward:
+    def cut(inputs: torch.Tensor) -> torch.Tensor:
+        return _watched(forward, ForwardWatcher(bypass=False), inputs, head)
+
+    return forward if head is None else cut
 
 
 def _unwatched_copy(tensor: torch.Tensor) -> torch.Tensor:

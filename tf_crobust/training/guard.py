@@ -1,0 +1,101 @@
+"""Judge a hardened model against the original, on the validation images."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy import stats
+
+# How often chance may fail a model that loses just the allowed share of every class. It is
+# generous, as a run has other checkpoints, and a class that fell is what we must not hand back.
+_FALSE_ALARM = 0.4
+_GAIN_OF_CLEAN_SHARE, _MOST_CLEAN_SHARE, _AIM = 2.0, 0.8, 0.8
+_GAIN_OF_OFFSETS = 2.0
+_IMAGES_TO_TRUST = 5  # A class of this many images moves its offset half as far as a large one.
+
+
+class Verdicts(NamedTuple):
+    """For each image, whether the model is right on it, and whether a quick attack fails."""
+
+    clean: np.ndarray
+    robust: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class Guard:
+    """Says what a model has gained and lost, and which way to steer its training.
+
+    Args:
+        shares: each image's part in the clean accuracy, and `robust_shares` in the robust one.
+        limit: the clean accuracy that may be lost, overall and in each class.
+    """
+
+    original: Verdicts
+    labels: np.ndarray
+    shares: np.ndarray
+    robust_shares: np.ndarray
+    limit: float
+    class_names: Sequence[str]
+
+    def robustness(self, verdicts: Verdicts) -> float:
+        """The figure by which checkpoints are ranked."""
+        return float(self.robust_shares @ verdicts.robust)
+
+    def has_gained(self, verdicts: Verdicts) -> bool:
+        """Whether it is more robust than the original, by more than a standard error."""
+        changes = self.robust_shares * (1.0 * verdicts.robust - self.original.robust)
+        return bool(changes.sum() > 1.001 * np.linalg.norm(changes))
+
+    def loss(self, verdicts: Verdicts) -> str | None:
+        """What it has lost beyond the limit, in words; None if nothing."""
+        if self._drop(verdicts) > self.limit + 1e-9:
+            before, after = (self.shares @ each.clean for each in (self.original, verdicts))
+            return f"its clean accuracy fell from {before:.1%} to {after:.1%}"
+        for label in self._fallen_classes(verdicts)[:1]:
+            rows = self.labels == label
+            before, after = (each.clean[rows].sum() for each in (self.original, verdicts))
+            name = self.class_names[label]
+            return f"the class {name} fell from {before} to {after} of {rows.sum()} clean images"
+        return None
+
+    def next_clean_share(self, verdicts: Verdicts, share: float) -> float:
+        """The share of the images to leave clean. Past the limit, it follows the drop."""
+        if not (share or self.loss(verdicts)):
+            return 0.0
+        change = np.clip(
+            _GAIN_OF_CLEAN_SHARE * (self._drop(verdicts) - _AIM * self.limit), -0.1, 0.2
+        )
+        is_class_lost = len(self._fallen_classes(verdicts)) > 0
+        return float(
+            np.clip(share + max(change, 0.05 if is_class_lost else -1), 0, _MOST_CLEAN_SHARE)
+        )
+
+    def next_offsets(self, verdicts: Verdicts, offsets: np.ndarray) -> np.ndarray:
+        """A class that fell more than the others must lead by more in the loss."""
+        if not self.loss(verdicts):
+            return offsets
+        sizes, lost, gained = self._by_class(verdicts, len(offsets))
+        drops = (lost - gained) / (sizes + _IMAGES_TO_TRUST)
+        return offsets - _GAIN_OF_OFFSETS * (sizes > 0) * (drops - drops[sizes > 0].mean())
+
+    def _drop(self, verdicts: Verdicts) -> float:
+        return float(self.shares @ self.original.clean - self.shares @ verdicts.clean)
+
+    def _by_class(self, verdicts: Verdicts, count: int = 0) -> list[np.ndarray]:
+        """The images of each class, those of them that were lost, and those that were gained."""
+        before, after = self.original.clean, verdicts.clean
+        return [
+            np.bincount(self.labels, rows, count)
+            for rows in (None, before & ~after, after & ~before)
+        ]
+
+    def _fallen_classes(self, verdicts: Verdicts) -> np.ndarray:
+        """Those that lost more images than a drop within the limit explains, the clearest first."""
+        sizes, lost, gained = self._by_class(verdicts)
+        allowed = np.minimum(1, self.limit + gained / np.maximum(sizes, 1))
+        chances = stats.binom.sf(lost - 1, sizes, allowed)
+        is_fallen = (chances < _FALSE_ALARM / np.count_nonzero(sizes)) & (
+            lost - gained > self.limit * sizes
+        )
+        return np.argsort(np.where(is_fallen, chances, 1))[: is_fallen.sum()]
