@@ -80,7 +80,9 @@ def test_the_lean_step_compiles_under_xla_in_bfloat16():
     model.compile()
     batch = Batch(tf.random.stateless_uniform([4, 8, 8, 3], [0, 0]), tf.constant([0, 1, 2, 0]))
     step = tf.function(model.gradients, jit_compile=True)
-    lowered = step.experimental_get_compiler_ir(batch, tf.constant(0), tf.constant(4.0))("hlo")
+    lowered = step.experimental_get_compiler_ir(batch, tf.constant(0), tf.constant(4.0), 0, 1)(
+        "hlo"
+    )
     assert "bf16" in lowered
 
 

@@ -188,9 +188,10 @@ def _ready_for_training(network: keras.Model) -> None:
         sum(math.prod(w.shape) for w in part)
         for part in (network.trainable_weights, network.weights)
     )
+    if trained < (1 - _FIXED_SHARE) * whole:
+        network.trainable = False  # Keras passes the flag down only if it changes.
+        network.trainable = True
     for layer in compat.all_layers(network):
-        if trained < (1 - _FIXED_SHARE) * whole:
-            layer.trainable = True
         # The search and the drop-in use running statistics, which must keep up with the weights.
         if isinstance(layer, keras.layers.BatchNormalization):
             layer.momentum = min(layer.momentum, _SLOWEST_MOMENTUM)

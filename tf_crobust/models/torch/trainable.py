@@ -50,24 +50,19 @@ class ModuleLayer(keras.layers.Layer):
         self.passes = _Passes(module, input_shape, name)
         self.seed_generator = keras.random.SeedGenerator(0)
         self.supports_jit, self.built = False, True
-        self.lent, is_frozen = [], []
-        for tensor in self.passes.tensors.values():
-            # As a matrix with a row for each output, a kernel suits Muon.
-            value = (
-                tensor.detach().float().cpu().flatten(1)
-                if tensor.ndim > 2
-                else tensor.detach().float().cpu()
-            )
-            is_parameter = isinstance(tensor, torch.nn.Parameter)
-            self.lent.append(
-                self.add_weight(
-                    shape=tuple(value.shape), initializer="zeros", trainable=is_parameter
-                )
-            )
-            self.lent[-1].assign(value.numpy())
-            is_frozen.append(is_parameter and not tensor.requires_grad)
-        for variable in np.array(range(len(self.lent)))[is_frozen]:
-            self.lent[variable].trainable = False
+        self.lent = [self._variable_for(tensor) for tensor in self.passes.tensors.values()]
+
+    def _variable_for(self, tensor: torch.Tensor) -> Any:
+        value = tensor.detach().float().cpu()
+        # As a matrix with a row for each output, a kernel suits Muon.
+        value = value.flatten(1) if value.ndim > 2 else value
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        variable = self.add_weight(
+            shape=tuple(value.shape), initializer="zeros", trainable=is_parameter
+        )
+        variable.assign(value.numpy())
+        variable.trainable = is_parameter and tensor.requires_grad
+        return variable
 
     def compute_output_shape(self, input_shape: tuple[Any, ...]) -> tuple[Any, ...]:
         """A logit for each of the module's scores."""
