@@ -45,6 +45,15 @@ def test_a_rare_class_that_fell_is_a_loss_though_the_total_is_within_the_limit()
     assert guard.next_clean_share(wrong_on([0]), 0) == 0 < guard.next_clean_share(fallen, 0)
 
 
+def test_an_original_that_saw_the_validation_images_is_held_to_its_figure_on_others():
+    guard, unseen = guard_of(), guard_of(wrong_on(range(12)).clean)
+    assert guard.was_trained_on(unseen)
+    assert not guard.was_trained_on(guard_of(wrong_on([0]).clean))
+    assert guard.knowing(unseen).loss(wrong_on(range(17))) is None
+    assert "90.0% to 84.2%" in guard.knowing(unseen).loss(wrong_on(range(19)))
+    assert "defect" in guard.knowing(unseen).loss(wrong_on([117, 118, 119]))
+
+
 def test_one_image_more_is_no_gain():
     assert not guard_of().has_gained(wrong_on(range(119)))
     assert guard_of().has_gained(wrong_on(range(117)))
@@ -167,7 +176,7 @@ def figures_of(plan, answers, few_steps=0.5, pgd=0.45):
 
 def test_a_run_goes_back_when_it_collapses_and_stops_if_that_does_not_help(digits_npz):
     plan = make_plan(support.train_config(digits_npz, epochs=100))
-    supervisor, labels = Supervisor(plan), plan.validation.labels
+    supervisor, labels = Supervisor(plan, None), plan.validation.labels
     assert supervisor.review(10, figures_of(plan, 0 * labels), ["untrained"]) is None
     assert supervisor.review(200, figures_of(plan, labels), ["sound"]) is None
     assert supervisor.review(210, figures_of(plan, labels, 0.6, 0.1), ["overfitted"]) == ["sound"]

@@ -292,13 +292,13 @@ class Defense(keras.Model):
             perturbed = steps.choose(batch.stays_clean, batch.images, perturbed)
         return tf.stop_gradient(tf.ensure_shape(perturbed, batch.images.shape))
 
-    def monitor(self, batch: Batch) -> dict[str, tf.Tensor]:
+    def monitor(self, batch: Batch, attacks: bool = True) -> dict[str, tf.Tensor]:
         """Per-example validation figures."""
         labels, logits = batch.labels, self._logits(batch.images)
         scores = adapting.deciding_scores(self.network, batch.images, logits)
         figures = {"loss": losses.cross_entropy(logits, labels), "logits": logits}
         figures["accuracy"] = losses.margin(scores, labels) < 0
-        if self.has_threat:
+        if self.has_threat and attacks:
             figures |= self._under_quick_attack(batch, self.criterion.margin(scores, labels) < 0)
         return {name: tf.cast(values, tf.float32) for name, values in figures.items()}
 

@@ -176,11 +176,13 @@ class Certified(Defense):
             loss = tf.where(is_second_stage, loss, losses.cross_entropy(shifted, batch.labels))
         return loss, margins
 
-    def monitor(self, batch: Batch) -> dict[str, tf.Tensor]:
+    def _under_quick_attack(self, batch: Batch, stands: tf.Tensor) -> dict[str, tf.Tensor]:
         """With whether the bounds prove a random cell of each image, as it trains for that."""
-        boxes = self.adversarial(batch, self.epsilon_ramp_steps)
-        margins = self.criterion.margin(self._margins(boxes, batch.labels, False), batch.labels)
-        return super().monitor(batch) | {"proved": tf.cast(margins < 0, tf.float32)}
+        bounds = self._margins(
+            self.adversarial(batch, self.epsilon_ramp_steps), batch.labels, False
+        )
+        is_proved = self.criterion.margin(bounds, batch.labels) < 0
+        return super()._under_quick_attack(batch, stands) | {"proved": stands & is_proved}
 
     def _is_second_stage(self, step: Any) -> tf.Tensor:
         return tf.convert_to_tensor(step) >= 2 * self.epsilon_ramp_steps

@@ -42,6 +42,7 @@ class Supervision:
         clean_share: the share of the training images that stay clean.
         offsets: added to each class's logit in the loss.
         original: when hardening, the first model's verdicts: clean, and under a quick attack.
+        original_on_test: its clean verdicts on test images, if it was trained on the others.
         kept_step: the step of the weights to go back to, and `kept_robustness` their figure.
         last_loss: what was wrong with the last checkpoint that gained and was passed over.
         collapses: how often the run went back, each time to half its learning rate.
@@ -50,6 +51,7 @@ class Supervision:
     clean_share: float = 0.0
     offsets: list[float] = dataclasses.field(default_factory=list)
     original: list[list[bool]] = dataclasses.field(default_factory=list)
+    original_on_test: list[bool] = dataclasses.field(default_factory=list)
     kept_step: int = 0
     kept_robustness: float = 0.0
     last_loss: str | None = None

@@ -29,6 +29,8 @@ class Guard:
     Args:
         shares: each image's part in the clean accuracy, and `robust_shares` in the robust one.
         limit: the clean accuracy that may be lost, overall and in each class.
+        overstated: by how much the original's clean accuracy here exceeds its true one.
+        overstated_by_class: the same, for each class.
     """
 
     original: Verdicts
@@ -37,6 +39,23 @@ class Guard:
     robust_shares: np.ndarray
     limit: float
     class_names: Sequence[str]
+    overstated: float = 0.0
+    overstated_by_class: np.ndarray | float = 0.0
+
+    def knowing(self, unseen: "Guard") -> "Guard":
+        """For an original that was trained on these images, and not on those of `unseen`."""
+        (ours, own_classes), (theirs, other_classes) = self._accuracies(), unseen._accuracies()
+        by_class = np.nan_to_num(own_classes - other_classes, nan=ours - theirs).clip(0)
+        return dataclasses.replace(
+            self, overstated=max(0, ours - theirs), overstated_by_class=by_class
+        )
+
+    def was_trained_on(self, unseen: "Guard") -> bool:
+        """Whether the original does better here than on those images, and not by chance."""
+        ours, theirs = self._accuracies()[0], unseen._accuracies()[0]
+        sizes = self.shares @ self.shares + unseen.shares @ unseen.shares
+        mean = (ours + theirs) / 2
+        return bool(ours - theirs > 1.64 * np.sqrt(max(0, mean * (1 - mean)) * sizes) + 1e-9)
 
     def robustness(self, verdicts: Verdicts) -> float:
         """The figure by which checkpoints are ranked."""
@@ -51,7 +70,7 @@ class Guard:
         """What it has lost beyond the limit, in words; None if nothing."""
         if self._drop(verdicts) > self.limit + 1e-9:
             before, after = (self.shares @ each.clean for each in (self.original, verdicts))
-            return f"its clean accuracy fell from {before:.1%} to {after:.1%}"
+            return f"its clean accuracy fell from {before - self.overstated:.1%} to {after:.1%}"
         for label in self._fallen_classes(verdicts)[:1]:
             rows = self.labels == label
             before, after = (each.clean[rows].sum() for each in (self.original, verdicts))
@@ -75,27 +94,39 @@ class Guard:
         """A class that fell more than the others must lead by more in the loss."""
         if not self.loss(verdicts):
             return offsets
-        sizes, lost, gained = self._by_class(verdicts, len(offsets))
-        drops = (lost - gained) / (sizes + _IMAGES_TO_TRUST)
+        sizes, lost, gained = self._by_class(verdicts)
+        drops = (lost - gained - self.overstated_by_class * sizes) / (sizes + _IMAGES_TO_TRUST)
         return offsets - _GAIN_OF_OFFSETS * (sizes > 0) * (drops - drops[sizes > 0].mean())
 
-    def _drop(self, verdicts: Verdicts) -> float:
-        return float(self.shares @ self.original.clean - self.shares @ verdicts.clean)
+    def _accuracies(self) -> tuple[float, np.ndarray]:
+        """The original's, overall and by class. That of an absent class is NaN."""
+        sizes, right = (
+            np.bincount(self.labels, rows, len(self.class_names))
+            for rows in (None, self.original.clean)
+        )
+        return float(self.shares @ self.original.clean), right / np.where(sizes, sizes, np.nan)
 
-    def _by_class(self, verdicts: Verdicts, count: int = 0) -> list[np.ndarray]:
+    def _drop(self, verdicts: Verdicts) -> float:
+        return (
+            float(self.shares @ self.original.clean - self.shares @ verdicts.clean)
+            - self.overstated
+        )
+
+    def _by_class(self, verdicts: Verdicts) -> list[np.ndarray]:
         """The images of each class, those of them that were lost, and those that were gained."""
         before, after = self.original.clean, verdicts.clean
         return [
-            np.bincount(self.labels, rows, count)
+            np.bincount(self.labels, rows, len(self.class_names))
             for rows in (None, before & ~after, after & ~before)
         ]
 
     def _fallen_classes(self, verdicts: Verdicts) -> np.ndarray:
         """Those that lost more images than a drop within the limit explains, the clearest first."""
         sizes, lost, gained = self._by_class(verdicts)
-        allowed = np.minimum(1, self.limit + gained / np.maximum(sizes, 1))
+        limit = self.limit + self.overstated_by_class
+        allowed = np.minimum(1, limit + gained / np.maximum(sizes, 1))
         chances = stats.binom.sf(lost - 1, sizes, allowed)
         is_fallen = (chances < _FALSE_ALARM / np.count_nonzero(sizes)) & (
-            lost - gained > self.limit * sizes
+            lost - gained > limit * sizes
         )
         return np.argsort(np.where(is_fallen, chances, 1))[: is_fallen.sum()]

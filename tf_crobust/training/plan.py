@@ -1,6 +1,5 @@
 """From a config to everything that a run needs: its data, its settings and its model."""
 
-from tf_crobust.training.validation import ValidationSample
 import dataclasses
 import functools
 import logging
@@ -38,6 +37,7 @@ from tf_crobust.training.network_source import (
     users_model,
 )
 from tf_crobust.training.revival import revive_dead_units
+from tf_crobust.training.validation import Sample
 from tf_crobust.warp_checks import check_transforms
 
 log = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ class Plan:
     strategy: tf.distribute.Strategy
     source: Source
     examples: Examples
-    validation: ValidationSample | None
+    validation: Sample | None
     class_weights: np.ndarray
     start: Loaded | None
     classes: Classes
@@ -190,6 +190,10 @@ class Plan:
         except UserError:
             return False
 
+    def test_sample(self) -> Sample:
+        """Test images, on which a hardening run may check clean accuracy and nothing else."""
+        return Sample.of_test(self.source, _GUARDING_EXAMPLES)
+
     def select(self, split: str, count: int | None, sample: str = "auto") -> Selection:
         """Examples on which to measure the run's model, as an evaluation would choose them."""
         held_out, trained_on = self.config.validation_examples, self.training_images()
@@ -265,7 +269,7 @@ def make_plan(
     config = dataclasses.replace(config, batch_size=batch_size, validation_examples=held_out)
     may_guard = config.max_clean_drop not in (None, 1)
     count = _GUARDING_EXAMPLES if may_guard else _MONITORED_EXAMPLES
-    validation = ValidationSample.of(source, held_out, count, may_guard) if held_out else None
+    validation = Sample.of(source, held_out, count, may_guard) if held_out else None
     known = classes.names or source.class_names or source.num_classes
     counts = _class_counts(source, examples)
     weights = class_weights(config.class_weights or (), counts, known)
@@ -304,7 +308,9 @@ def _opened(config: TrainConfig) -> tuple[TrainConfig, Loaded | None, Source, Cl
     if start and start.scales_pixels:  # A Hub model says how its pictures are sized.
         stated = {n: v for n, v in vars(config.data).items() if v != getattr(DataConfig, n, None)}
         is_held = isinstance(config.data.dataset, held.HeldData)
-        config = dataclasses.replace(config, data=DataConfig(**stated if is_held else start.data_settings(stated)))
+        config = dataclasses.replace(
+            config, data=DataConfig(**stated if is_held else start.data_settings(stated))
+        )
     is_scaled = not start or bool(start.scales_pixels or start.record)
     scale = held.with_normalisation(config.data.dataset, config.model_config, is_scaled)[0]
     config = dataclasses.replace(config, input_mean=scale.input_mean, input_std=scale.input_std)

@@ -1,6 +1,7 @@
 """Act on each validation of a run: steer it, keep its best weights, and notice a collapse."""
 
 import dataclasses
+import functools
 import logging
 
 import numpy as np
@@ -11,6 +12,7 @@ from tf_crobust.training import class_balance
 from tf_crobust.training.checkpoints import Supervision
 from tf_crobust.training.guard import Guard, Verdicts
 from tf_crobust.training.plan import Plan
+from tf_crobust.training.validation import Sample, Validator
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +27,7 @@ _FEWEST_IMAGES = 20
 _ONE_ANSWER = 0.95
 # By how much accuracy under few steps must exceed that under PGD: as that falls, and at any time.
 _GAP_IN_A_FALL, _WIDE_GAP = 0.15, 0.4
+_NO_MODEL = "Hardening gave no better model, so none was written."
 
 
 @dataclasses.dataclass
@@ -36,6 +39,7 @@ class Supervisor:
     """
 
     plan: Plan
+    validator: Validator
     state: Supervision = dataclasses.field(default_factory=Supervision)
     kept: Weights = dataclasses.field(default_factory=list)
 
@@ -50,24 +54,33 @@ class Supervisor:
             return done * within % per_epoch < within
         return epoch * _CHECKS % epochs < _CHECKS
 
-    @property
-    def needs_original(self) -> bool:
-        """Whether the model that the run starts from is to be measured."""
-        return self.plan.is_guarded or self._evens_a_trained_model
-
-    def begin(self, original: Figures, weights: Weights) -> None:
-        """Takes note of the model that the run starts from."""
-        self.state.offsets = [0.0] * original["logits"].shape[1]
+    def begin(self, weights: Weights) -> None:
+        """Measures the model that the run starts from, if the run is to keep to that."""
+        plan, state = self.plan, self.state
+        if not (plan.validation and (plan.is_guarded or self._evens_a_trained_model)):
+            return
+        original = self.validator(weights, plan.validation)
+        logits, shares = original["logits"], self._weighted_shares
+        state.offsets = [0.0] * logits.shape[1]
         if self._evens_a_trained_model:
-            labels, shares = self._labels, self._weighted_shares
-            offsets = class_balance.neutral_offsets(
-                original["logits"], labels, shares / shares.sum()
-            )
-            self.state.offsets = offsets.tolist()
-        if self.plan.is_guarded:
-            self.state.original = [verdicts.tolist() for verdicts in _verdicts(original)]
-            self.kept, self.state.has_learnt = weights, not self._is_constant(original)
-            log.info("The original: %s", self._described(_verdicts(original)))
+            state.offsets = class_balance.neutral_offsets(
+                logits, self._labels, shares / shares.sum()
+            ).tolist()
+        if not plan.is_guarded:
+            return
+        state.original = [verdicts.tolist() for verdicts in _verdicts(original)]
+        self.kept, state.has_learnt = weights, not self._is_constant(original)
+        log.info("The original: %s", self._described(_verdicts(original)))
+        # Our own runs hold these images out, but most users train on all that they have.
+        if plan.has_test_split and not (plan.start and plan.start.training):
+            on_test = self._clean_on_test(weights)
+            if self._guard.was_trained_on(unseen := self._guard_on_test(on_test)):
+                state.original_on_test = on_test.tolist()
+                log.info(
+                    "It seems to have been trained on these validation images, so the run keeps to "
+                    "its %.1f%% on test images.",
+                    100 * unseen.shares @ on_test,
+                )
 
     def review(self, step: int, figures: Figures, weights: Weights) -> Weights | None:
         """Judges the weights of a step. Returns other ones if the run must go back to those."""
@@ -91,7 +104,17 @@ class Supervisor:
         """Those that the run hands back."""
         if not self.plan.is_guarded:
             return last
-        state, limit = self.state, self._guard.limit
+        state, limit = self.state, self._limit
+        if state.kept_step and state.original_on_test:
+            # Test images that are merely harder would have made the limit too wide.
+            on_test, guard = (
+                self._clean_on_test(self.kept),
+                self._guard_on_test(state.original_on_test),
+            )
+            if loss := guard.loss(Verdicts(on_test, on_test)):
+                raise NoGainError(
+                    f"{_NO_MODEL} On test images, {loss}. Try a lower --max_clean_drop."
+                )
         if state.kept_step:
             log.info("Keeping step %d, the most robust within --max_clean_drop.", state.kept_step)
             return self.kept
@@ -99,12 +122,12 @@ class Supervisor:
             f"Each checkpoint that gained lost over {100 * limit:g} points of clean accuracy; in "
             f"the last of them, {state.last_loss}. Try more --epochs, a milder threat, a lower "
             "--learning_rate or a higher --max_clean_drop. If the original was trained on these "
-            "validation images, its figure is too high: add images that it has not seen."
+            "validation images, its figure is too high: give the data a test split."
             if state.last_loss
             else "No checkpoint was clearly more robust on the validation images. Try more "
             "--epochs or --validation_examples, another --learning_rate, or another threat."
         )
-        raise NoGainError(f"Hardening gave no better model, so none was written. {cause}")
+        raise NoGainError(f"{_NO_MODEL} {cause}")
 
     def _guard_against_loss(self, step: int, verdicts: Verdicts, weights: Weights) -> None:
         state, guard = self.state, self._guard
@@ -184,16 +207,42 @@ class Supervisor:
     @property
     def _guard(self) -> Guard:
         plan = self.plan
-        assert plan.validation is not None and plan.config.max_clean_drop is not None
+        assert plan.validation is not None
         counted = self._weighted_shares * plan.criterion.counts(self._labels)
-        return Guard(
+        guard = Guard(
             Verdicts(*np.array(self.state.original)),
             self._labels,
             plan.validation.shares,
             counted / (counted.sum() or 1),
-            plan.config.max_clean_drop,
-            plan.class_names or [*map(str, range(plan.source.num_classes))],
+            self._limit,
+            self._class_names,
         )
+        on_test = self.state.original_on_test
+        return guard.knowing(self._guard_on_test(on_test)) if on_test else guard
+
+    def _guard_on_test(self, original: np.ndarray | list[bool]) -> Guard:
+        """It passes or fails one model, once, so its limit is wider by a standard error."""
+        _, labels, shares = self._test_sample
+        limit, verdicts = self._limit, Verdicts(np.array(original), np.array(original))
+        limit += np.sqrt(limit * shares @ shares)
+        return Guard(verdicts, labels, shares, shares, limit, self._class_names)
+
+    def _clean_on_test(self, weights: Weights) -> np.ndarray:
+        return self.validator(weights, self._test_sample, attacks=False)["accuracy"] > 0
+
+    @functools.cached_property
+    def _test_sample(self) -> Sample:
+        return self.plan.test_sample()
+
+    @property
+    def _limit(self) -> float:
+        return self.plan.config.max_clean_drop or 0.0
+
+    @property
+    def _class_names(self) -> list[str]:
+        """One for each of the network's logits, which may outnumber the data's classes."""
+        names = self.plan.class_names or []
+        return [*names, *map(str, range(len(names), len(self.state.offsets)))]
 
 
 def _verdicts(figures: Figures) -> Verdicts:

@@ -3,6 +3,7 @@
 Keras's `fit` cannot start in mid-epoch, and fails under MultiWorkerMirroredStrategy.
 """
 
+import dataclasses
 import functools
 import logging
 import math
@@ -57,9 +58,8 @@ class Trainer:
         self._step = tf.function(self._distributed_step)
         # Validation and export use a float32 copy, built outside the strategy's scope.
         self.float32_model = plan.wrap(plan.new_network())
-        sample = plan.validation
-        self._validator = sample and Validator(self.float32_model, sample, plan.strategy)
-        self.progress, self.supervisor = checkpoints.Progress(), Supervisor(plan)
+        self._validator = Validator(self.float32_model, plan.strategy)
+        self.progress, self.supervisor = checkpoints.Progress(), Supervisor(plan, self._validator)
         self._recoveries = (0, False)
 
     def restore(self) -> None:
@@ -69,7 +69,9 @@ class Trainer:
             for variable, value in zip(self._optimizer_state, checkpoint.optimizer, strict=True):
                 variable.assign(value)
             self.progress = checkpoint.progress
-            self.supervisor = Supervisor(self._plan, checkpoint.supervision, checkpoint.kept)
+            self.supervisor = dataclasses.replace(
+                self.supervisor, state=checkpoint.supervision, kept=checkpoint.kept
+            )
             self._saved_step = self.progress.step
             if self._is_chief:
                 self._write_history()
@@ -82,9 +84,8 @@ class Trainer:
         progress, stop = self.progress, threading.Event()
         if 0 < progress.step < last_step:
             log.info("Resuming from step %d", progress.step)
-        if not progress.step and self._validator and self.supervisor.needs_original:
-            weights = self._model.network.get_weights()
-            self.supervisor.begin(self._validator(weights), weights)
+        if not progress.step:
+            self.supervisor.begin(self._model.network.get_weights())
         shown = self._is_chief and progress.step < last_step
         bar = progress_bar(shown, desc="Training", total=last_step, initial=progress.step)
         with on_stop_signal(stop.set), bar:
@@ -204,9 +205,9 @@ class Trainer:
             log.info("Epoch %d/%s: %s", epoch, self._plan.config.epochs, shown)
 
     def _validate(self) -> dict[str, float]:
-        if not (self._validator and self._plan.validation):
+        if not self._plan.validation:
             return {}
-        figures = self._validator(weights := self._finite_weights())
+        figures = self._validator(weights := self._finite_weights(), self._plan.validation)
         if earlier := self.supervisor.review(self.progress.step, figures, weights):
             self._model.network.set_weights(earlier)
         shares, names = self._plan.validation.shares, ("loss", "accuracy", WEAK_ATTACK)

@@ -96,7 +96,7 @@ class ModuleLayer(keras.layers.Layer):
 
         logits, *statistics = through_module(inputs, *values[: count if training else 0])
         for variable, value in zip(self.lent[count:], statistics, strict=False):
-            variable.assign(tf.ensure_shape(value, variable.shape))
+            variable.assign(tf.reshape(value, variable.shape))
         return tf.ensure_shape(logits, self.compute_output_shape(inputs.shape))
 
 
