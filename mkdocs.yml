@@ -31,6 +31,7 @@ nav:
   - attacks.md
   - proofs.md
   - training.md
+  - hardening.md
   - gates.md
   - data.md
   - tuning.md

@@ -7,7 +7,6 @@ import runpy
 import shlex
 import sys
 
-import numpy as np
 import pytest
 
 import tf_crobust as cr
@@ -57,7 +56,7 @@ def test_the_tutorial_hardens_a_model_and_passes_its_gate(folder):
     exec("\n".join(blocks("docs/tutorial.md", "python")), names)
     before, after = names["before"], names["after"]
     assert after.robust_accuracy["composition"] > before.robust_accuracy["composition"] + 0.2
-    np.testing.assert_allclose(names["hardened"].predict(names["images"]).sum(axis=1), 1, 1e-5)
+    assert after.random_accuracy > before.random_accuracy
     assert "Better, by more than chance" in (folder / "runs/report/report.html").read_text("utf-8")
 
 

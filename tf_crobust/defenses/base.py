@@ -303,22 +303,18 @@ class Defense(keras.Model):
         return {name: tf.cast(values, tf.float32) for name, values in figures.items()}
 
     def _under_quick_attack(self, batch: Batch, stands: tf.Tensor) -> dict[str, tf.Tensor]:
-        labels, threat, seed = batch.labels, self.monitored_threat, self._seed(_TRANSFORMS, 0, 0)
-        own, figures = self._search(1.0, seed), {}
+        threat, seed = self.monitored_threat, self._seed(_TRANSFORMS, 0, 0)
+        batch = self._with_transforms(batch, seed, max(self.rt_draws, _MONITORING_DRAWS))
+        own = self._search(1.0, seed)
         search = own.with_steps(SAFE_PGD_STEPS)
-        if threat != "rt" and self.threat.epsilon:
-            under_pgd = search.survives_noise(batch.images, labels)
-            if self.perturbs and search is not own:
-                figures[FEW_STEPS] = stands & own.survives_noise(batch.images, labels)
-                figures[PGD_ALONE] = stands & under_pgd
-            stands &= under_pgd
-        if threat != "linf":
-            batch = self._with_transforms(batch, seed, max(self.rt_draws, _MONITORING_DRAWS))
-            warped, logits = search.worst_warp_by_margin(batch)
-            stands &= self.criterion.margin(logits, labels) < 0
-            if threat == "composition" and self.threat.epsilon:
-                stands &= search.survives_noise(warped, labels)
-        return figures | {WEAK_ATTACK: stands}
+        if search is own or threat == "rt" or not self.perturbs:
+            return {WEAK_ATTACK: stands & search.survives(batch, threat)}
+        under_pgd = stands & search.survives(batch, "linf")
+        return {
+            WEAK_ATTACK: search.survives(batch, threat, under_pgd),
+            FEW_STEPS: stands & own.survives(batch, "linf"),
+            PGD_ALONE: under_pgd,
+        }
 
     def export(self, filepath: files.PathLike) -> None:
         """Writes the bare network as a float32 SavedModel that remembers the threat model."""

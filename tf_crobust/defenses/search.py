@@ -170,14 +170,31 @@ class Search:
         """Each image's warp that moves the prediction farthest from `clean`, and its logits."""
         return self.worst_warp(batch, lambda logits: losses.kl_divergence(clean[:, None], logits))
 
-    def survives_noise(self, centres: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-        """Which images withstand PGD. It tracks training, and is too weak to report."""
-        points = self.pgd(centres, centres, lambda logits: self.criterion.log_odds(logits, labels))
-        return self.criterion.margin(self.logits_of(points), labels) < 0
-
     def worst_warp_by_margin(
         self, batch: Batch, seen_as: Callable[[tf.Tensor], tf.Tensor] = lambda warped: warped
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """Each image's warp that comes nearest to a mistake that counts, and its logits."""
         labels = batch.labels[:, None]
         return self.worst_warp(batch, lambda z: self.criterion.margin(z, labels), seen_as)
+
+    def survives(
+        self, batch: Batch, threat: str, under_noise: tf.Tensor | None = None
+    ) -> tf.Tensor:
+        """Which images withstand a quick attack. It tracks training, and is too weak to report.
+
+        Args:
+            under_noise: the result for `linf`, if that is known already.
+        """
+        labels, criterion = batch.labels, self.criterion
+
+        def survives_noise(centres: tf.Tensor) -> tf.Tensor:
+            points = self.pgd(centres, centres, lambda logits: criterion.log_odds(logits, labels))
+            return criterion.margin(self.logits_of(points), labels) < 0
+
+        if under_noise is None:
+            under_noise = True if threat == "rt" else survives_noise(batch.images)
+        if threat == "linf":
+            return under_noise
+        warped, logits = self.worst_warp_by_margin(batch)
+        standing = (criterion.margin(logits, labels) < 0) & under_noise
+        return standing & survives_noise(warped) if threat == "composition" else standing
