@@ -48,7 +48,7 @@ class _IntervalRecipe(FastRecipe):
             **dict.fromkeys(("noiseless_share", "upright_share"), round(left * epsilon / 3, 3)),
         }
 
-    def ramp_share(self, config: TrainConfig, shape: tuple[int, ...]) -> float:
+    def ramp_share(self, config: TrainConfig) -> float:
         return 0.12 if config.network == _CENTRED else EPSILON_RAMP_SHARE
 
     def optimizer(

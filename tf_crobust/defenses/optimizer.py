@@ -32,7 +32,7 @@ def orthogonalised(matrix: tf.Tensor, iterations: int = 5) -> tf.Tensor:
         gram = tf.matmul(matrix, matrix, transpose_a=is_tall, transpose_b=not is_tall)
         product = None
         for _ in range(min(_ITERATIONS_ON_GRAM, iterations - done)):
-            factor = 3.4445 * tf.eye(gram.shape[0]) - 4.775 * gram + 2.0315 * (gram @ gram)
+            factor = 2.0315 * (gram @ gram) - 4.775 * gram + 3.4445 * np.eye(gram.shape[0])
             product = factor if product is None else factor @ product
             gram = factor @ gram @ factor
         matrix = matrix @ product if is_tall else product @ matrix

@@ -51,11 +51,12 @@ class QuickPasses:
         return self._convolved(convolution, layer, images)
 
     def _convolved(self, layer: Any, batch_norm: Any, images: tf.Tensor) -> tf.Tensor:
+        same = layer.padding == "same"
         is_tiled = (
             images.dtype == tf.float32
             and {*layer.strides, *layer.dilation_rate} == {1}
             and not hardware.has_accelerator()
-            and winograd.is_quicker(images.shape, tf.TensorShape(layer.kernel.shape))
+            and winograd.is_quicker(images.shape, tf.TensorShape(layer.kernel.shape), same)
         )
         if (key := (id(layer), id(batch_norm), is_tiled)) not in self._kernels:
             # Made outside the search's loops, they cost once a step.
@@ -68,7 +69,7 @@ class QuickPasses:
                 self._kernels[key] = tuple(tf.cast(part, images.dtype) for part in parts)
         kernel, *bias = self._kernels[key]
         if is_tiled:
-            result = winograd.convolve(images, kernel, layer.padding == "same")
+            result = winograd.convolve(images, kernel, same)
         else:
             result = layer.convolution_op(images, kernel)
         return tf.nn.bias_add(result, *bias) if bias else result

@@ -15,6 +15,7 @@ from tf_crobust.runtime import compat
 # The share of a run over which ε grows, unless the user says otherwise.
 EPSILON_RAMP_SHARE = 0.3
 _WARM_UP_SHARE = 0.05
+_POOLED = "pooled_resnet"
 _SMALL_NOISE = 8 / 255
 # With fewer training images, large batches would leave too few steps.
 _MANY_IMAGES = 10_000
@@ -70,9 +71,9 @@ class FastRecipe:
     # Whether a run evens its classes, and changes its course when it collapses.
     adapts = True
 
-    def ramp_share(self, config: TrainConfig, shape: tuple[int, ...]) -> float:
+    def ramp_share(self, config: TrainConfig) -> float:
         """The share of the run over which ε grows."""
-        return EPSILON_RAMP_SHARE if looks_like_digits(shape) else 0.2
+        return 0.2 if config.network == _POOLED else EPSILON_RAMP_SHARE
 
     def defaults(self, config: TrainConfig, shape: tuple[int, ...], size: int) -> dict[str, Any]:
         """A value for each open setting, for `size` training images of that shape."""
@@ -80,7 +81,7 @@ class FastRecipe:
         if looks_like_digits(shape):
             return values
         return values | {
-            "network": "pooled_resnet",
+            "network": _POOLED,
             "batch_size": 128 if size >= _MANY_IMAGES else self.batch_size,
             "learning_rate": 5e-4 if config.init_from else 3e-3,
             # With one step there is no clean image, and the warps already move the others.
@@ -112,12 +113,11 @@ class FastRecipe:
         """The optimiser, with a schedule that peaks at the config's rate."""
         assert config.learning_rate is not None
         peak, options = config.learning_rate / MATRIX_RATE_SHARE, compat.optimizer_options()
-        if looks_like_digits(shape):
+        if config.network != _POOLED or config.init_from:
             return OrthogonalAdam(WarmUpCosine(peak, total_steps), **options)
-        options |= {"beta_2": 0.99, "iterations_of_muon": 3}
-        if config.init_from:  # Decay would make it forget.
-            return OrthogonalAdam(WarmUpCosine(peak, total_steps), **options)
-        return OrthogonalAdam(Trapezoid(peak, total_steps), kernel_decay=0.4, **options)
+        # Behind batch norm, kernels that never decayed would grow until no step could turn them.
+        options |= {"beta_2": 0.99, "iterations_of_muon": 3, "kernel_decay": 0.4}
+        return OrthogonalAdam(Trapezoid(peak, total_steps), **options)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,7 +147,7 @@ class PaperRecipe:
 
     adapts = False
 
-    def ramp_share(self, config: TrainConfig, shape: tuple[int, ...]) -> float:
+    def ramp_share(self, config: TrainConfig) -> float:
         """ε is whole from the first step."""
         return 0.0
 

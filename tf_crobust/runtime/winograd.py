@@ -25,15 +25,14 @@ _OF_KERNEL, _OF_OUTPUTS = _evaluation(3), _evaluation(_TILE).T
 _OF_INPUTS = np.linalg.inv(_evaluation(_POINTS)).T
 
 
-def is_quicker(image_shape: tf.TensorShape, kernel_shape: tf.TensorShape) -> bool:
-    """Whether it takes under half of the direct method's products, for [N, H, W, C] images."""
+def is_quicker(image_shape: tf.TensorShape, kernel_shape: tf.TensorShape, same: bool) -> bool:
+    """Whether it takes about half of the direct method's products or fewer, for these images."""
     if not image_shape[1:].is_fully_defined() or kernel_shape[:2] != (3, 3):
         return False
-    (height, width), (before, after) = image_shape[1:3], kernel_shape[2:]
+    height, width = (side if same else side - 2 for side in image_shape[1:3])
+    before, after = kernel_shape[2:]
     rows, columns = (_POINTS * math.ceil(side / _TILE) for side in (height, width))
-    products = rows * columns * before * after + rows * width * (height + columns) * (
-        before + after
-    )
+    products = rows * (columns * before * after + width * (height + columns) * (before + after))
     is_wide = min(before, after) >= _FEWEST_CHANNELS and before == image_shape[3]
     return is_wide and products < 9 * height * width * before * after / 2
 

@@ -216,9 +216,7 @@ class Plan:
         given = {name: value for name in names if (value := getattr(config, name)) is not None}
         given |= {"errors": self.criterion.texts()} if config.errors else {}
         # A model that is fine-tuned can meet the whole budget at once.
-        ramp_share = (
-            0 if config.init_from else self.recipe.ramp_share(config, self.source.image_shape)
-        )
+        ramp_share = 0 if config.init_from else self.recipe.ramp_share(config)
         ramp_steps = round(ramp_share * self.total_steps)
         return self.defense(network, config.threat, epsilon_ramp_steps=ramp_steps, **given)
 
