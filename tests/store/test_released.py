@@ -209,7 +209,7 @@ def test_a_new_setting_takes_its_default_in_old_records(monkeypatch):
             config.TrainConfig(**vars(released.RUN) | {"novelty": novelty})
         )
         stored = json.loads(Path("run/config.json").read_text())
-        settings |= stored["settings"]
+        settings |= stored["settings"] | {"class_weights": ["none"], "keep_frozen": True}
         settings |= {"data": vars(released.RUN.data), "threat": vars(released.RUN.threat)}
         return jobs.JobFolder(RUN, "run", stored | {"settings": settings}).stored
 

@@ -59,8 +59,8 @@ def make_network(
 
 def users_model(config: TrainConfig) -> Loaded | None:
     """The model that a run starts from, unless that is built to suit the data."""
-    name = source_of(config.init_from) if config.init_from else str(config.network)
-    if not is_users_network(name) or (not config.init_from and _takes_shape(name)):
+    name = source_of(config.init_from) if config.init_from else config.network
+    if not name or not is_users_network(name) or (not config.init_from and _takes_shape(name)):
         return None
     keras.utils.set_random_seed(0)  # A function may draw some weights, which identify the model.
     model = load(name)
