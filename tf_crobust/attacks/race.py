@@ -13,7 +13,7 @@ from tf_crobust.attacks.engine.runner import Runner, survivors
 from tf_crobust.attacks.engine.slots import Start
 from tf_crobust.attacks.engine.stage import Stage
 from tf_crobust.attacks.grid import Scan, half_pixel_shifts, random_transforms
-from tf_crobust.attacks.rt_refined import BRIEF_RT
+from tf_crobust.attacks.rt_refined import BRIEF_RT, FULL_RT, needs_full_rt
 
 
 class Heat(NamedTuple):
@@ -107,7 +107,8 @@ class JointRace(Race):
         return 16 * (RIVALS + 3 * _OF_EACH_KIND) // 2
 
     def stages(self, runner: Runner, examples: np.ndarray, name: str | None = None) -> list[Stage]:
-        scanned, refined = warps = BRIEF_RT.stages(runner, examples)
+        search = FULL_RT if needs_full_rt(runner) else BRIEF_RT
+        scanned, refined = warps = search.stages(runner, examples)
         runner = dataclasses.replace(runner, around=refined.transform)
         return [*warps, runner.run(self, survivors(examples, warps), scan=scanned.outcome)]
 

@@ -17,7 +17,7 @@ from tf_crobust.attacks.engine.slots import Start
 from tf_crobust.attacks.engine.stage import Stage
 from tf_crobust.attacks.fallbacks import GradientAttack
 from tf_crobust.attacks.grid import Scan, half_pixel_shifts
-from tf_crobust.attacks.rt_refined import FINER_RT, FULL_RT
+from tf_crobust.attacks.rt_refined import FINER_RT, FULL_RT, needs_full_rt
 
 _LOSSES = (Loss.CROSS_ENTROPY, Loss.MARGIN)
 # The first step of a fresh start, and of one from a point that is already good, as shares of ε.
@@ -94,9 +94,8 @@ class JointRestarts(Restarts):
         self, runner: Runner, examples: np.ndarray, name: str | None = None, **given: Any
     ) -> list[Stage]:
         # A few examples that are known to be near gain little from the longest search of RT.
-        scanned, refined = warps = (FULL_RT if runner.fill == 1 else FINER_RT).stages(
-            runner, examples
-        )
+        search = FULL_RT if runner.fill == 1 or needs_full_rt(runner) else FINER_RT
+        scanned, refined = warps = search.stages(runner, examples)
         runner = dataclasses.replace(runner, around=refined.transform)
         return warps + super().stages(
             runner, survivors(examples, warps), name, scan=scanned.outcome

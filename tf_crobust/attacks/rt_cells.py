@@ -6,6 +6,7 @@ import numpy as np
 
 from tf_crobust.attacks import grid
 from tf_crobust.attacks.engine.stage import Stage
+from tf_crobust.threat import TransformSpace
 
 # From one point of a lattice to the next, the edge of the image moves by at most so many pixels,
 # or by that many 32nds of a larger image's side.
@@ -21,20 +22,22 @@ _POINTS_PER_SCANNED, _BRIEF_POINTS_PER_SCANNED = 24, 6
 _SMALLEST_CELL = 0.01
 
 
-def has_lattice(stage: Stage) -> bool:
+def has_lattice(space: TransformSpace) -> bool:
     """Whether so few parameters vary that a lattice can cover them."""
-    return int(np.count_nonzero(stage.space.radius)) <= MOST_AXES
+    return int(np.count_nonzero(space.radius)) <= MOST_AXES
 
 
 def point_counts(stage: Stage, coarse: bool) -> list[int]:
-    """A lattice's points along each axis. The counts are odd, so that zero is among them."""
+    """A lattice's points along each axis: its stops, or an odd count, which includes zero."""
     reach = stage.space.radius * stage.space.pixels_per_unit(stage.image_shape)
     spacing = _SPACING * max(1, max(stage.image_shape[:2]) / _SPACED_SIDE)
     fewest = [*FEWEST_POINTS, *[_FEWEST_OTHERS] * (len(reach) - 3)]
+    stops = stage.space.stops(stage.image_shape)
     while True:
         counts = np.maximum(2 * np.ceil(reach / spacing) + 1, fewest) ** (reach > 0)
-        if counts.prod() <= MOST_POINTS:
-            return [int(count) // 2 | 1 if coarse else int(count) for count in counts + coarse]
+        if np.where(stops, stops, counts).prod() <= MOST_POINTS or (counts <= fewest).all():
+            counts = (counts.astype(int) + 1) // 2 | 1 if coarse else counts.astype(int)
+            return np.where(stops, stops, counts).tolist()
         spacing *= 1.1
 
 
@@ -55,6 +58,8 @@ def refine(
     space, used = stage.space, margins.shape[1]
     pixels, cuts_left = space.pixels_per_unit(stage.image_shape), _cuts(stage, used, brief)
     spacing = 2 * space.radius * np.greater(counts, 1) / np.maximum(np.subtract(counts, 1), 1)
+    if not (spacing := spacing * ~space.is_discrete).any():
+        return
     steepest = _steepest(stage, margins, counts, spacing * pixels, brief)
     shape = len(examples), used + 2 * cuts_left
     margin, size = np.zeros((2, *shape), np.float32)

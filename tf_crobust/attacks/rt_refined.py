@@ -12,8 +12,6 @@ from tf_crobust.attacks.engine.runner import Runner, survivors
 from tf_crobust.attacks.engine.stage import Stage
 from tf_crobust.attacks.grid import Scan
 
-# With more parameters than a lattice takes, the scan is of so many well-spread points.
-_FEWEST_SPREAD, _SPREAD_POINTS = 48, 384
 # The most margins of the scan in one piece of work.
 _BLOCK_MARGINS = 1 << 16
 # A better search is expected to gain at most this share of the range of a scan's margins, or to
@@ -53,7 +51,8 @@ class RefinedRT(PooledAttack):
         """Its outcome is for `audited`."""
         assert scan is not None
         most = max(1, _BLOCK_MARGINS // len(scan.transforms))
-        most = most if rt_cells.has_lattice(stage) else stage.block_size(2 * rt_ascent.STARTS)
+        if not rt_cells.has_lattice(stage.space):
+            most = stage.block_size(2 * rt_ascent.rounds_for(stage, False).starts)
         stage.in_blocks(examples, lambda block: self._refine(stage, scan.of(examples[block])), most)
         margin, gain = stage.margin[examples], np.ptp(scan.of(examples).margin, axis=1)
         return {"ceiling": np.maximum(margin + _STILL_TO_GAIN * gain, margin / 2), "gain": gain}
@@ -61,7 +60,7 @@ class RefinedRT(PooledAttack):
     def _refine(self, stage: Stage, scan: Scan) -> None:
         stage.margin[scan.examples] = scan.margin.max(axis=1)
         stage.transform[scan.examples] = scan.worst
-        if not rt_cells.has_lattice(stage):
+        if not rt_cells.has_lattice(stage.space):
             rt_ascent.climb(stage, scan, self.coarse)
         elif stage.space.moves:
             counts = rt_cells.point_counts(stage, self.coarse)
@@ -70,6 +69,16 @@ class RefinedRT(PooledAttack):
 
 BRIEF_RT = RefinedRT(half_pixels=True, coarse=True, brief=True)
 FINER_RT, FULL_RT = RefinedRT(half_pixels=True, brief=True), RefinedRT(half_pixels=True)
+
+
+def needs_full_rt(runner: Runner) -> bool:
+    """Whether every example gets `FULL_RT`, which then serves all the searches that follow.
+
+    Nothing says that a user's transforms are smooth. Short rounds drop far examples by themselves.
+    """
+    has_rounds = not rt_cells.has_lattice(runner.threat.space)
+    is_large = rt_ascent.is_large(runner.images.shape[1:])
+    return bool(runner.threat.transforms) or (has_rounds and is_large)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,13 +91,12 @@ class _SpacedScan(PooledAttack):
         return math.prod(rt_cells.FEWEST_POINTS) / (4 if self.coarse else 1)
 
     def search(self, stage: Stage, examples: np.ndarray) -> Scan:
-        space = stage.space
-        if rt_cells.has_lattice(stage):
+        space, shifts = stage.space, 3 if self.coarse else 6
+        if rt_cells.has_lattice(space):
             transforms = space.lattice(rt_cells.point_counts(stage, self.coarse))
         else:
-            count = _FEWEST_SPREAD + stage.scaled(_SPREAD_POINTS / (4 if self.coarse else 1))
-            transforms = space.spread(min(rt_cells.MOST_POINTS, count))
+            transforms = space.spread(rt_ascent.rounds_for(stage, self.coarse).scanned)
+            shifts = 2 if rt_ascent.is_large(stage.image_shape) else shifts
         if self.half_pixels:
-            blurred = stage.threat.half_pixel_shifts(3 if self.coarse else 6)
-            transforms = np.vstack([transforms, blurred])
+            transforms = np.vstack([transforms, stage.threat.half_pixel_shifts(shifts)])
         return grid.scan(stage, examples, transforms)

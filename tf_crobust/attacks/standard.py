@@ -12,7 +12,7 @@ from tf_crobust.attacks.engine.stage import Stage
 from tf_crobust.attacks.pull import Pull
 from tf_crobust.attacks.race import JointRace, Race
 from tf_crobust.attacks.restarts import JointRestarts, Restarts
-from tf_crobust.attacks.rt_refined import BRIEF_RT, FINER_RT, FULL_RT
+from tf_crobust.attacks.rt_refined import BRIEF_RT, FINER_RT, FULL_RT, needs_full_rt
 from tf_crobust.threat import Threat, ThreatModel
 
 _RT = Searches(BRIEF_RT, FINER_RT, FINER_RT, FULL_RT)
@@ -29,7 +29,7 @@ class AuditedRT(PooledAttack):
     threat = "rt"
 
     def stages(self, runner: Runner, examples: np.ndarray, name: str | None = None) -> list[Stage]:
-        if runner.threat.transforms:  # Nothing says that a user's transforms are smooth.
+        if needs_full_rt(runner):
             return FULL_RT.stages(runner, examples)
         return audited(runner, examples, _RT)
 

@@ -1,7 +1,8 @@
 """Blur: a Gaussian of σ pixels with the border mirrored, as by SciPy's `gaussian_filter`."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from tf_crobust.threat import fill
 from tf_crobust.threat.family import BuiltIn
@@ -30,9 +31,8 @@ class Blur(BuiltIn):
 
     def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
         tails = self._tails(parameters)
-        for axis in (1, 2):
-            steps = zip(tails, self._steps(images, axis), strict=True)
-            images = sum((tail * step for tail, step in steps), images)
+        for axis in (1, 2) if tails else ():
+            images = tf.custom_gradient(lambda *x, axis=axis: self._along(axis, *x))(images, *tails)
         return images
 
     def ranges(
@@ -49,6 +49,21 @@ class Blur(BuiltIn):
 
         slack = _ROUNDING * self.radius
         return bound(low, tf.minimum) - slack, bound(high, tf.maximum) + slack
+
+    def _along(self, axis: int, images: Tensor, *tails: Tensor) -> tuple[Tensor, Any]:
+        """The blur along one axis, and its gradient. TensorFlow's own takes four times as long."""
+
+        def blurred(images: Tensor, steps: Iterable[Tensor]) -> Tensor:
+            return sum((tail * step for tail, step in zip(tails, steps, strict=True)), images)
+
+        def backward(slope: Tensor) -> list[Tensor]:
+            slope = tf.ensure_shape(slope, images.shape)
+            of_tails = (tf.reduce_sum(slope * step, (1, 2, 3), True) for step in steps)
+            # Between mirrors, one pixel gives another as much as it takes from it.
+            return [blurred(slope, self._steps(slope, axis)), *of_tails]
+
+        steps = list(self._steps(images, axis))
+        return blurred(images, steps), backward
 
     def _tails(self, sigma: Tensor) -> list[Tensor]:
         """For each distance from 1, the kernel's weight on one side from there on: [N, 1, 1, 1]."""

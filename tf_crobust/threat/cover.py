@@ -7,6 +7,8 @@ from tf_crobust.threat.late import Tensor, tf
 
 GREY = 0.5
 _ROUNDING = 1e-6  # How far float32 may misplace an edge, as a share of the image's side.
+# A search tries places this share of the square's side apart, and up to so many along an axis.
+_SPACING, _MOST_PLACES = 1 / 3, 64
 
 
 class Cover(BuiltIn):
@@ -25,6 +27,13 @@ class Cover(BuiltIn):
 
     def pixels_per_unit(self, side: int) -> Sequence[float]:
         return [side / 2] * 3
+
+    def stops(self, limit: float, image_shape: Sequence[int]) -> tuple[int, ...]:
+        """Three sides, and places so near that the largest square overlaps itself."""
+        side = limit * min(image_shape[:2])
+        room = (size - side for size in image_shape[1::-1])
+        spacing = max(1, side * _SPACING)
+        return 3, *(min(round(pixels / spacing), _MOST_PLACES) + 1 for pixels in room)
 
     def in_words(self, *values: float) -> str:
         return f"a cover of {self.amount(values[0])}"

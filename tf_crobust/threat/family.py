@@ -90,6 +90,7 @@ class BuiltIn(Transform):
         channels: the numbers of channels that it takes, if not any.
         treats_places_alike: whether a shift by whole pixels does the same before it as after.
         compiles: whether XLA has its ops.
+        is_discrete: whether it does nothing new between its `stops`.
         unprovable: why it has no `ranges`, if it has none.
     """
 
@@ -102,6 +103,7 @@ class BuiltIn(Transform):
     places: tuple[str, ...] = ()
     channels: tuple[int, ...] = ()
     is_signed = treats_places_alike = compiles = True
+    is_discrete = False
 
     @property
     def parameters(self) -> tuple[str, ...]:
@@ -133,6 +135,10 @@ class BuiltIn(Transform):
         """The least and the greatest value of each parameter."""
         own = -limit if self.is_signed else 0.0, limit
         return [(-1.0, 1.0) if name in self.places else own for name in self.parameters]
+
+    def stops(self, limit: float, image_shape: Sequence[int]) -> tuple[int, ...]:
+        """If no gradient leads a search: how many even steps to try along each parameter."""
+        return ()
 
     def amount(self, value: float, sign: str = "") -> str:
         """A value of a parameter in people's units, such as "1 px". `sign` may be "+"."""

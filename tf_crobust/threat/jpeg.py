@@ -22,7 +22,7 @@ class Jpeg(BuiltIn):
     summary, wording = "JPEG down to {:g}", "save it as a JPEG of quality down to {:g}"
     labels, channels = {"jpeg": "JPEG (101 less its quality)"}, (1, 3)
     is_signed = treats_places_alike = compiles = False
-    unprovable = "its rounding has no useful bounds"
+    is_discrete, unprovable = True, "its rounding has no useful bounds"
 
     def limit_of(self, setting: float) -> float:
         return float(setting and _NONE - setting)
@@ -32,6 +32,9 @@ class Jpeg(BuiltIn):
 
     def pixels_per_unit(self, side: int) -> Sequence[float]:
         return [0.1]
+
+    def stops(self, limit: float, image_shape: Sequence[int]) -> tuple[int, ...]:
+        return (round(limit) + 1,)
 
     def amount(self, value: float, sign: str = "") -> str:
         return f"quality {self.setting_for(value)}" if value else "none"

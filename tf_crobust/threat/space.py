@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tf_crobust.threat.family import BuiltIn, Geometric, Transform
+from tf_crobust.threat.family import BuiltIn, Geometric, Transform, with_columns
 
 # Sobol's points are spread so much wider, to put many on the faces, where most worst cases lie.
 _WIDENING = 1.3
@@ -21,6 +21,7 @@ class TransformSpace:
         ends: [2, P] in float64, the least and the greatest value of each. `low` and `high` are
             the same in float32, and `radius` is half of the way between them.
         is_geometric: whether each parameter moves pixels.
+        is_discrete: whether it does nothing new between its `stops`.
         is_place: whether it only says where its family acts, and so does nothing alone.
     """
 
@@ -35,6 +36,9 @@ class TransformSpace:
         )
         places = [name for f in families if isinstance(f, BuiltIn) for name in f.places]
         self.is_place = np.array([name in places for name in self.names])
+        self.is_discrete = np.array(
+            [isinstance(f, BuiltIn) and f.is_discrete for f in families for _ in f.parameters]
+        )
 
     @functools.cached_property
     def stretch(self) -> float:
@@ -93,6 +97,14 @@ class TransformSpace:
         shares = self.identity(count)
         shares[:, varies] = np.vstack([signs[firsts], _WIDENING * draws[: count - len(firsts)]])
         return self.clip(self.at(shares))
+
+    def stops(self, image_shape: Sequence[int]) -> np.ndarray:
+        """How many even steps to try along each axis that no gradient leads along; else 0."""
+        counts = np.zeros(len(self.names), int)
+        for family, columns in with_columns(self.families):
+            if isinstance(family, BuiltIn) and (limit := self.ends[1, columns.start]):
+                counts[columns] = family.stops(limit, image_shape) or 0
+        return counts
 
     def pixels_per_unit(self, image_shape: Sequence[int]) -> np.ndarray:
         """The shift in pixels that changes an image about as much as one unit of each parameter."""
