@@ -92,10 +92,14 @@ def climb(stage: Stage, scan: Scan, coarse: bool) -> None:
         if not len(examples := scan.examples[is_open]):
             return
         places = (np.arange(plan.starts) + number * plan.starts) % diverse.shape[1]
+        turns = np.arange(plan.aimed) + number * plan.aimed
+        of_classes = scan.target_transforms[is_open][
+            :, turns[: plan.starts - 1] % nearness.shape[1]
+        ]
         starts = diverse[is_open][:, places]
-        _ascend(stage, examples, starts, plan.steps, plan.stride)
+        _ascend(stage, examples, np.hstack([starts, of_classes]), plan.steps, plan.stride)
         if number:  # The classes that came nearest take turns, from new starts.
-            turns = (np.arange(plan.aimed) + number * plan.aimed - 1) % max(_CLOSE, plan.aimed)
+            turns = (turns - 1) % max(_CLOSE, plan.aimed)
             ranks = np.argsort(-nearness[is_open], axis=1)[:, turns % nearness.shape[1]]
             targets = np.take_along_axis(scan.targets[is_open], ranks, axis=1)
             _ascend(stage, examples, starts[:, turns % plan.starts], plan.steps, _ACROSS, targets)
