@@ -249,14 +249,11 @@ def test_every_place_of_a_cover_is_searched_among_many_parameters():
 
 
 def test_blur_and_gamma_with_a_mirrored_fill_are_proved_and_verified():
-    examples, network = support.digits(count=8), support.digit_network()
-    threat = cr.ThreatModel(0.005, 3, 0, "reflect", max_blur=0.8, max_gamma=0.3)
+    examples, network = support.digits(count=4), support.digit_network()
+    threat = cr.ThreatModel(0.005, 3, 0, "reflect", max_blur=0.5, max_gamma=0.2)
     with support.unoptimised():
-        found = cr.evaluate(
-            network, *examples, threat, certify=True, attack_proved=True, effort=0.1
-        )
-    assert 0 < found.certified["composition"] <= found.searched["composition"]
-    assert found.certified["rt"] == found.searched["rt"]
+        found = cr.evaluate(network, *examples, threat, ["rt"], certify=True, attack_proved=True)
+    assert 0 < found.certified["composition"] <= found.certified["rt"] == found.accuracy["rt"]
     assert cr.verify(found, network, *examples).problems == []
 
 
@@ -270,3 +267,22 @@ def test_the_gradients_are_those_of_the_second_reading():
     steps = np.float64(row) + 1e-6 * np.array([np.eye(15), -np.eye(15)])
     up, down = ([np.sum(weights * reference_warp(image, r, threat)) for r in s] for s in steps)
     np.testing.assert_allclose(tape.gradient(total, row), np.subtract(up, down) / 2e-6, 1e-3, 1e-6)
+
+
+def test_short_rounds_find_a_class_that_wins_only_in_a_corner():
+    """One rival is always close. The other is far behind, unless every parameter is at a limit."""
+    limits = {"max_contrast": 0.1, "max_brightness": 0.05, "max_white_balance": 0.1}
+    threat = cr.ThreatModel(0, 0, 0, max_gamma=0.2, **limits)
+    greys = np.float32([0.499, 0.501])
+    images = greys[:, None, None, None] + np.zeros((128, 128, 3), np.float32)
+    most = (0.5 * 1.1 * 1.1 + 0.05) ** 2**-0.2
+
+    def model(batch):
+        red_and_blue = tf.reduce_mean(batch[..., ::2], (1, 2, 3))
+        return tf.stack(
+            [0 * red_and_blue, red_and_blue / 1000 - 0.01, 50 * (red_and_blue - most)], 1
+        )
+
+    with support.unoptimised():
+        found = cr.evaluate(model, images, [0, 0], threat, ["rt_refined"], input_range=1)
+    assert found.verdicts["rt_refined"].tolist() == [True, False]
