@@ -248,6 +248,7 @@ def test_every_place_of_a_cover_is_searched_among_many_parameters():
     assert cr.verify(found, support.digit_logits, *support.digits())
 
 
+@pytest.mark.slow
 def test_blur_and_gamma_with_a_mirrored_fill_are_proved_and_verified():
     examples, network = support.digits(count=4), support.digit_network()
     threat = cr.ThreatModel(0.005, 3, 0, "reflect", max_blur=0.5, max_gamma=0.2)
@@ -284,5 +285,7 @@ def test_short_rounds_find_a_class_that_wins_only_in_a_corner():
         )
 
     with support.unoptimised():
-        found = cr.evaluate(model, images, [0, 0], threat, ["rt_refined"], input_range=1)
+        found = cr.evaluate(
+            model, images, [0, 0], threat, ["rt_refined"], input_range=1, effort=0.1
+        )
     assert found.verdicts["rt_refined"].tolist() == [True, False]

@@ -40,6 +40,7 @@ def ascend(
     move: Any = 0.0,
     reports: Sequence[str] = (),
     claims: bool = True,
+    held: np.ndarray | None = None,
 ) -> Arrays:
     """Takes the steps, and leaves each candidate at its best point. Settings may differ by row.
 
@@ -51,6 +52,7 @@ def ascend(
         reports: what to return, such as `first_loss` and `top_loss`, or the `point` and the
             `transform` that one more step leads to.
         claims: as for a `StepRule`.
+        held: for each parameter, whether it keeps its value.
     """
     rows = len(candidates)
     whole = {"loss": loss, "target": target, "aimed": aimed}
@@ -58,6 +60,9 @@ def ascend(
     settings = {name: np.full(rows, value, np.int32) for name, value in whole.items()}
     settings |= {name: np.full(rows, value, np.float32) for name, value in real.items()}
     settings["direction"] = np.broadcast_to(np.float32(direction), (rows, stage.num_classes))
+    if held is not None:
+        for name in ("low", "high"):
+            settings[name] = np.where(held, candidates.transform, getattr(stage.space, name))
     rule = _Ascent(bool(np.any(move) and stage.space.moves), claims)
     return stage.step(rule, candidates, steps + 1, reports, False, **settings)
 

@@ -156,9 +156,11 @@ def _sweep(
     margins = grid.margins_at(stage, examples, transforms)
     rt_cells.refine(stage, examples, transforms, margins, counts.tolist(), brief=True)
     if not space.is_discrete[counts > 1].any():
-        worst = np.argsort(-margins, axis=1)[:, : plan.starts, None]
+        worst = np.argsort(-margins, axis=1)[:, : _WIDE.starts, None]
         starts = np.take_along_axis(transforms, worst, axis=1)
-        _ascend(stage, examples, starts, plan.steps, _WIDE.stride)
+        if fixed.any():  # One step would take a cover off its place.
+            _ascend(stage, examples, starts, _AIMED_STEPS, _ACROSS, held=fixed | space.is_place)
+        _ascend(stage, examples, starts, plan.steps, _NEAR if fixed.any() else _WIDE.stride)
 
 
 def _ascend(
@@ -168,6 +170,7 @@ def _ascend(
     steps: int,
     move: float,
     targets: np.ndarray | None = None,
+    held: np.ndarray | None = None,
 ) -> np.ndarray:
     """From starts [N, K, P]: by gradients, or by finite differences where those move nothing.
 
@@ -176,7 +179,7 @@ def _ascend(
     moved, field = stage.moved, stage.candidates(examples, starts, Start.CENTRE)
     moved[examples] = False
     aim = (Loss.MARGIN, 0) if targets is None else (Loss.TARGETED_MARGIN, targets.ravel())
-    seen = ascend(stage, field, steps, 1.0, 0.1, *aim, move=move, reports=["top_loss"])
+    seen = ascend(stage, field, steps, 1.0, 0.1, *aim, move=move, reports=["top_loss"], held=held)
     _by_differences(stage, examples, starts.copy(), steps, min(move, _WIDE.stride))
     return seen.get("top_loss", field.margin).reshape(starts.shape[:2])
 
