@@ -69,7 +69,7 @@ def test_chunks_cover_the_examples_and_are_bounded(count, side):
 )
 def test_a_tf_dataset_is_read_like_its_arrays(arrange):
     dataset = arrange(tf.data.Dataset.from_tensor_slices(support.digits()))
-    found = cr.evaluate(digit_logits, dataset, THREAT, attacks=["none"])
+    found = cr.evaluate(digit_logits, dataset, THREAT, attacks=["none"], effort=0.05)
     np.testing.assert_equal(found.verdicts, evaluate(attacks=["none"]).verdicts)
     with pytest.raises(cr.UserError, match="repeats for ever"):
         cr.evaluate(digit_logits, dataset.repeat(), THREAT)
