@@ -64,7 +64,7 @@ def best_margins(classes, target, epsilon):
     ("head", "threshold"),
     [
         ("sigmoid", 0.7),
-        ("logits", 0.7),
+        slow("logits", 0.7),
         slow("logit", 0.2),
         slow("softmax", 0.2),
         slow("log_softmax", 0.3),
@@ -259,6 +259,7 @@ def test_attacks_aimed_at_one_class_match_the_linear_program(classes, target, ep
     assert cr.verify(found, model, images, labels)
 
 
+@pytest.mark.slow
 def test_attack_returns_every_image_and_turns_only_those_that_count_even_without_labels():
     model, images = model_of(3), linear(3)[2]
     answers, threat = model(np.float32(images / 255)).numpy().argmax(1), ThreatModel(0.03, 20, 2)
