@@ -74,7 +74,7 @@ def compared(
         )
 
     ours = found.verdicts["robust_rt"]
-    theirs = np.array([*map(stands, np.float32(images / 255), labels.tolist())])
+    theirs = np.array([*map(stands, (images / 255).astype(np.float32), labels.tolist())])
     return {
         "threat": str(threat),
         "examples": len(labels),

@@ -18,7 +18,7 @@ class Rounds(NamedTuple):
 
     Args:
         scanned: the points of the scan that it starts from.
-        count: the most rounds.
+        most: the most rounds.
         starts: a round climbs from so many diverse points, and towards `aimed` classes.
         steps: of each climb, and `stride` the first of them as a share of the limits.
         tries: the random steps of a round.
@@ -28,7 +28,7 @@ class Rounds(NamedTuple):
     """
 
     scanned: int
-    count: int
+    most: int
     starts: int
     aimed: int
     steps: int
@@ -65,12 +65,12 @@ def is_large(image_shape: tuple[int, ...]) -> bool:
 def rounds_for(stage: Stage, coarse: bool) -> Rounds:
     """The rounds that suit the stage's images and effort."""
     whole = _NARROW if is_large(stage.image_shape) else _WIDE
-    effort = stage.config.effort / (_WIDE.count if coarse else 1)
+    effort = stage.config.effort / (_WIDE.most if coarse else 1)
     root = math.sqrt(min(1, effort))
     scanned = round(whole.scanned * (_FEWEST_SCANNED + (1 - _FEWEST_SCANNED) * effort))
     return whole._replace(
         scanned=min(rt_cells.MOST_POINTS, max(grid.PER_SLOT, scanned)),
-        count=max(1, round(whole.count * effort)),
+        most=max(1, round(whole.most * effort)),
         starts=max(1, round(whole.starts * root)),
         steps=max(3, round(whole.steps * root)),
     )
@@ -80,12 +80,12 @@ def climb(stage: Stage, scan: Scan, coarse: bool) -> None:
     """Rounds of gradient ascent in the parameters, and of tries that need no gradient."""
     plan = rounds_for(stage, coarse)
     reach = plan.reach * np.nan_to_num(scan.margin).std(axis=1, dtype=np.float64)
-    reach *= max(1, math.sqrt(stage.config.effort / (_WIDE.count if coarse else 1)))
+    reach *= max(1, math.sqrt(stage.config.effort / (_WIDE.most if coarse else 1)))
     is_flat = (scan.margin == scan.margin[:, :1]).all(axis=1)
     stage.unsearched[scan.examples[is_flat]] = Unsearched.TOO_MANY_PARAMETERS
-    diverse = scan.diverse(stage.space.radius, plan.starts * plan.count)
+    diverse = scan.diverse(stage.space.radius, plan.starts * plan.most)
     sizes, nearness = np.geomspace(*_RANDOM_STEPS, plan.tries), np.zeros(scan.targets.shape)
-    for number in range(plan.count):
+    for number in range(plan.most):
         is_open = ~stage.broken[scan.examples]
         if number:
             is_open &= stage.margin[scan.examples] > -reach / number**plan.narrowing
@@ -94,13 +94,13 @@ def climb(stage: Stage, scan: Scan, coarse: bool) -> None:
         places = (np.arange(plan.starts) + number * plan.starts) % diverse.shape[1]
         turns = np.arange(plan.aimed) + number * plan.aimed
         of_classes = scan.target_transforms[is_open][
-            :, turns[: plan.starts - 1] % nearness.shape[1]
+            :, turns[: plan.starts - 1] % scan.targets.shape[1]
         ]
         starts = diverse[is_open][:, places]
         _ascend(stage, examples, np.hstack([starts, of_classes]), plan.steps, plan.stride)
         if number:  # The classes that came nearest take turns, from new starts.
             turns = (turns - 1) % max(_CLOSE, plan.aimed)
-            ranks = np.argsort(-nearness[is_open], axis=1)[:, turns % nearness.shape[1]]
+            ranks = np.argsort(-nearness[is_open], axis=1)[:, turns % scan.targets.shape[1]]
             targets = np.take_along_axis(scan.targets[is_open], ranks, axis=1)
             _ascend(stage, examples, starts[:, turns % plan.starts], plan.steps, _ACROSS, targets)
         else:
@@ -178,8 +178,10 @@ def _ascend(
     """
     moved, field = stage.moved, stage.candidates(examples, starts, Start.CENTRE)
     moved[examples] = False
-    aim = (Loss.MARGIN, 0) if targets is None else (Loss.TARGETED_MARGIN, targets.ravel())
-    seen = ascend(stage, field, steps, 1.0, 0.1, *aim, move=move, reports=["top_loss"], held=held)
+    loss, target = (Loss.MARGIN, 0) if targets is None else (Loss.TARGETED_MARGIN, targets.ravel())
+    seen = ascend(
+        stage, field, steps, 1.0, 0.1, loss, target, move=move, reports=["top_loss"], held=held
+    )
     _by_differences(stage, examples, starts.copy(), steps, min(move, _WIDE.stride))
     return seen.get("top_loss", field.margin).reshape(starts.shape[:2])
 

@@ -13,7 +13,9 @@ from tf_crobust.proofs.rounding import PIXEL_SLACK
 
 # The chroma I + iQ of each channel. What a chroma gives a channel is the real part of a product.
 _CHROMA = np.array([0.5959 + 0.2115j, -0.2746 - 0.5227j, -0.3213 + 0.3112j])
-_COLOUR = np.linalg.solve([[0.299, 0.587, 0.114], _CHROMA.real, _CHROMA.imag], [0, 1, -1j])
+_COLOUR = np.linalg.inv(np.array([[0.299, 0.587, 0.114], _CHROMA.real, _CHROMA.imag])) @ np.array(
+    [0, 1, -1j]
+)
 _SIGMA_ROUNDING = 2e-7
 
 

@@ -48,8 +48,8 @@ def cell_ranges(
         return black, black + 1
     planes = [_plane_ranges(plane, first, last, knots, fill) for plane in np.moveaxis(image, 2, 0)]
     low, high = np.stack(planes, axis=-1)
-    ends = {name: np.array([at[name] - within[name], at[name] + within[name]]) for name in ours}
-    low, high = adjusted_ranges(low, high, {name: pair[..., None] for name, pair in ends.items()})
+    cell = {name: np.array([at[name] - within[name], at[name] + within[name]]) for name in ours}
+    low, high = adjusted_ranges(low, high, {name: pair[..., None] for name, pair in cell.items()})
     for family, columns in with_columns(space.families):
         if not isinstance(family, BuiltIn):
             ends = *_widened(low, high), *((centres + s * radii)[:, columns] for s in (-1, 1))
