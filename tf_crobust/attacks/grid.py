@@ -133,7 +133,8 @@ def margins_at(stage: Stage, examples: np.ndarray, transforms: np.ndarray) -> np
     reference = np.zeros((len(field), stage.num_classes), np.float32)
     route = routes.reshape(-1, PER_SLOT, transforms.shape[2])
     seen = stage.step(_Visit(), field, PER_SLOT, ["margins"], route=route, reference=reference)
-    return seen["margins"].reshape(len(examples), -1)[:, :count]
+    margins = seen.get("margins", np.zeros(route.shape[:2], np.float32))  # All may be broken.
+    return margins.reshape(len(examples), -1)[:, :count]
 
 
 def random_transforms(stage: Stage, examples: np.ndarray, count: int) -> np.ndarray:
