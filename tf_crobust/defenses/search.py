@@ -174,8 +174,31 @@ class Search:
         self, batch: Batch, seen_as: Callable[[tf.Tensor], tf.Tensor] = lambda warped: warped
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """Each image's warp that comes nearest to a mistake that counts, and its logits."""
-        labels = batch.labels[:, None]
+        labels, batch = batch.labels[:, None], self._with_worst_limits(batch)
         return self.worst_warp(batch, lambda z: self.criterion.margin(z, labels), seen_as)
+
+    def _with_worst_limits(self, batch: Batch) -> Batch:
+        """Moves the first candidate's exposure, colour and blur to the limits that do most harm.
+
+        Their harm grows steadily towards a limit, and few random draws get all of them there.
+        """
+        threat, space = self.threat, self.threat.space
+        reach = 2 * space.radius * ~(space.is_geometric | space.is_discrete | space.is_place)
+        if batch.transforms is None or not reach.any():
+            return batch
+
+        def logits_of(rows: tf.Tensor) -> tf.Tensor:
+            return self.logits_of(
+                warp.warp_in_range(batch.images, rows, threat.fill, threat.families)
+            )
+
+        first, loss_of = batch.transforms[:, 0], lambda z: self.criterion.log_odds(z, batch.labels)
+        _, (slope,) = steps.scaled_gradients(logits_of, loss_of, [first])
+        moved = tf.clip_by_value(first + reach * tf.sign(slope), space.low, space.high)
+        transforms = tf.concat([moved[:, None], batch.transforms[:, 1:]], axis=1)
+        return batch._replace(
+            transforms=tf.ensure_shape(transforms, batch.transforms.shape), warped=None
+        )
 
     def survives(
         self, batch: Batch, threat: str, under_noise: tf.Tensor | None = None
