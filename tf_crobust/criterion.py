@@ -137,6 +137,16 @@ class Criterion:
         return tf.where(counts, logits, far), tf.where(counts, far, logits)
 
 
+class TrainingCriterion(Criterion):
+    """Every mistake counts for an image whose class has none that is listed.
+
+    If only some classes were attacked, a network would learn to answer by the signs of an attack.
+    """
+
+    def is_mistake(self, labels: Any, answers: Any) -> Any:
+        return super().is_mistake(labels, answers) | ((answers != labels) & ~self.counts(labels))
+
+
 def _parsed(text: str, known: Sequence[str] | int) -> Mistake:
     """A class's name may hold a colon itself, so each colon is tried."""
     readings, unknown = [], []

@@ -111,5 +111,6 @@ def test_the_search_finds_the_worst_exposure_of_a_linear_model():
     network.set_weights([np.tile([0, 1.0], (48, 1)), np.zeros(2)])
     threat = cr.ThreatModel(0, 0, 0, max_contrast=0.2, max_brightness=0.1)
     batch = Batch(tf.fill([20, 4, 4, 3], 0.5), tf.range(20) % 2)
-    found = cr.Joint(network, threat, pgd_steps=1, rt_draws=2).adversarial(batch, 0)
+    # Images of class 0 are attacked too, though their mistakes are not listed.
+    found = cr.Joint(network, threat, pgd_steps=1, rt_draws=2, errors=["1:0"]).adversarial(batch, 0)
     np.testing.assert_allclose(np.mean(found, axis=(1, 2, 3)), [0.7, 0.3] * 10, atol=1e-6)

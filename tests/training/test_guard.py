@@ -1,5 +1,6 @@
 """Hardening hands back a better model or none, and any run notices a collapse."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -52,6 +53,15 @@ def test_an_original_that_saw_the_validation_images_is_held_to_its_figure_on_oth
     assert guard.knowing(unseen).loss(wrong_on(range(17))) is None
     assert "90.0% to 84.2%" in guard.knowing(unseen).loss(wrong_on(range(19)))
     assert "defect" in guard.knowing(unseen).loss(wrong_on([117, 118, 119]))
+
+
+def test_false_alarms_under_random_changes_are_a_loss_that_clean_images_cannot_mend():
+    right = np.ones(120, bool)
+    guard = dataclasses.replace(guard_of(), original=Verdicts(right, ~right, right))
+    alarmed = Verdicts(right, LABELS == 1, LABELS == 1)
+    assert "randomly changed images fell from 100.0% to 12.5%" in guard.loss(alarmed)
+    assert guard.next_clean_share(alarmed, 0) == 0
+    assert guard.next_offsets(alarmed, np.zeros(2)) @ [1, -1] < 0
 
 
 def test_one_image_more_is_no_gain():

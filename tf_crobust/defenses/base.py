@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tf_crobust import losses, warp
 from tf_crobust.config import MAX_CLASSES, ModelConfig, TrainConfig, largest_step
-from tf_crobust.criterion import Criterion
+from tf_crobust.criterion import TrainingCriterion
 from tf_crobust.data.selection import MOST_SAMPLED
 from tf_crobust.defenses import adapting, network_check, other_outputs
 from tf_crobust.defenses.inputs import (
@@ -26,7 +26,7 @@ from tf_crobust.defenses.recipes import (
     PaperRecipe,
     Recipe,
 )
-from tf_crobust.defenses.search import Batch, Search, default_step_size
+from tf_crobust.defenses.search import Batch, Search, default_step_size, warped_candidates
 from tf_crobust.errors import UserError, check_range
 from tf_crobust.models.keras import backend
 from tf_crobust.runtime import compat, hardware, steps
@@ -42,6 +42,7 @@ _NOISE, _TRANSFORMS, _LAYERS = range(3)
 WEAK_ATTACK = "weak_attack_accuracy"
 # The accuracies under noise alone: in as few steps as training takes, and in enough of them.
 FEW_STEPS, PGD_ALONE = "few_steps_accuracy", "pgd_accuracy"
+AT_RANDOM = "random_accuracy"
 # A network can learn to defeat fewer steps than this without becoming robust.
 SAFE_PGD_STEPS = 4
 _MONITORING_DRAWS = 6
@@ -128,7 +129,7 @@ class Defense(keras.Model):
         self.epsilon_ramp_steps = epsilon_ramp_steps
         self.weight_decay = weight_decay
         self.seed = seed
-        self.criterion = Criterion.of(errors, self.num_classes or MAX_CLASSES)
+        self.criterion = TrainingCriterion.of(errors, self.num_classes or MAX_CLASSES)
         self._xla_allowed, self._checked_transforms = True, False
         self.seen_shape: tf.TensorShape | None = None
         self.mean_loss = keras.metrics.Mean(name="loss")
@@ -300,7 +301,17 @@ class Defense(keras.Model):
         figures["accuracy"] = losses.margin(scores, labels) < 0
         if self.has_threat and attacks:
             figures |= self._under_quick_attack(batch, self.criterion.margin(scores, labels) < 0)
+            figures[AT_RANDOM] = (
+                losses.margin(self._logits(self._randomly_changed(batch.images)), labels) < 0
+            )
         return {name: tf.cast(values, tf.float32) for name, values in figures.items()}
+
+    def _randomly_changed(self, images: tf.Tensor) -> tf.Tensor:
+        threat, seed = self.threat, self._seed(_NOISE, 0, 0)
+        transforms = warp.sample_transforms(threat, seed, images.shape[0] or tf.shape(images)[0], 1)
+        warped = warped_candidates(images, transforms, threat)[:, 0]
+        noise = threat.noise.random(tf.random.stateless_uniform(tf.shape(images), seed + 1, -1, 1))
+        return tf.clip_by_value(warped + threat.epsilon * noise, 0.0, 1.0)
 
     def _under_quick_attack(self, batch: Batch, stands: tf.Tensor) -> dict[str, tf.Tensor]:
         threat, seed = self.monitored_threat, self._seed(_TRANSFORMS, 0, 0)

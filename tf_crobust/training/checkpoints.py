@@ -41,7 +41,7 @@ class Supervision:
     Args:
         clean_share: the share of the training images that stay clean.
         offsets: added to each class's logit in the loss.
-        original: when hardening, the first model's verdicts: clean, and under a quick attack.
+        original: when hardening, the first model's verdicts.
         original_on_test: its clean verdicts on test images, if it was trained on the others.
         kept_step: the step of the weights to go back to, and `kept_robustness` their figure.
         last_loss: what was wrong with the last checkpoint that gained and was passed over.

@@ -16,10 +16,11 @@ _IMAGES_TO_TRUST = 5  # A class of this many images moves its offset half as far
 
 
 class Verdicts(NamedTuple):
-    """For each image, whether the model is right on it, and whether a quick attack fails."""
+    """Whether each image is right: clean, under a quick attack, and under a random change."""
 
     clean: np.ndarray
     robust: np.ndarray
+    at_random: np.ndarray | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,19 +69,14 @@ class Guard:
 
     def loss(self, verdicts: Verdicts) -> str | None:
         """What it has lost beyond the limit, in words; None if nothing."""
-        if self._drop(verdicts) > self.limit + 1e-9:
-            before, after = (self.shares @ each.clean for each in (self.original, verdicts))
-            return f"its clean accuracy fell from {before - self.overstated:.1%} to {after:.1%}"
-        for label in self._fallen_classes(verdicts)[:1]:
-            rows = self.labels == label
-            before, after = (each.clean[rows].sum() for each in (self.original, verdicts))
-            name = self.class_names[label]
-            return f"the class {name} fell from {before} to {after} of {rows.sum()} clean images"
-        return None
+        if (loss := self._clean_loss(verdicts)) or verdicts.at_random is None:
+            return loss
+        guard, changed = self._at_random(verdicts)
+        return guard._clean_loss(changed, "randomly changed")
 
     def next_clean_share(self, verdicts: Verdicts, share: float) -> float:
         """The share of the images to leave clean. Past the limit, it follows the drop."""
-        if not (share or self.loss(verdicts)):
+        if not (share or self._clean_loss(verdicts)):
             return 0.0
         change = np.clip(
             _GAIN_OF_CLEAN_SHARE * (self._drop(verdicts) - _AIM * self.limit), -0.1, 0.2
@@ -94,9 +90,32 @@ class Guard:
         """A class that fell more than the others must lead by more in the loss."""
         if not self.loss(verdicts):
             return offsets
+        if not self._clean_loss(verdicts):
+            guard, changed = self._at_random(verdicts)
+            return guard.next_offsets(changed, offsets)
         sizes, lost, gained = self._by_class(verdicts)
         drops = (lost - gained - self.overstated_by_class * sizes) / (sizes + _IMAGES_TO_TRUST)
         return offsets - _GAIN_OF_OFFSETS * (sizes > 0) * (drops - drops[sizes > 0].mean())
+
+    def _clean_loss(self, verdicts: Verdicts, kind: str = "clean") -> str | None:
+        if self._drop(verdicts) > self.limit + 1e-9:
+            before, after = (self.shares @ each.clean for each in (self.original, verdicts))
+            return (
+                f"accuracy on {kind} images fell from {before - self.overstated:.1%} to {after:.1%}"
+            )
+        for label in self._fallen_classes(verdicts)[:1]:
+            rows = self.labels == label
+            before, after = (each.clean[rows].sum() for each in (self.original, verdicts))
+            name = self.class_names[label]
+            return f"the class {name} fell from {before} to {after} of {rows.sum()} {kind} images"
+        return None
+
+    def _at_random(self, verdicts: Verdicts) -> tuple["Guard", Verdicts]:
+        """The same comparison, with the randomly changed images in place of the clean ones."""
+        before, after = (
+            Verdicts(np.asarray(v.at_random), v.robust) for v in (self.original, verdicts)
+        )
+        return dataclasses.replace(self, original=before), after
 
     def _accuracies(self) -> tuple[float, np.ndarray]:
         """The original's, overall and by class. That of an absent class is NaN."""

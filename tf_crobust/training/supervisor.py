@@ -6,7 +6,7 @@ import logging
 
 import numpy as np
 
-from tf_crobust.defenses.base import FEW_STEPS, PGD_ALONE, WEAK_ATTACK
+from tf_crobust.defenses.base import AT_RANDOM, FEW_STEPS, PGD_ALONE, WEAK_ATTACK
 from tf_crobust.errors import DivergedError, NoGainError
 from tf_crobust.training import class_balance
 from tf_crobust.training.checkpoints import Supervision
@@ -68,7 +68,7 @@ class Supervisor:
             ).tolist()
         if not plan.is_guarded:
             return
-        state.original = [verdicts.tolist() for verdicts in _verdicts(original)]
+        state.original = np.array(_verdicts(original)).tolist()
         self.kept, state.has_learnt = weights, not self._is_constant(original)
         log.info("The original: %s", self._described(_verdicts(original)))
         # Our own runs hold these images out, but most users train on all that they have.
@@ -119,7 +119,7 @@ class Supervisor:
             log.info("Keeping step %d, the most robust within --max_clean_drop.", state.kept_step)
             return self.kept
         cause = (
-            f"Each checkpoint that gained lost over {100 * limit:g} points of clean accuracy; in "
+            f"Each checkpoint that gained lost over {100 * limit:g} points of accuracy; in "
             f"the last of them, {state.last_loss}. Try more --epochs, a milder threat, a lower "
             "--learning_rate or a higher --max_clean_drop. If the original was trained on these "
             "validation images, its figure is too high: give the data a test split."
@@ -246,4 +246,5 @@ class Supervisor:
 
 
 def _verdicts(figures: Figures) -> Verdicts:
-    return Verdicts(figures["accuracy"] > 0, figures.get("proved", figures[WEAK_ATTACK]) > 0)
+    robust = figures.get("proved", figures[WEAK_ATTACK])
+    return Verdicts(figures["accuracy"] > 0, robust > 0, figures[AT_RANDOM] > 0)
