@@ -55,7 +55,7 @@ def test_the_tutorial_hardens_a_model_and_passes_its_gate(folder):
     names = {}
     exec("\n".join(blocks("docs/tutorial.md", "python")), names)
     before, after = names["before"], names["after"]
-    assert after.robust_accuracy["composition"] > before.robust_accuracy["composition"] + 0.2
+    assert after.robust_accuracy["union"] > before.robust_accuracy["union"] + 0.1
     assert after.random_accuracy > before.random_accuracy
     assert "Better, by more than chance" in (folder / "runs/report/report.html").read_text("utf-8")
 

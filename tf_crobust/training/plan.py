@@ -26,7 +26,7 @@ from tf_crobust.models import examination, hub
 from tf_crobust.models.loading import load
 from tf_crobust.models.protocol import Loaded
 from tf_crobust.runtime import compat, hardware
-from tf_crobust.store import files, records
+from tf_crobust.store import files, records, saving
 from tf_crobust.training import recipes
 from tf_crobust.training.class_balance import class_weights
 from tf_crobust.training.network_source import (
@@ -250,6 +250,11 @@ def make_plan(
     config, start, source, classes = _opened(config)
     if start and start.module is not None and hardware.is_tpu(strategy):
         raise UserError(f"{start.name} runs in PyTorch, which a step on a TPU cannot call.")
+    if start and start.training and config.threshold not in (None, start.own_threshold):
+        raise UserError(
+            f"{start.name} has another threshold built in. Leave out --threshold, or start from "
+            f"the run's {saving.DROP_IN_FILE}."
+        )
     if source.num_classes < 2:
         raise UserError(f"{source.name} has one class; training needs two or more.")
     sample = as_unit(source.read("train", 0, 2)[0])
