@@ -44,7 +44,7 @@ class QuickPasses:
         return layer.activation(result)
 
     def _batch_norm(self, layer: Any, usual: Any, values: tf.Tensor, **options: Any) -> tf.Tensor:
-        if id(values) not in self._sources:
+        if id(values) not in self._sources or options.get("training"):
             return usual(values, **options)
         # The graph drops the first convolution, unless something else reads it.
         convolution, images, _ = self._sources[id(values)]
@@ -77,7 +77,7 @@ class QuickPasses:
 
 def _is_plain_convolution(layer: Any) -> bool:
     is_stock = type(layer) is keras.layers.Conv2D and layer.data_format == "channels_last"
-    return is_stock and len(layer.weights) == 1 + layer.use_bias
+    return is_stock and layer.groups == 1 and len(layer.weights) == 1 + layer.use_bias
 
 
 def _is_plain_batch_norm(layer: Any) -> bool:
