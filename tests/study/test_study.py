@@ -93,7 +93,7 @@ def test_joint_joins_a_study_with_its_own_search_and_no_beta(config, tmp_path):
     open_search = dataclasses.replace(config, pgd_steps=None, epochs=None)
     rows = study.rows.Study(open_search, cr.StudyConfig(("all:6", "joint")), tmp_path, None).rows
     found = [(row.name, row.plan.config.pgd_steps, row.plan.pipeline.rt_draws) for row in rows]
-    assert found == [("all-beta6-seed0", 5, 10), ("joint-seed0", 4, 3)]
+    assert found == [("all-beta6-seed0", 5, 3), ("joint-seed0", 4, 3)]
     assert len({row.plan.total_steps for row in rows}) == 1
 
 
