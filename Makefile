@@ -23,7 +23,7 @@ test-lowest: .venv-lowest/installed
 	  tests/defenses/test_fit.py::test_data_sets_one_hot_labels_and_callbacks
 
 test-extras: .venv-extras/installed
-	.venv-extras/bin/python -m pytest -q tests/data/test_loaders.py tests/models/test_backends.py tests/models/test_disguises.py tests/models/test_hub.py tests/training/test_pytorch.py tests/proofs/test_conformance.py tests/proofs/test_libraries.py tests/proofs/test_random_graphs.py tests/test_portable.py
+	.venv-extras/bin/python -m pytest -q tests/data/test_loaders.py tests/models/test_backends.py tests/models/test_disguises.py tests/models/test_hub.py tests/training/test_pytorch.py tests/proofs/test_conformance.py tests/proofs/test_libraries.py tests/proofs/test_random_graphs.py tests/test_portable.py tests/test_chosen_mistakes.py::test_every_back_end_follows_the_threshold
 
 test-install: .venv/installed
 	bash .ci/check-install

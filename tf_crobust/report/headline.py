@@ -88,7 +88,12 @@ def _from_what(found: Results) -> str:
     if not (record and record["wrong_alone"]):
         return ""
     name, wrong = next(iter(record["wrong_alone"].items()))
-    if wrong:
+    if wrong and list(record["wrong_alone"].values()).count(wrong) > 1:
+        clauses.append(
+            f"no one change stands out by itself, and none was wrong in more than {wrong} of "
+            f"{record['tries_alone']} tries"
+        )
+    elif wrong:
         clauses.append(
             f"by itself, {words.limit(name, threat)} does most harm, with {wrong} of "
             f"{record['tries_alone']} tries wrong at that limit"

@@ -250,6 +250,8 @@ def make_plan(
     config, start, source, classes = _opened(config)
     if start and start.module is not None and hardware.is_tpu(strategy):
         raise UserError(f"{start.name} runs in PyTorch, which a step on a TPU cannot call.")
+    if config.threat.min_jpeg_quality and hardware.is_tpu(strategy):
+        raise UserError("A step on a TPU cannot encode JPEG: give --min_jpeg_quality=0.")
     if start and start.training and config.threshold not in (None, start.own_threshold):
         raise UserError(
             f"{start.name} has another threshold built in. Leave out --threshold, or start from "
