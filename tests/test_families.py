@@ -258,7 +258,14 @@ def test_a_defence_takes_the_worst_of_its_candidates_in_every_parameter(defense)
     batch = batch._replace(transforms=tf.constant([[[0] * 5, [0, 0, 0, 0.2, 0.4]]] * 40))
     due = (images / 255 + 0.2).clip(0, 1) * (np.arange(14) >= 5)[:, None, None]
     found = defense(support.digit_network(), threat).adversarial(batch, 0)
-    assert np.isclose(found, due, atol=1e-5).all(axis=(1, 2, 3)).mean() > 0.8
+    is_due = np.isclose(found, due, atol=1e-5).all(axis=(1, 2, 3))
+    if defense is cr.Joint:  # It also climbs from the first candidate, and may find a worse one.
+        ours, least = (
+            cr.losses.margin(support.digit_logits(np.float32(x)), labels) for x in (found, due)
+        )
+        assert np.mean(ours > least - 1e-4) == 1 > is_due.mean() > 0.5
+    else:
+        assert is_due.mean() > 0.8
 
 
 def test_the_certified_defence_needs_ranges():

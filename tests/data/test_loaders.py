@@ -99,6 +99,7 @@ def test_a_random_sample_of_a_tf_dataset_is_told_from_augmentation():
     sample = read(dataset.map(lambda x, y: (x[::-1], y)).shuffle(40).take(10))
     assert len(sample.images) == 10
     assert [finding.kind for finding in sample.findings] == ["random_sample"]
+    tf.random.set_seed(None)  # With a seed, every reading would flip the same images.
     with pytest.raises(cr.UserError, match="augmentation"):
         read(dataset.map(lambda x, y: (tf.image.random_flip_left_right(x), y)).batch(8))
 

@@ -33,5 +33,5 @@ def test_results_verify_against_the_model_that_then_had_the_name(name):
 
 def test_a_run_that_has_begun_keeps_its_network():
     config = cr.TrainConfig(cr.DataConfig("mnist_5k"), cr.ThreatModel(0.1), "certified")
-    plan = make_plan(legacy.with_stored_defaults(config, "run"))
+    plan = make_plan(config, earlier=legacy.earlier_settings("run"))
     assert JobFolder(RUN, "run", plan.record()).stored["settings"]["network"] == "interval_cnn"

@@ -61,4 +61,4 @@ def test_a_threat_field_that_a_record_leaves_out_is_unset(monkeypatch):
     assert differences({}, unset) == differences(unset, {}) == []
     assert differences({}, hazy) == ["its max_haze is 0.0, not 0.1"]
     assert differences(hazy, {}) == ["its max_haze is 0.1, not 0.0"]
-    assert "max_blur is from a later release" in differences({"max_blur": 1}, {})[0]
+    assert "max_fog is from a later release" in differences({"max_fog": 1}, {})[0]

@@ -88,7 +88,7 @@ def verify(
         record = records.read(files.join(results_dir, RECORD))
         edited = [
             name
-            for name, due in found.derived().items()
+            for name, due in (found.derived() if checked else {}).items()
             if not _is_near(record.get(name, due), due)
         ]
     if checked:
