@@ -153,7 +153,9 @@ def test_a_graph_for_one_image_is_attacked_in_whole_batches(tmp_path, monkeypatc
         return run(session, images)
 
     monkeypatch.setattr(onnx_backend._Session, "_run", noted)
-    np.testing.assert_equal(evaluate(tmp_path / "model.onnx").verdicts, evaluate().verdicts)
+    # Random draws are verdicts, which only the graph as it was given may decide.
+    found = evaluate(tmp_path / "model.onnx", random_draws=0)
+    np.testing.assert_equal(found.verdicts, evaluate(random_draws=0).verdicts)
     assert sizes.count(1) < 0.2 * sum(sizes)
 
 

@@ -105,13 +105,16 @@ assert "tf_crobust" not in sys.modules
 def test_a_run_ends_with_a_drop_in_and_with_before_and_after(digits_npz, tmp_path):
     team_model().save(original := tmp_path / "team.keras")
     flags = [f"--init_from={original}", f"--dataset={digits_npz}", f"--output_dir={tmp_path}/run"]
-    flags += ["--epsilon=0.04", "--max_rotation=0", "--max_translation=0", "--epochs=4"]
+    flags += ["--epsilon=0.04", "--max_rotation=0", "--max_translation=0", "--epochs=2"]
     code, printed = Verb("train", *flags, "--dry_run").finish()
     assert (code, "GB" in printed, (tmp_path / "run").exists()) == (0, True, False), printed
-    code, printed = Verb("train", *flags, "--compare_examples=8").finish()
+    idle = "--learning_rate=1e-9", f"--output_dir={tmp_path}/idle"
+    code, printed = Verb("train", *flags, *idle).finish()
+    assert (code, "no better model" in printed) == (3, True), printed
+    code, printed = Verb("train", *flags, "--compare_examples=8", "--max_clean_drop=1").finish()
     assert code == 0, printed
     assert all(
-        words in printed for words in ("Keeping step", "From before to after", "drop_in.keras")
+        words in printed for words in ("Defence joint", "From before to after", "drop_in.keras")
     )
     arguments = [tmp_path / "run/drop_in.keras", digits_npz, tmp_path / "scores.npy"]
     subprocess.run([sys.executable, "-c", _STRANGER, *arguments], cwd=tmp_path, check=True)
