@@ -52,10 +52,8 @@ def read(given: Any) -> Reading:
             raise UserError(_AUGMENTS)
         return Reading(images, labels, is_repeatable=False)
     # It shuffles. Sorted by their content, the examples have one order in every process.
-    order, ordered = np.argsort(digests), spool.Spool(images.shape[1:], images.dtype)
-    for block in spool.slices(images):
-        ordered.append(spool.read(images, order[block]))
-    return Reading(ordered.array(), None if labels is None else labels[order])
+    order = np.argsort(digests)
+    return Reading(spool.take(images, order), None if labels is None else labels[order])
 
 
 def is_loader(given: Any) -> bool:

@@ -150,17 +150,23 @@ def _as_logits(network: keras.Model, adapter: Adapter, pixels: np.ndarray) -> ke
     return network if is_plain else Logits(network, *head)
 
 
-def warn_if_frozen(network: keras.Model) -> None:
-    """`fit` and `--keep_frozen` leave layers frozen, but a head alone learns little robustness."""
-    sizes = [
+def weight_counts(network: keras.Model) -> tuple[int, int]:
+    """How many numbers training may change, and how many the network's weights hold in all."""
+    trained, whole = (
         sum(math.prod(w.shape) for w in part)
         for part in (network.trainable_weights, network.weights)
-    ]
-    if not sizes[0]:
+    )
+    return trained, whole
+
+
+def warn_if_frozen(network: keras.Model) -> None:
+    """`fit` and `--keep_frozen` leave layers frozen, but a head alone learns little robustness."""
+    trained, whole = weight_counts(network)
+    if not trained:
         raise UserError("Every layer of the network is frozen, so it cannot learn.")
-    if sizes[0] < sizes[1] / 2:
+    if trained < whole / 2:
         log.warning(
             "%.0f%% of the network's weights are frozen, and stay so. It will gain far more if "
             "they are trained too.",
-            100 - 100 * sizes[0] / sizes[1],
+            100 - 100 * trained / whole,
         )

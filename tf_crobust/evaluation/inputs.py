@@ -47,8 +47,9 @@ def job_on(
     background = threat_for(USUAL_SHAPE).background
     split, held_out, count, class_names, class_order, sample, indices = choice
     check_choice("split", split, SPLITS)
-    scales_pixels = bool(model.scales_pixels or model.record)
-    model_config, findings = held.with_normalisation(data.dataset, model_config, scales_pixels)
+    model_config, findings = held.with_normalisation(
+        data.dataset, model_config, model.takes_plain_pixels
+    )
     source, classes = examination.open_matched(
         model, model_config, data, split, background, class_names, class_order
     )

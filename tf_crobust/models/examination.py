@@ -72,7 +72,7 @@ def count_classes(model: Loaded, config: ModelConfig, image_shape: tuple[int, ..
 
 def flags_for(model: Loaded, config: ModelConfig) -> ModelConfig:
     """The flags that apply. Those of the model that a run began from are already within the run."""
-    if not (model.scales_pixels or model.record):
+    if not model.takes_plain_pixels:
         return config
     within = ModelConfig(**(model.record or {}).get("drop_in", {}))
     repeated = [name for name, value in vars(config).items() if _same(value, getattr(within, name))]

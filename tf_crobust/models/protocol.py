@@ -120,6 +120,11 @@ class Loaded:
         return TrainingImages.of_model(self.path) if self.path and not is_published else None
 
     @property
+    def takes_plain_pixels(self) -> bool:
+        """Whether it is known to take RGB from 0 to 1, as Hub models and our runs do."""
+        return bool(self.scales_pixels or self.record)
+
+    @property
     def own_threshold(self) -> float | None:
         """The threshold that a run has built into its logits."""
         return (self.record or {}).get("drop_in", {}).get("threshold")

@@ -65,11 +65,8 @@ class Study:
         strategy: tf.distribute.Strategy | None,
     ) -> None:
         self.grid, self.folder = grid, folder
-        config = config.with_defense("all")
-        self._given, self.plan = (
-            config,
-            make_plan(config, strategy, legacy.earlier_settings(folder)),
-        )
+        self._given = config = config.with_defense("all")
+        self.plan = make_plan(config, strategy, legacy.earlier_settings(folder))
         if self.plan.is_pytorch:
             raise UserError("A study compares SavedModels, so --init_from must be a Keras model.")
         # Test images that are missing should be refused before any training.

@@ -55,12 +55,11 @@ def export_run(
             f"Building this run's network runs code: if you trust it, give --network={name}."
         )
     built, best = make_network(config, shape, record["data"]["num_classes"]), checkpoint.supervision
-    is_best = bool(best.original and best.kept_step)
-    if best.original and not is_best:
+    if best.original and not best.kept_step:
         raise NoGainError(
             f"No checkpoint of {run_dir} is better than the model that it began from."
         )
-    built.set_weights(checkpoint.kept if is_best else checkpoint.weights)
+    built.set_weights(checkpoint.kept if best.original else checkpoint.weights)
     record = trained(record, checkpoint.progress, best)
     saving.export_saved_model(built, output_dir, shape, record, _extras(run_dir))
     return record["trained"]["steps"]

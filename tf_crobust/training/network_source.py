@@ -2,7 +2,6 @@
 
 import importlib.util
 import inspect
-import math
 import os
 from typing import Any
 
@@ -18,7 +17,7 @@ from tf_crobust.config import (
     is_users_network,
 )
 from tf_crobust.defenses import named
-from tf_crobust.defenses.adapting import adapted
+from tf_crobust.defenses.adapting import adapted, weight_counts
 from tf_crobust.errors import UserError
 from tf_crobust.models import hub
 from tf_crobust.models.adapter import Adapter
@@ -184,10 +183,7 @@ def _record_of(name: str) -> dict[str, Any] | None:
 
 def _ready_for_training(network: keras.Model) -> None:
     """Thaws a frozen base, which could never become robust. The drop-in is built anew."""
-    trained, whole = (
-        sum(math.prod(w.shape) for w in part)
-        for part in (network.trainable_weights, network.weights)
-    )
+    trained, whole = weight_counts(network)
     if trained < (1 - _FIXED_SHARE) * whole:
         network.trainable = False  # Keras passes the flag down only if it changes.
         network.trainable = True

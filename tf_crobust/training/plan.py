@@ -62,6 +62,7 @@ class Plan:
     source: Source
     examples: Examples
     validation: Sample | None
+    class_counts: np.ndarray
     class_weights: np.ndarray
     start: Loaded | None
     classes: Classes
@@ -179,7 +180,7 @@ class Plan:
             network_check.refuse_unfit(model, *known, may_be_untrained=not config.init_from)
         if config.keep_frozen:
             adapting.warn_if_frozen(self.new_network())
-        if config.init_from and (absent := np.sum(_class_counts(source, self.examples) == 0)):
+        if config.init_from and (absent := np.sum(self.class_counts == 0)):
             log.warning("The data lacks %d of the model's classes, which it will forget.", absent)
 
     @property
@@ -285,7 +286,16 @@ def make_plan(
         return own.after(start.trained_on if start else None)
 
     plan = Plan(
-        config, strategy, source, examples, validation, weights, start, classes, training_images
+        config,
+        strategy,
+        source,
+        examples,
+        validation,
+        counts,
+        weights,
+        start,
+        classes,
+        training_images,
     )
     if plan.is_guarded and not (validation and plan.criterion.counts(validation.labels).any()):
         raise UserError(
@@ -316,7 +326,7 @@ def _opened(config: TrainConfig) -> tuple[TrainConfig, Loaded | None, Source, Cl
         config = dataclasses.replace(
             config, data=DataConfig(**stated if is_held else start.data_settings(stated))
         )
-    is_scaled = not start or bool(start.scales_pixels or start.record)
+    is_scaled = not start or start.takes_plain_pixels
     scale = held.with_normalisation(config.data.dataset, config.model_config, is_scaled)[0]
     config = dataclasses.replace(config, input_mean=scale.input_mean, input_std=scale.input_std)
     source, classes = examination.open_matched(

@@ -174,7 +174,7 @@ class BetaHyperModel(keras_tuner.HyperModel):
         clean = found.accuracy["clean"]
         robust = worth = found.searched.get(found.threat.key(self.search.objective), 0.0)
         if found.criterion.mistakes:  # False alarms would otherwise cost nothing.
-            whole = self._measure(network, AttackConfig(("none",)))
+            whole = self._measure(network, AttackConfig(("none",), random_draws=0))
             others = whole.verdicts["clean"][~found.criterion.counts(whole.verdicts["label"])]
             clean, worth = (
                 whole.accuracy["clean"],

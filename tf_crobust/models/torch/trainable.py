@@ -19,6 +19,7 @@ from tf_crobust.models.outputs import by_key, class_scores
 from tf_crobust.models.torch.copies import before_head
 from tf_crobust.models.torch.layout import allows_channels_last
 from tf_crobust.models.torch.settings import in_eval_mode
+from tf_crobust.runtime import compat
 
 # Lending weights changes the module for a while, and PyTorch has one random state.
 _LOCK = threading.RLock()
@@ -38,7 +39,7 @@ def as_network(module: Any, input_shape: tuple[int, ...], name: str) -> keras.Mo
 
 def state_dict_of(network: keras.Model) -> dict[str, torch.Tensor]:
     """The state dict of the module within a network, with the network's weights."""
-    [layer] = [each for each in network._flatten_layers() if isinstance(each, ModuleLayer)]
+    [layer] = [each for each in compat.all_layers(network) if isinstance(each, ModuleLayer)]
     return layer.passes.state_dict([variable.numpy() for variable in layer.lent])
 
 
