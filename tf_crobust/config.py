@@ -288,6 +288,7 @@ class TrainConfig(Settings):
         None, "The clean accuracy that --init_from may cost: 0.05. 1 keeps the last weights.", 0, 1
     )
     keep_frozen: bool | None = setting(None, "Do not train a model's frozen layers.")
+    forget_absent_classes: bool = setting(False, "Harden on data that lacks some of the classes.")
 
     def with_defense(self, usual: str | None = None) -> "TrainConfig":
         """With `usual`, or else the best defence for the other settings, in place of `auto`."""

@@ -149,6 +149,9 @@ def test_a_frozen_base_is_hardened_and_given_back_frozen_and_resuming_changes_no
     assert record["settings"]["defense"] == "joint"
     plan = make_plan(config)
     run_plan(plan, plan.build_model(), "paused", stop_epoch=2)
+    assert (
+        cr.export_run("paused", "best") == checkpoints.load_latest("paused").supervision.kept_step
+    )
     cr.train(config, "paused")
     support.assert_same_arrays(
         *(
@@ -171,6 +174,25 @@ def test_a_run_that_gains_nothing_gives_no_model(parts, tmp_path):
         cr.export_run("run", "exported")
     with pytest.raises(cr.UserError, match="needs validation images"):
         cr.train(hardening(validation_examples=0), "unchecked")
+
+
+@needs_keras_3
+def test_a_model_that_fails_on_the_test_images_is_never_exported(parts, tmp_path):
+    """The test images differ where hardening stops looking, and some are wrong from the start."""
+    images, labels = parts
+    kernel = keras.models.load_model("team.keras").get_weights()[0].reshape(4, 4, 3)
+    unseen, answers = images[:200].copy(), labels[:200].copy()
+    unseen[40:160] += 0.06 * np.sign(kernel) * (abs(kernel) < 3)
+    answers[:20], answers[40:160] = 1 - answers[:20], 1
+    np.savez("parts.npz", x_train=images, y_train=labels, x_test=unseen, y_test=answers)
+    plan = make_plan(config := hardening())
+    run_plan(plan, plan.build_model(), "run", stop_epoch=3)
+    with pytest.raises(cr.NoGainError, match=r"by step \d+ of .* On test images"):
+        cr.export_run("run", "exported")
+    for ending in (lambda: cr.train(config, "run"), lambda: cr.export_run("run", "exported")):
+        with pytest.raises(cr.NoGainError, match="model, so none was written. On test images"):
+            ending()
+    assert not [*tmp_path.glob("run/*.keras"), *tmp_path.glob("exported")]
 
 
 def figures_of(plan, answers, few_steps=0.5, pgd=0.45):

@@ -1,5 +1,6 @@
 """What hardening hands back is what it measured, and is of the model that was given."""
 
+import dataclasses
 import sys
 
 import keras
@@ -11,6 +12,7 @@ import tf_crobust as cr
 from tests import support
 from tests.support import SHAPE, digit_network
 from tf_crobust.runtime import compat
+from tf_crobust.training.plan import make_plan
 from tf_crobust.workflows.before_and_after import before_and_after
 
 pytestmark = pytest.mark.skipif(not compat.KERAS_3, reason="They show nothing new under Keras 2")
@@ -101,3 +103,20 @@ def test_other_outputs_stay_as_they_were_or_there_is_no_drop_in(digits_npz, tmp_
     with pytest.raises(cr.NoGainError, match="box has moved"):
         cr.train(config, "unheld")
     assert not (tmp_path / "unheld/drop_in.keras").exists()
+    with pytest.raises(cr.NoGainError, match="box has moved"):
+        cr.export_run("unheld", "exported")
+    assert not (tmp_path / "exported").exists()
+
+
+@pytest.mark.parametrize("absent", [3, 9])
+def test_data_that_lacks_a_class_of_the_model_is_refused(absent, caplog):
+    digit_network().save("team.keras")
+    images, labels = support.digits("train", 200)
+    np.savez("some.npz", x_train=images[labels != absent], y_train=labels[labels != absent])
+    config = hardening("some.npz", max_clean_drop=None, input_range=1)
+    with pytest.raises(cr.UserError, match=rf"lack 1 of the model's 10 classes \({absent}\)"):
+        cr.train(config, "run")
+    make_plan(dataclasses.replace(config, forget_absent_classes=True)).refuse_unfit()
+    assert "forget" not in caplog.text
+    make_plan(dataclasses.replace(config, max_clean_drop=1)).refuse_unfit()
+    assert "which it would forget" in caplog.text

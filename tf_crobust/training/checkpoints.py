@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tf_crobust.errors import NoGainError
 from tf_crobust.store import files, legacy, records
 from tf_crobust.store.ownership import OwnedFolder
 
@@ -46,6 +47,7 @@ class Supervision:
         kept_step: the step of the weights to go back to, and `kept_robustness` their figure.
         last_loss: what was wrong with the last checkpoint that gained and was passed over.
         collapses: how often the run went back, each time to half its learning rate.
+        refusal: why no model may be written from this checkpoint.
     """
 
     clean_share: float = 0.0
@@ -59,6 +61,13 @@ class Supervision:
     best_under_pgd: float = 0.0
     collapses: int = 0
     takes_more_steps: bool = False
+    refusal: str | None = None
+
+    def handed_back(self, last: list[np.ndarray], kept: list[np.ndarray]) -> list[np.ndarray]:
+        """The weights of any model that is written from the run."""
+        if self.refusal:
+            raise NoGainError(self.refusal)
+        return kept if self.original else last
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,16 +1,12 @@
 """Write a run's network as a SavedModel, a Keras file, and the user's own model."""
 
-import logging
 from typing import Any
 
 import keras
 
 from tf_crobust.config import KERAS_SUFFIXES, DataConfig, TrainConfig, is_users_network
 from tf_crobust.data import training_images
-from tf_crobust.data.arrays import as_unit
-from tf_crobust.data.selection import class_sample
-from tf_crobust.defenses import other_outputs
-from tf_crobust.errors import NoGainError, UserError
+from tf_crobust.errors import UserError
 from tf_crobust.models import hub
 from tf_crobust.store import files, records, saving
 from tf_crobust.threat import ThreatModel
@@ -18,11 +14,7 @@ from tf_crobust.training import checkpoints
 from tf_crobust.training.network_source import drop_in, drop_in_source, make_network
 from tf_crobust.training.plan import Plan
 
-log = logging.getLogger(__name__)
-
 WINNER_FOLDER = "best"
-# The share of its spread by which another output may move, and the images that measure it.
-_MOST_DRIFT, _DRIFT_EXAMPLES = 0.25, 64
 
 
 def export_run(
@@ -32,6 +24,9 @@ def export_run(
 
     Args:
         network: for an unfinished run, the `module:function` that builds its network, if one does.
+
+    Raises:
+        NoGainError: if the run hardens a model, and has no better one.
     """
     if files.exists(run_dir, WINNER_FOLDER, saving.RUN_RECORD):
         run_dir = files.join(run_dir, WINNER_FOLDER)
@@ -54,13 +49,10 @@ def export_run(
         raise UserError(
             f"Building this run's network runs code: if you trust it, give --network={name}."
         )
-    built, best = make_network(config, shape, record["data"]["num_classes"]), checkpoint.supervision
-    if best.original and not best.kept_step:
-        raise NoGainError(
-            f"No checkpoint of {run_dir} is better than the model that it began from."
-        )
-    built.set_weights(checkpoint.kept if best.original else checkpoint.weights)
-    record = trained(record, checkpoint.progress, best)
+    weights = checkpoint.supervision.handed_back(checkpoint.weights, checkpoint.kept)
+    built = make_network(config, shape, record["data"]["num_classes"])
+    built.set_weights(weights)
+    record = trained(record, checkpoint.progress, checkpoint.supervision)
     saving.export_saved_model(built, output_dir, shape, record, _extras(run_dir))
     return record["trained"]["steps"]
 
@@ -79,7 +71,6 @@ def write_models(
         _write_state_dict(plan, network, files.join(folder, last_file(plan)), extras)
         return
     if source := drop_in_source(plan.config):
-        _refuse_moved_outputs(plan, network)
         path = files.join(folder, saving.DROP_IN_FILE)
         saving.save_keras(drop_in(source, network), path, extras)
     exported = files.join(folder, saving.SAVED_MODEL)
@@ -109,21 +100,6 @@ def trained(
 def _extras(run_dir: files.PathLike) -> dict[str, bytes]:
     path = files.join(run_dir, training_images.FILE)
     return {training_images.FILE: files.read_bytes(path)} if files.exists(path) else {}
-
-
-def _refuse_moved_outputs(plan: Plan, network: keras.Model) -> None:
-    shape = plan.source.image_shape
-    if not (plan.config.init_from and other_outputs.independent_outputs(network, shape)):
-        return
-    images = as_unit((plan.validation or class_sample(plan.source, "train"))[0][:_DRIFT_EXAMPLES])
-    for name, share in other_outputs.drift(plan.starting_network(), network, images).items():
-        moved = f"The output {name} has moved by {share:.0%} of its spread."
-        if share > _MOST_DRIFT:
-            raise NoGainError(
-                f"{moved} That is too far, so no model was written. Lower --learning_rate, or "
-                "leave such outputs out of the model that you harden."
-            )
-        log.info(moved)
 
 
 def _config_of(settings: dict[str, Any]) -> TrainConfig:

@@ -15,7 +15,7 @@ from tf_crobust.config import KERAS_SUFFIXES, DataConfig, TrainConfig, is_users_
 from tf_crobust.criterion import Criterion
 from tf_crobust.data import Examples, Pipeline, Source, held
 from tf_crobust.data.arrays import as_unit
-from tf_crobust.data.classes import Classes
+from tf_crobust.data.classes import Classes, listed
 from tf_crobust.data.label_table import read_class_names
 from tf_crobust.data.selection import Selection, class_sample, select
 from tf_crobust.data.training_images import TrainingImages
@@ -180,8 +180,27 @@ class Plan:
             network_check.refuse_unfit(model, *known, may_be_untrained=not config.init_from)
         if config.keep_frozen:
             adapting.warn_if_frozen(self.new_network())
-        if config.init_from and (absent := np.sum(self.class_counts == 0)):
-            log.warning("The data lacks %d of the model's classes, which it will forget.", absent)
+        if config.init_from and not config.forget_absent_classes:
+            self._refuse_absent_classes()
+
+    def _refuse_absent_classes(self) -> None:
+        """Training makes a model forget them, and no validation would show it."""
+        assert self.start is not None
+        shape, present = self.source.image_shape, np.flatnonzero(self.class_counts)
+        count = examination.count_classes(self.start, self.config.model_config, shape)
+        if not len(absent := np.setdiff1d(np.arange(count), present)):
+            return
+        names = dict(enumerate(self.class_names or []))
+        lacking = (
+            f"The training images lack {len(absent)} of the model's {count} classes "
+            f"({listed([names.get(label, str(label)) for label in absent])}), which it would forget"
+        )
+        if self.is_guarded:
+            raise UserError(
+                f"{lacking}. Add images of them, or give --forget_absent_classes if you do not "
+                "need them."
+            )
+        log.warning("%s.", lacking)
 
     @property
     def has_test_split(self) -> bool:

@@ -4,13 +4,18 @@ import dataclasses
 import functools
 import logging
 
+import keras
 import numpy as np
 
+from tf_crobust.data.arrays import as_unit
+from tf_crobust.data.selection import class_sample
+from tf_crobust.defenses import other_outputs
 from tf_crobust.defenses.base import AT_RANDOM, FEW_STEPS, PGD_ALONE, WEAK_ATTACK
-from tf_crobust.errors import DivergedError, NoGainError
+from tf_crobust.errors import DivergedError
 from tf_crobust.training import class_balance
 from tf_crobust.training.checkpoints import Supervision
 from tf_crobust.training.guard import Guard, Verdicts
+from tf_crobust.training.network_source import drop_in_source
 from tf_crobust.training.plan import Plan
 from tf_crobust.training.validation import Sample, Validator
 
@@ -27,7 +32,8 @@ _FEWEST_IMAGES = 20
 _ONE_ANSWER = 0.95
 # By how much accuracy under few steps must exceed that under PGD: as that falls, and at any time.
 _GAP_IN_A_FALL, _WIDE_GAP = 0.15, 0.4
-_NO_MODEL = "Hardening gave no better model, so none was written."
+# The share of its spread by which another output may move, and the images that measure it.
+_MOST_DRIFT, _DRIFT_EXAMPLES = 0.25, 64
 
 
 @dataclasses.dataclass
@@ -100,34 +106,64 @@ class Supervisor:
             state.clean_share = round(state.clean_share / 2, 1) * (state.clean_share > 0.1)
         return None
 
-    def final_weights(self, last: Weights) -> Weights:
-        """Those that the run hands back."""
-        if not self.plan.is_guarded:
-            return last
-        state, limit = self.state, self._limit
-        if state.kept_step and state.original_on_test:
-            # Test images that are merely harder would have made the limit too wide.
-            on_test, guard = (
-                self._clean_on_test(self.kept),
-                self._guard_on_test(state.original_on_test),
-            )
-            if loss := guard.loss(Verdicts(on_test, on_test)):
-                raise NoGainError(
-                    f"{_NO_MODEL} On test images, {loss}. Try a lower --max_clean_drop."
-                )
-        if state.kept_step:
-            log.info("Keeping step %d, the most robust within --max_clean_drop.", state.kept_step)
-            return self.kept
-        cause = (
-            f"Each checkpoint that gained lost over {100 * limit:g} points of accuracy; in "
-            f"the last of them, {state.last_loss}. Try more --epochs, a milder threat, a lower "
-            "--learning_rate or a higher --max_clean_drop. If the original was trained on these "
-            "validation images, its figure is too high: give the data a test split."
-            if state.last_loss
-            else "No checkpoint was clearly more robust on the validation images. Try more "
-            "--epochs or --validation_examples, another --learning_rate, or another threat."
+    def judge(self, step: int, weights: Weights) -> None:
+        """Decides whether a model may be written from the checkpoint of this step."""
+        is_guarded, is_last = self.plan.is_guarded, step == self.plan.total_steps
+        cause = self._why_no_gain() if is_guarded else None
+        cause = cause or self._moved_output(self.kept if is_guarded else weights, is_last)
+        so_far = "" if is_last else f" by step {step} of {self.plan.total_steps}"
+        self.state.refusal = cause and (
+            f"Hardening gave no better model{so_far}, so none was written. {cause}"
         )
-        raise NoGainError(f"{_NO_MODEL} {cause}")
+        if is_guarded and is_last and not cause:
+            kept = self.state.kept_step
+            log.info("Keeping step %d, the most robust within --max_clean_drop.", kept)
+
+    def _why_no_gain(self) -> str | None:
+        state = self.state
+        if not state.kept_step:
+            return (
+                f"Each checkpoint that gained lost over {100 * self._limit:g} points of accuracy; "
+                f"in the last of them, {state.last_loss}. Try more --epochs, a milder threat, a "
+                "lower --learning_rate or a higher --max_clean_drop. If the original was trained "
+                "on these validation images, its figure is too high: give the data a test split."
+                if state.last_loss
+                else "No checkpoint was clearly more robust on the validation images. Try more "
+                "--epochs or --validation_examples, another --learning_rate, or another threat."
+            )
+        if not state.original_on_test:
+            return None
+        # Test images that are merely harder would have made the limit too wide.
+        on_test = self._clean_on_test(self.kept)
+        loss = self._guard_on_test(state.original_on_test).loss(Verdicts(on_test, on_test))
+        return loss and f"On test images, {loss}. Try a lower --max_clean_drop."
+
+    def _moved_output(self, weights: Weights, is_told: bool) -> str | None:
+        if (original := self._original_with_other_outputs) is None:
+            return None
+        sample = self.plan.validation or class_sample(self.plan.source, "train")
+        images, network = as_unit(sample[0][:_DRIFT_EXAMPLES]), self.validator.network
+        network.set_weights(weights)
+        for name, share in other_outputs.drift(original, network, images).items():
+            moved = f"The output {name} has moved by {share:.0%} of its spread."
+            if not share <= _MOST_DRIFT:
+                return (
+                    f"{moved} Lower --learning_rate, or leave such outputs out of the model that "
+                    "you harden."
+                )
+            if is_told:
+                log.info(moved)
+        return None
+
+    @functools.cached_property
+    def _original_with_other_outputs(self) -> keras.Model | None:
+        plan = self.plan
+        if not plan.config.init_from or plan.is_pytorch or not drop_in_source(plan.config):
+            return None
+        has_others = other_outputs.independent_outputs(
+            self.validator.network, plan.source.image_shape
+        )
+        return plan.starting_network() if has_others else None
 
     def _guard_against_loss(self, step: int, verdicts: Verdicts, weights: Weights) -> None:
         state, guard = self.state, self._guard

@@ -104,11 +104,9 @@ class Trainer:
                     self._save()
                 if any_stop:
                     raise KeyboardInterrupt(f"Saved step {progress.step}.")
-        weights, is_finished = (
-            self._model.network.get_weights(),
-            last_step == self._plan.total_steps,
-        )
-        weights = self.supervisor.final_weights(weights) if is_finished else weights
+        weights = self._model.network.get_weights()
+        if last_step == self._plan.total_steps:
+            weights = self.supervisor.state.handed_back(weights, self.supervisor.kept)
         self.float32_model.network.set_weights(weights)
 
     def trial_step(self) -> Callable[[], object]:
@@ -215,6 +213,7 @@ class Trainer:
 
     def _save(self) -> None:
         weights = self._finite_weights()
+        self.supervisor.judge(self.progress.step, weights)
         state = [np.asarray(variable.numpy()) for variable in self._optimizer_state]
         if self._is_chief:
             supervision = self.supervisor.state, self.supervisor.kept

@@ -66,13 +66,13 @@ class Validator:
     """Puts weights into a float32 defence, and gives its `monitor`'s figures for each image."""
 
     def __init__(self, model: Defense, strategy: tf.distribute.Strategy) -> None:
-        self._model, self._strategy = model, strategy
+        self.network, self._strategy = model.network, strategy
         self._monitor = tf.function(model.monitor, reduce_retracing=True)
 
     def __call__(
         self, weights: list[np.ndarray], sample: Sample, attacks: bool = True
     ) -> dict[str, np.ndarray]:
-        self._model.network.set_weights(weights)
+        self.network.set_weights(weights)
         images, labels, _ = sample
         # Batches of one size share a graph; the last is filled up with the first images.
         rows = np.arange(len(labels))
