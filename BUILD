@@ -32,6 +32,7 @@ py_library(
 py_library(
     name = "programs",
     srcs = glob(["pipelines/*.py"]),
+    data = glob(["pipelines/flags/*.flags"]),
     deps = [":library"],
 )
 
@@ -59,13 +60,16 @@ genrule(
 
 TESTS = {
     area: glob(["tests/%s/test_*.py" % area])
-    for area in ("attacks", "bounds", "data", "defenses", "evaluation", "models", "pipelines", "report", "runtime", "store", "study", "theory", "training", "tuning")
+    for area in ("attacks", "data", "defenses", "evaluation", "models", "pipelines", "proofs", "report", "runtime", "store", "study", "theory", "training", "tuning")
 }
 
 [py_test(
     name = area + "_test",
     timeout = "long",
-    srcs = ["pytest_main.py"] + glob(["tests/**/*.py"]),
+    srcs = ["pytest_main.py"] + glob([
+        "benchmarks/**/*.py",
+        "tests/**/*.py",
+    ]),
     args = [
         "-q",
         "-p no:cacheprovider",
@@ -73,7 +77,6 @@ TESTS = {
     data = ["pyproject.toml"] + glob([
         "README.md",
         "docs/*.md",
-        "pipelines/flags/*",
         "tests/store/*.tar.xz",
     ]),
     legacy_create_init = False,

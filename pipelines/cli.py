@@ -6,7 +6,7 @@ import sys
 from tf_crobust import __version__
 
 VERBS = {
-    "demo": "train, attack and prove small models, in a few minutes",
+    "demo": "train, attack and prove small models, in about two minutes",
     "train": "train a defence, or resume its run",
     "export": "write a SavedModel from a run's latest checkpoint",
     "evaluate": "attack or prove a model, and report its robust accuracy",

@@ -1,4 +1,4 @@
-"""Train two small models, attack them and two shipped ones, prove one, and write a page of all."""
+"""Train two small models, attack them, prove a shipped one, and write a page of all three."""
 
 import logging
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tf_crobust.errors import UserError
 
+_SHIPPED = Path(__file__).with_name("flags")
 # A value may hold spaces, backslashes and apostrophes. Within quotes it may hold " #" and " --".
 _FLAG = re.compile(
     r"""(?P<name>-[^\s=]+)
@@ -26,10 +27,17 @@ def expand(arguments: Sequence[str], parents: tuple[Path, ...] = ()) -> Iterator
         if name not in ("--flagfile", "-flagfile"):
             yield argument
             continue
-        path = Path(value or next(remaining, "")).expanduser().resolve()
+        path = _found(Path(value or next(remaining, "")).expanduser())
         if path in parents:
             raise UserError(f"The flag file {path} includes itself.")
         yield from expand(list(_read(path)), (*parents, path))
+
+
+def _found(path: Path) -> Path:
+    """The user's own file, or else the one of that name that comes with the package."""
+    shipped = _SHIPPED / f"{path.name.removesuffix('.flags')}.flags"
+    may_be_ours = path.parent in (Path(), Path("pipelines/flags")) and not path.is_file()
+    return (shipped if may_be_ours and shipped.is_file() else path).resolve()
 
 
 def _read(path: Path) -> Iterator[str]:

@@ -72,5 +72,9 @@ def test_a_plain_folder_gives_stability_and_never_an_accuracy(tmp_path):
         assert "ccuracy" not in text.replace("and not accuracy", "").replace("not\naccuracy", "")
     assert cr.verify(folder, digit_logits)
     assert not cr.check(folder, {"clean": 0.5})
+    assert "State its scale" in str(unscaled := cr.check(folder, {"stability_pgd": 0.01}))
+    assert not unscaled
+    stated = cr.evaluate(digit_logits, IMAGES, None, THREAT, ["pgd"], input_range=1)
+    assert cr.check(stated, {"stability_pgd": 0.01})
     with pytest.raises(cr.UserError, match="has no labels"):
         cr.train(support.train_config(tmp_path / "photos"), tmp_path / "run")

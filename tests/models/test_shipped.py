@@ -74,6 +74,12 @@ def test_the_bounds_of_a_certified_model_guide_the_attacks_by_default():
     assert found.certified == {}
 
 
+@needs_keras_3
+def test_a_shipped_model_is_not_measured_on_digits_that_trained_it():
+    with pytest.raises(cr.UserError, match="Every image of mnist_5k trained the model"):
+        cr.evaluate("mnist_composition", "mnist_5k", attacks=["none"], num_examples=4)
+
+
 @each_model
 def test_its_card_has_its_threat_its_figures_and_its_command(path):
     card = cr.models.card(path.stem)

@@ -1,7 +1,7 @@
 import pytest
 
 import tf_crobust as cr
-from pipelines import program, shared_flags
+from pipelines import flag_files, program, shared_flags
 
 CLEAN = "--dataset=mes données\\a.npz\n--output_dir=out\n--epsilon=8/255\n--norandom_flip\n"
 
@@ -63,3 +63,18 @@ def test_a_value_is_what_was_typed(line, folder, tmp_path):
     shared_flags.define_training(values)
     program.parse(values, [f"--flagfile={tmp_path / 'run.flags'}"])
     assert (values.output_dir, values.seed) == (folder, 3 if "seed" in line else 0)
+
+
+@pytest.mark.parametrize(
+    "name", ["paper_mnist", "paper_mnist.flags", "pipelines/flags/paper_mnist.flags"]
+)
+def test_a_shipped_file_is_found_from_any_folder_unless_the_user_has_that_name(
+    name, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    assert "--epochs=100" in flag_files.expand([f"--flagfile={name}"])
+    with pytest.raises(cr.UserError, match="Cannot read the flag file"):
+        list(flag_files.expand([f"--flagfile=mine/{name}"]))
+    (own := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    own.write_text("--epochs=1", encoding="utf-8")
+    assert list(flag_files.expand([f"--flagfile={name}"])) == ["--epochs=1"]

@@ -9,7 +9,9 @@ import tensorflow as tf
 
 import tf_crobust as cr
 from tests import support
+from tf_crobust.store.ownership import OwnedFolder
 from tf_crobust.tuning.hypermodel import BetaHyperModel
+from tf_crobust.tuning.search import _choose
 from tf_crobust.tuning.trials import Candidate
 
 SEARCH = cr.TuneConfig("grid", 2, "rt", min_beta=1, max_beta=4, effort=0.05)
@@ -115,6 +117,9 @@ def test_a_network_that_gives_one_answer_scores_below_any_other(digits_npz, tmp_
     (network := support.digit_network()).layers[-1].kernel.assign(np.zeros((24, 10), "f"))
     trial = hypermodel._scored(Candidate(1.0, 0.1, 1), network)
     assert (trial.status, trial.score < 0 < trial.clean_accuracy) == ("collapsed", True)
+    dataclasses.replace(trial, epochs=hypermodel.plan.config.epochs).save(tmp_path)
+    with pytest.raises(cr.UserError, match="Every full trial gives one answer"):
+        _choose(hypermodel, OwnedFolder(tmp_path))
 
 
 def test_with_chosen_errors_a_trial_pays_for_its_false_alarms(digits_npz, tmp_path):

@@ -26,6 +26,7 @@ _UNCHECKED_SCALE = Finding(
     "unchecked_scale",
     "Without labels, nothing shows that the model takes pixels from 0 to 1. State its scale with "
     "--input_range, --input_mean and --input_std.",
+    Severity.BLOCKING,  # At too small a scale, no change moves a model's answer.
 )
 
 

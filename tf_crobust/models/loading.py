@@ -60,8 +60,9 @@ def load(model: Any, signature: str | None = None, output_key: str | None = None
 
 def load_shipped(name: str, fingerprint: str | None = None) -> Loaded:
     """One of the models that come with the package, or the earlier one of that fingerprint."""
-    loaded = keras_backend.of_network(shipped.load_as_evaluated(name, fingerprint))
-    return dataclasses.replace(loaded, path=name, record=shipped.record(name))
+    file = shipped.file_of(name, fingerprint)
+    loaded = keras_backend.of_network(keras_files.load_network(file))
+    return dataclasses.replace(loaded, path=name, file=file, record=shipped.record(name))
 
 
 def _built(name: str) -> Any:

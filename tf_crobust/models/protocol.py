@@ -92,6 +92,7 @@ class Loaded:
         channels_first: whether its library takes (N, C, H, W) unless the model says otherwise.
         graph: for proofs, if TensorFlow cannot see it: from the shape of a batch to its ONNX or
             ATen graph, and the batch size that this runs at.
+        file: where a shipped model lies, whose `path` is its name.
     """
 
     call: Callable[[Any], Any]
@@ -107,6 +108,7 @@ class Loaded:
     channels_first: bool = False
     graph: Callable[[tuple[int, ...]], tuple[Any, int]] | None = None
     module: Any = None
+    file: str | None = None
 
     @property
     def name(self) -> str:
@@ -117,7 +119,8 @@ class Loaded:
     def trained_on(self) -> TrainingImages | None:
         """The images that its file carries, if it is from one of our runs."""
         is_published = self.scales_pixels and not str(self.path).endswith(".safetensors")
-        return TrainingImages.of_model(self.path) if self.path and not is_published else None
+        path = self.file or self.path
+        return TrainingImages.of_model(path) if path and not is_published else None
 
     @property
     def takes_plain_pixels(self) -> bool:

@@ -157,7 +157,9 @@ def _choose(hypermodel: BetaHyperModel, folder: OwnedFolder) -> Trial:
             f"{folder.path(TABLE)} lists them all."
         )
     if best.status == "collapsed":
-        log.warning("Every full trial gives one answer to all images: lower β, or train longer.")
+        raise UserError(
+            "Every full trial gives one answer to all images: lower β, or train longer."
+        )
     if not best.score and len(whole) > 1:
         log.warning("No trial kept an example, so clean accuracy chose the winner: train longer.")
     return best

@@ -1,4 +1,4 @@
-"""`crobust demo`: compare the paper's attack, ours and a proof on four small MNIST models."""
+"""`crobust demo`: compare the paper's attack, ours and a proof on three small MNIST models."""
 
 import dataclasses
 import logging
@@ -20,10 +20,8 @@ _DATASET = "mnist_5k"
 # At MNIST's usual ε of 0.3, a minute of training leaves almost nothing under composition.
 _THREAT = ThreatModel(epsilon=0.1)
 _TRAINED = {"Natural": "natural", "TRADES All": "all"}
-_SHIPPED = {
-    "Joint, shipped": "mnist_composition",
-    "Certified, shipped": "mnist_certified_small_noise",
-}
+# Its training left out the digits of mnist_5k.
+_SHIPPED = "mnist_certified_small_noise"
 _CELLS = 40_000
 _NATURAL_EPOCHS = 2  # It has learnt the clean digits by then.
 _PAPERS_ATTACK = "pgd_comp_rt"
@@ -32,7 +30,7 @@ _PAPERS_ATTACK = "pgd_comp_rt"
 def run_demo(
     output_dir: files.PathLike, epochs: int, train_examples: int | None, num_examples: int
 ) -> dict[str, Results]:
-    """Trains and attacks two small models, then two shipped ones, and writes one page of all."""
+    """Trains and attacks two small models, proves a shipped one, and writes one page of all."""
     owned = OwnedFolder(output_dir)
     if legacy.has_demo_page(output_dir):
         owned.adopt(report.PAGE)
@@ -52,17 +50,14 @@ def run_demo(
             num_examples=num_examples,
             output_dir=files.join(run_dir, "results"),
         )
-    for title, name in _SHIPPED.items() if compat.KERAS_3 else ():  # Keras 2 cannot open them.
-        certify = "certified" in name
-        log.info(
-            "%s the shipped model %s", "Proving and attacking" if certify else "Attacking", name
-        )
-        found[title] = evaluate_dataset(
-            name,
+    if compat.KERAS_3:  # Keras 2 cannot open it.
+        log.info("Proving and attacking the shipped model %s", _SHIPPED)
+        found["Certified, shipped"] = evaluate_dataset(
+            _SHIPPED,
             {"dataset": _DATASET},
-            config=dataclasses.replace(attacks, certify=certify, cells=_CELLS),
+            config=dataclasses.replace(attacks, certify=True, cells=_CELLS),
             num_examples=num_examples,
-            output_dir=files.join(output_dir, name),
+            output_dir=files.join(output_dir, _SHIPPED),
         )
     report.write_page(found, files.join(output_dir, report.PAGE))
     return found
@@ -79,15 +74,14 @@ def as_text(found: dict[str, Results]) -> str:
         ]
         shown = ["-" if figure is None else f"{figure:.0%}" for figure in figures]
         proved = f"{each.certified['composition']:.0%}" if each.certified else "-"
-        return [title, f"{each.threat.epsilon:g}", *shown, proved]
+        return [title, *shown, proved]
 
-    header = ["Model", "Noise", "Clean", "The paper's attack", "Our attack", "Proved"]
+    header = ["Model", "Clean", "The paper's attack", "Our attack", "Proved"]
     return (
         f"Accuracy on {found['Natural'].num_examples} digits that may be turned by "
         f"{_THREAT.max_rotation:g}°, shifted by {_THREAT.max_translation:g} pixels, "
-        "and given noise:\n\n"
+        f"and given noise of {_THREAT.epsilon:g}:\n\n"
         f"{Table(header, [row(*pair) for pair in found.items()])}\n\n"
         "The paper's attack picks a transform and then the noise. Ours searches both together.\n"
-        "No attack can go below a proved figure. The shipped joint model has seen these digits in\n"
-        "training; docs/benchmarks.md has its figures on new ones."
+        "No attack can go below a proved figure. None of the models was trained on these digits."
     )

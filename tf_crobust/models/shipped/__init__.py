@@ -24,14 +24,12 @@ def load(name: str) -> keras.Model:
     cr.models.load("mnist_certified").predict(images / 255)
     """
     check_choice("The model's name", name, names())
-    return load_as_evaluated(name, None)
+    return keras_files.load_network(file_of(name))
 
 
-def load_as_evaluated(name: str, fingerprint: str | None) -> keras.Model:
-    """The network of that name, or the one that an earlier release had with that fingerprint."""
-    return keras_files.load_network(
-        _FOLDER / f"{legacy.EARLIER_MODELS.get(fingerprint, name)}.keras"
-    )
+def file_of(name: str, fingerprint: str | None = None) -> str:
+    """The file of that name, or the one that an earlier release had with that fingerprint."""
+    return str(_FOLDER / f"{legacy.EARLIER_MODELS.get(fingerprint, name)}.keras")
 
 
 def card(name: str) -> dict[str, Any]:
