@@ -25,11 +25,14 @@ nav:
   - Start here: index.md
   - installing.md
   - tutorial.md
+  - glossary.md
   - transforms.md
   - evaluation.md
+  - models.md
   - mistakes.md
   - attacks.md
   - proofs.md
+  - verifying.md
   - training.md
   - hardening.md
   - gates.md

@@ -2,13 +2,15 @@
 
 import argparse
 import functools
+import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import torch
 
 import tf_crobust as cr
 from benchmarks import torch_copies
-from benchmarks.against_autoattack import autoattack, compared, standard
 from benchmarks.record import RESULTS, Record
 
 
@@ -27,6 +29,51 @@ def colour_parser(description: str, output: str) -> argparse.ArgumentParser:
     parser.add_argument("--counts", type=int, nargs=3, default=[1000] * 3, help="for each network")
     parser.add_argument("--output", default=RESULTS / output)
     return parser
+
+
+def autoattack(
+    module: Any, threat: cr.ThreatModel, images: np.ndarray, labels: np.ndarray
+) -> dict[str, Any]:
+    from pyautoattack import AutoAttack
+
+    pixels = images.reshape(*images.shape[:3], -1) / np.float32(255)
+    clean = torch.from_numpy(pixels).permute(0, 3, 1, 2).contiguous()
+    # AutoAttack needs contiguous gradients, which a module with channels last does not give.
+    module = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Unflatten(1, clean.shape[1:]), module)
+    truth = torch.from_numpy(labels).long()
+    start = time.perf_counter()
+    attack = AutoAttack(module, norm=threat.norm.capitalize(), eps=threat.epsilon, seed=0)
+    adversarial = attack.run_standard_evaluation(clean, truth, batch_size=125)[0]
+    seconds = time.perf_counter() - start
+    robust = (module(adversarial).argmax(1) == truth).numpy()
+    return summary(robust, seconds)
+
+
+def standard(
+    model: Any, threat: cr.ThreatModel, images: np.ndarray, labels: np.ndarray
+) -> dict[str, Any]:
+    evaluate, start = cr.evaluate, time.perf_counter()  # Its first use imports TensorFlow.
+    results = evaluate(model, images, labels, threat, threats=[threat.norm])
+    seconds = time.perf_counter() - start
+    return {
+        **summary(results.verdicts[f"robust_{threat.norm}"], seconds),
+        "wrong_when_clean": " ".join(map(str, np.flatnonzero(~results.verdicts["clean"]))),
+        "passes": results.passes,
+        "attack_version": results.attack_version,
+        "search_precision": results.search_precision,
+        "witnesses_hold": bool(cr.verify(results, model, images, labels)),
+    }
+
+
+def summary(robust: np.ndarray, seconds: float) -> dict[str, Any]:
+    broken = " ".join(map(str, np.flatnonzero(~robust)))
+    return {"accuracy": float(robust.mean()), "seconds": round(seconds, 1), "broken": broken}
+
+
+def compared(name: str, ours: dict[str, Any], theirs: dict[str, Any]) -> str:
+    missed = set(theirs["broken"].split()) - set(ours["broken"].split())
+    ratio = theirs["seconds"] / ours["seconds"]
+    return f"{name}: {ratio:.1f} times as fast, and misses {missed or 'no break'}"
 
 
 def main() -> None:

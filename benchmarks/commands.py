@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -23,20 +22,13 @@ def checkouts(args: argparse.Namespace) -> dict[str, Path]:
     return {"baseline": args.baseline, **this} if args.baseline else this
 
 
-def evaluate(checkout: Path, flags: list[str], workers: int = 0) -> dict[str, Any]:
-    """One command on all cores, or so many workers on one core each. Paths must be absolute."""
+def evaluate(checkout: Path, flags: list[str]) -> dict[str, Any]:
+    """One command on all cores. Paths must be absolute."""
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "pipelines.evaluate", *flags, f"--output_dir={folder}"]
-        cluster, began = {"worker": [_free_address() for _ in range(workers)]}, time.monotonic()
-        processes = []
-        for index in range(max(1, workers)):
-            task = {"cluster": cluster, "task": {"type": "worker", "index": index}}
-            env = os.environ | ({"TF_CONFIG": json.dumps(task)} if workers > 1 else {})
-            pinned = ["taskset", "-c", str(index)] if workers else []
-            processes.append(
-                subprocess.Popen(pinned + command, cwd=checkout, env=env, stdout=subprocess.DEVNULL)
-            )
-        peak = max(os.wait4(process.pid, 0)[2].ru_maxrss for process in processes)
+        began = time.monotonic()
+        process = subprocess.Popen(command, cwd=checkout, stdout=subprocess.DEVNULL)
+        peak = os.wait4(process.pid, 0)[2].ru_maxrss
         seconds = time.monotonic() - began
         found = json.loads(Path(folder, "results.json").read_text(encoding="utf-8"))
         with np.load(Path(folder, "verdicts.npz")) as verdicts:
@@ -56,8 +48,3 @@ def evaluate(checkout: Path, flags: list[str], workers: int = 0) -> dict[str, An
         "standing": standing,
         **{name: found[name] for name in kept},
     }
-
-
-def _free_address() -> str:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return f"127.0.0.1:{server.getsockname()[1]}"

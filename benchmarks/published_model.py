@@ -19,16 +19,11 @@ def load_published(weights: str) -> Any:
     return network
 
 
-def published_parser(description: str, output: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=description)
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--weights", required=True, help="the published weights, as an .npz")
     parser.add_argument("--mnist", required=True, help="MNIST in its original order, as an .npz")
-    parser.add_argument("--output", default=RESULTS / output)
-    return parser
-
-
-def main() -> None:
-    parser = published_parser(__doc__, "published_model.json")
+    parser.add_argument("--output", default=RESULTS / "published_model.json")
     parser.add_argument("--work_dir", default="runs/published", help="where evaluations resume")
     args = parser.parse_args()
     data, model = np.load(args.mnist), load_published(args.weights)

@@ -1,6 +1,5 @@
 """SmallCNN in PyTorch, for the peers that we measure ourselves against."""
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -24,12 +23,3 @@ class SmallCNN(nn.Module):
         hidden = self.hidden(self.features(images).permute(0, 2, 3, 1).flatten(1))
         with torch.autocast("cpu", enabled=False):
             return self.head(hidden.float())
-
-    def load_keras_weights(self, path: str) -> "SmallCNN":
-        arrays = np.load(path)
-        with torch.no_grad():
-            for position, parameter in enumerate(self.parameters()):
-                array = arrays[f"arr_{position}"]
-                array = array.transpose(3, 2, 0, 1) if array.ndim == 4 else array.T
-                parameter.copy_(torch.from_numpy(array))
-        return self

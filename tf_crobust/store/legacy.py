@@ -1,4 +1,4 @@
-"""All that files written by earlier releases need in order to open, resume and verify."""
+"""Upgrade the records of earlier releases, and say which older rules apply to them."""
 
 import dataclasses
 import json
