@@ -180,8 +180,10 @@ def test_a_network_without_rules_and_the_papers_recipe_are_refused(digits_npz, t
 
 @pytest.mark.slow
 def test_beta_is_tuned_as_for_the_other_defences(digits_npz, tmp_path):
-    config = support.train_config(digits_npz, defense="certified", network=None, epochs=1)
-    search = cr.TuneConfig("grid", 1, "rt", 4, 4, num_examples=4, effort=0.01)
+    mild = {"threat": cr.ThreatModel(0.002, 2, 0), "epochs": 6, "batch_size": 20}
+    config = support.train_config(digits_npz, defense="certified", network=None, **mild)
+    search = cr.TuneConfig("grid", 1, "rt", 1, 1, num_examples=20, effort=0.01)
     winner = cr.tune(config, search, tmp_path)
     assert winner.results.training["network"] == "interval_cnn"
+    assert winner.results.accuracy["clean"] > 0.3
     assert cr.verify(tmp_path / "best" / "results")
