@@ -5,12 +5,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from tf_crobust.threat import fill
+from tf_crobust.threat.affine import AffineImages
 from tf_crobust.threat.family import BuiltIn
 from tf_crobust.threat.late import Tensor, tf
 
 _TRUNCATION = 4  # The kernel ends at the whole pixel nearest to so many σ.
 _SHARP = 0.1  # Up to this σ, the kernel is one pixel.
 _ROUNDING = 1e-6  # A share of σ, as the kernel grows by a step; and a value for each of its taps.
+_PIECES = 32  # A range of σ is cut into so many, to bound how far a tail strays from its chord.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +52,40 @@ class Blur(BuiltIn):
         slack = _ROUNDING * self.radius
         return bound(low, tf.minimum) - slack, bound(high, tf.maximum) + slack
 
+    def affine(self, images: AffineImages, centres: Tensor, radii: Tensor) -> AffineImages:
+        """Each tail grows with σ, so over a piece it lies between its values at the two ends."""
+        places = tf.linspace(-1.0, 1.0, _PIECES + 1)
+        below, above = (
+            [tf.reshape(tail, [-1, _PIECES + 1]) for tail in self._tails(sigmas)]
+            for share in (1 - _ROUNDING, 1 + _ROUNDING)
+            for sigmas in [tf.reshape((centres + radii * places) * share, [-1, 1])]
+        )
+        lines = []
+        for least, most in zip(below, above, strict=True):
+            middle, rate = (most[:, -1:] + least[:, :1]) / 2, (most[:, -1:] - least[:, :1]) / 2
+            chord = middle + rate * places
+            strays = tf.maximum(most[:, 1:] - chord[:, :-1], chord[:, 1:] - least[:, :-1])
+            stray = tf.reduce_max(strays, 1, keepdims=True) + _ROUNDING
+            lines.append([part[..., None, None] for part in (middle, rate, stray)])
+        for axis in (1, 2) if lines else ():
+            images = self._affine_along(axis, images, *zip(*lines, strict=True))
+        return images
+
+    def _affine_along(self, axis: int, images: AffineImages, *lines: Any) -> AffineImages:
+        def weighed(tails: Any, steps: Iterable[Tensor]) -> Tensor:
+            return sum(tail * step for tail, step in zip(tails, steps, strict=True))
+
+        def blurred(values: Tensor) -> Tensor:
+            return values + weighed(middles, self._steps(values, axis))
+
+        (middles, rates, strays), steps = lines, list(self._steps(images.centre, axis))
+        slopes, radius = images.carried(blurred), blurred(images.radius)
+        slopes["blur"] = slopes.get("blur", 0) + weighed(rates, steps)
+        changes = [rate + stray for rate, stray in zip(rates, strays, strict=True)]
+        radius += weighed(changes, self._steps(images.reach, axis, 1))
+        radius += weighed(strays, map(abs, steps))
+        return AffineImages(blurred(images.centre), slopes, radius)
+
     def _along(self, axis: int, images: Tensor, *tails: Tensor) -> tuple[Tensor, Any]:
         """The blur along one axis, and its gradient. TensorFlow's own takes four times as long."""
 
@@ -73,12 +109,15 @@ class Blur(BuiltIn):
         tails = tf.cumsum(weights, 1, reverse=True) / (1 + 2 * tf.reduce_sum(weights, 1, True))
         return [tails[:, tap, None, None, None] for tap in range(self.radius)]
 
-    def _steps(self, images: Tensor, axis: int) -> Iterator[Tensor]:
-        """For each distance from 1, by how much the two pixels there exceed the next inner two."""
+    def _steps(self, images: Tensor, axis: int, sign: int = -1) -> Iterator[Tensor]:
+        """For each distance from 1, by how much the two pixels there exceed the next inner two.
+
+        With a `sign` of 1, it is the sum of all four.
+        """
         wide, size = fill.padded(images, self.radius, "reflect", (axis,)), images.shape[axis]
         inner = 2 * images
         for distance in range(1, self.radius + 1):
             before, after = (self.radius + side * distance for side in (-1, 1))
             outer = fill.cut(wide, axis, before, size) + fill.cut(wide, axis, after, size)
-            yield outer - inner
+            yield outer + inner if sign > 0 else outer - inner
             inner = outer

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tf_crobust.threat.affine import AffineImages
 from tf_crobust.threat.family import BuiltIn
 from tf_crobust.threat.late import Tensor, tf
 
@@ -23,7 +24,7 @@ class Cover(BuiltIn):
     wording = "cover a square of up to {percent:g}% of its shorter side"
     labels = {"cover": "Side of a cover in the middle", "cover_x": "Across", "cover_y": "Down"}
     unit, places = "%", ("cover_x", "cover_y")
-    is_signed = treats_places_alike = False
+    is_signed = is_smooth = treats_places_alike = False
 
     def pixels_per_unit(self, side: int) -> Sequence[float]:
         return [side / 2] * 3
@@ -45,12 +46,21 @@ class Cover(BuiltIn):
         self, low: Tensor, high: Tensor, least: Tensor, greatest: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Each pixel is covered no less than by all the squares, and no more than by any."""
-        shares = (
-            _covered(low, greatest, least, -_ROUNDING),
-            _covered(low, least, greatest, _ROUNDING),
-        )
+        shares = _least_and_most(low, least, greatest)
         lows, highs = ([end + share * (GREY - end) for share in shares] for end in (low, high))
         return tf.minimum(*lows), tf.maximum(*highs)
+
+    def affine(self, images: AffineImages, centres: Tensor, radii: Tensor) -> AffineImages:
+        """Its edges are not smooth, so what they do goes to the radius."""
+        least, most = _least_and_most(images.centre, centres - radii, centres + radii)
+        kept, contrast = 1 - (least + most) / 2, images.centre - GREY
+        radius = kept * images.radius + (most - least) / 2 * (abs(contrast) + images.reach)
+        return AffineImages(GREY + kept * contrast, images.carried(kept.__mul__), radius)
+
+
+def _least_and_most(images: Tensor, least: Tensor, greatest: Tensor) -> tuple[Tensor, Tensor]:
+    inner = _covered(images, greatest, least, -_ROUNDING)
+    return inner, _covered(images, least, greatest, _ROUNDING)
 
 
 def _covered(images: Tensor, first: Tensor, last: Tensor, slack: float = 0.0) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tf_crobust.errors import UserError
+from tf_crobust.threat.affine import AffineImages
 from tf_crobust.threat.late import Tensor, tf
 
 _OWN_RANGE_PIXELS = (
@@ -86,12 +87,14 @@ class BuiltIn(Transform):
         labels: for each parameter, what a chart calls it.
         unit: of its parameters. With % they are shares.
         is_signed: whether they run either way, and not from 0.
+        is_smooth: whether `affine` gives its parameters slopes.
         places: those of them that only say where it acts. They run from −1 to 1.
         channels: the numbers of channels that it takes, if not any.
         treats_places_alike: whether a shift by whole pixels does the same before it as after.
         compiles: whether XLA has its ops.
         is_discrete: whether it does nothing new between its `stops`.
         unprovable: why it has no `ranges`, if it has none.
+        curvature: for `affine`, a bound on the second derivative of what a channel gives another.
     """
 
     setting: str
@@ -102,8 +105,9 @@ class BuiltIn(Transform):
     unit = unprovable = ""
     places: tuple[str, ...] = ()
     channels: tuple[int, ...] = ()
-    is_signed = treats_places_alike = compiles = True
+    is_signed = is_smooth = treats_places_alike = compiles = True
     is_discrete = False
+    curvature = 0.0
 
     @property
     def parameters(self) -> tuple[str, ...]:
@@ -139,6 +143,33 @@ class BuiltIn(Transform):
     def stops(self, limit: float, image_shape: Sequence[int]) -> tuple[int, ...]:
         """If no gradient leads a search: how many even steps to try along each parameter."""
         return ()
+
+    def affine(self, images: AffineImages, centres: Tensor, radii: Tensor) -> AffineImages:
+        """The images under all parameters within `radii` of `centres`, which are [N, K].
+
+        This serves a family that gives every pixel the same affine map of its colour.
+        """
+        channels = images.centre.shape[-1]
+        colours = tf.eye(channels + 1, channels)[:, None] + 0 * centres[:, :1, None, None]
+
+        def colour_map(parameters: Tensor) -> Tensor:
+            """What each channel gives the others, and then what black becomes."""
+            mapped = self.apply(colours, parameters)
+            return tf.concat([mapped[:, :-1] - mapped[:, -1:], mapped[:, -1:]], 1)
+
+        def times(matrix: Tensor, pixels: Tensor) -> Tensor:
+            return sum(matrix[:, c, None] * pixels[..., c, None] for c in range(channels))
+
+        middle, reach = colour_map(centres), images.reach
+        slopes = images.carried(lambda slope: times(middle, slope))
+        size = tf.reduce_sum(abs(images.centre) + reach, -1, keepdims=True)
+        radius = times(abs(middle), images.radius)
+        radius += self.curvature / 2 * radii[:, :1, None, None] ** 2 * size
+        for name, axis in zip(self.parameters, np.eye(len(self.parameters)), strict=True):
+            rate = (colour_map(centres + radii * axis) - colour_map(centres - radii * axis)) / 2
+            slopes[name] = times(rate, images.centre) + rate[:, -1:]
+            radius += times(abs(rate), reach)
+        return AffineImages(times(middle, images.centre) + middle[:, -1:], slopes, radius)
 
     def amount(self, value: float, sign: str = "") -> str:
         """A value of a parameter in people's units, such as "1 px". `sign` may be "+"."""
@@ -176,6 +207,13 @@ class Geometric(BuiltIn):
 
     def drift(self, parameters: Sequence[Tensor], radii: Sequence[Tensor]) -> Matrix:
         """How far a source position can move within `radii`, as a function of its absolute x, y."""
+        raise NotImplementedError
+
+    def tangents(self, parameters: Sequence[Tensor], radii: Sequence[Tensor]) -> list[Matrix]:
+        """For each parameter, how a source position moves over its radius, to first order.
+
+        What their sizes leave of the `drift` must bound the rest of the move.
+        """
         raise NotImplementedError
 
 

@@ -16,6 +16,7 @@ class Hue(BuiltIn):
     setting, order = "max_hue", 8
     summary, wording = "hue ±{:g}°", "turn its hue by up to {:g}°"
     labels, unit, channels = {"hue": "Hue (°)"}, "°", (3,)
+    curvature = math.radians(1) ** 2 * float(np.hypot(yiq.CHROMA, yiq.TURNED_CHROMA).max())
 
     def pixels_per_unit(self, side: int) -> Sequence[float]:
         return [math.radians(2)]

@@ -26,3 +26,7 @@ class Rotation(Geometric):
         """A turn by a moves x by at most |y| sin a + |x| (1 − cos a)."""
         turn = radii[0] * (math.pi / 180)
         return (turn**2 / 2, turn, 0), (turn, turn**2 / 2, 0)
+
+    def tangents(self, parameters: Sequence[Tensor], radii: Sequence[Tensor]) -> list[Matrix]:
+        sine = tf.sin(radii[0] * (math.pi / 180))
+        return [((0, -sine, 0), (sine, 0, 0))]

@@ -24,3 +24,6 @@ class Shear(Geometric):
 
     def drift(self, parameters: Sequence[Tensor], radii: Sequence[Tensor]) -> Matrix:
         return (0, radii[0], 0), (0, 0, 0)
+
+    def tangents(self, parameters: Sequence[Tensor], radii: Sequence[Tensor]) -> list[Matrix]:
+        return [self.drift(parameters, radii)]

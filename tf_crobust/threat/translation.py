@@ -27,6 +27,9 @@ class Translation(Geometric):
     def drift(self, parameters: Sequence[Tensor], radii: Sequence[Tensor]) -> Matrix:
         return (0, 0, radii[0]), (0, 0, radii[1])
 
+    def tangents(self, parameters: Sequence[Tensor], radii: Sequence[Tensor]) -> list[Matrix]:
+        return [((0, 0, -radii[0]), (0, 0, 0)), ((0, 0, 0), (0, 0, -radii[1]))]
+
 
 def farthest_half_pixel(reach: float) -> float:
     """The largest shift within `reach` that ends in half a pixel; the reach itself if none does."""

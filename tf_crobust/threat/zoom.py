@@ -27,3 +27,7 @@ class Zoom(Geometric):
         """From z to z′, a source position changes by a share |z − z′| / (1 + z′) of itself."""
         share = radii[0] / (1 + parameters[0] - radii[0])
         return (share, 0, 0), (0, share, 0)
+
+    def tangents(self, parameters: Sequence[Tensor], radii: Sequence[Tensor]) -> list[Matrix]:
+        share = -radii[0] / (1 + parameters[0])
+        return [((share, 0, 0), (0, share, 0))]
