@@ -14,7 +14,7 @@ import tf_crobust as cr
 from tf_crobust import defenses
 from tf_crobust.models.keras import graphs
 from tf_crobust.proofs.checker import replay as checker
-from tf_crobust.proofs.codes import LEAF, REFINED_LEAF
+from tf_crobust.proofs.codes import LEAF
 from tf_crobust.proofs.readers import tensorflow_graph
 
 ROOT = Path(__file__).parents[1]
@@ -138,7 +138,7 @@ def program_of(network, shape=None):
 
 def leaves_of(tree, ends):
     levels = checker.levels_of(tree, ends)
-    return [cells.take(np.isin(nodes, (LEAF, REFINED_LEAF))) for cells, nodes, _ in levels]
+    return [cells.take(nodes == LEAF) for cells, nodes, _ in levels]
 
 
 @contextlib.contextmanager

@@ -113,7 +113,7 @@ def test_pixel_ranges_hold_every_transform_in_their_cell(seed, fill, size):
     warped = np.array([reference_warp(image, row, threat) for row in rows])
     with support.eagerly():
         ours = np.array(pixels.pixel_ranges(image[None], *cell, fill, 4, space.families))[:, 0]
-    checked = np.array(checker_pixels.cell_ranges(image, *np.float64(cell), fill, space))[:, 0]
+    checked = checker_pixels.cell_bounds(image, *np.float64(cell), fill, space)[0][:, 0]
     # The checker must confirm whatever the prover proves.
     rising = [ours[0], checked[0], warped.min(axis=0), warped.max(axis=0), checked[1], ours[1]]
     assert np.diff(rising, axis=0).min() >= -1e-7
@@ -188,7 +188,7 @@ def test_an_own_parameter_keeps_the_name_of_a_family_that_the_threat_lacks():
     threat, image = cr.ThreatModel(0, 0, 0, transforms=[own]), np.eye(4)[..., None]
     row, due = np.array([0, 0, 0, 0.4]), 0.4 + 0.6 * image
     np.testing.assert_allclose(reference_warp(image, row, threat), due)
-    ranges = checker_pixels.cell_ranges(image, row[None], 0 * row[None], 0.0, threat.space)
+    ranges = checker_pixels.cell_bounds(image, row[None], 0 * row[None], 0.0, threat.space)[0]
     np.testing.assert_allclose(ranges, [[due]] * 2, atol=1e-4)
     assert threat.scaled("blur", 50).space.ends[:, 3:].tolist() == [[0], [0.2]]
     assert threat.budget_names.count("blur") == 1

@@ -46,10 +46,8 @@ def by_scipy(image, row, fill):
 @given(st.integers(0, 10**6))
 def test_all_three_warps_agree_with_scipy(seed):
     rng = np.random.default_rng(seed)
-    image, row = (
-        rng.random((7, 12, 3), np.float32),
-        np.float32(EIGHT.space.at(rng.uniform(-1, 1, 8))),
-    )
+    image = rng.random((7, 12, 3), np.float32)
+    row = np.float32(EIGHT.space.at(rng.uniform(-1, 1, 8)))
     on_host = warp.warp_on_host(tf.constant(image[None]), row[None, None], 0.3, EIGHT.families)
     ours = warp.transformed(image[None], row[None], EIGHT)[0], on_host[0, 0]
     for warped in (*ours, reference_warp(image, row, EIGHT)):
@@ -75,7 +73,7 @@ def test_pixel_ranges_hold_every_transform_in_their_cell(seed, size):
     warped += list(warp.transformed(image[None].repeat(24, 0), rows, EIGHT))
     cell = np.float32([centre]), np.float32([radii])
     ours = np.array(pixels.pixel_ranges(image[None], *cell, 0.3, 4, space.families))[:, 0]
-    checked = np.array(checker_pixels.cell_ranges(image, *np.float64(cell), 0.3, space))[:, 0]
+    checked = checker_pixels.cell_bounds(image, *np.float64(cell), 0.3, space)[0][:, 0]
     for low, high in (ours, checked):
         assert (low - 5e-7 <= np.min(warped, axis=0)).all()
         assert (np.max(warped, axis=0) <= high + 5e-7).all()
@@ -163,7 +161,7 @@ def test_an_own_transform_is_attacked_proved_and_verified(hazy_folder):
     assert found.curves["haze"]["accuracy"][0] > found.curves["haze"]["accuracy"][-1]
     least = found.witnesses["smallest_haze"]
     assert (least.transform[:, 4] <= found.details["smallest_haze"][least.example] + 1e-6).all()
-    assert max(attempt.tree.max(initial=0) for attempt in found.proofs.attempts["rt"]) == 6
+    assert any(6 in attempt.tree for attempt in found.proofs.attempts["rt"]), "It halves the haze."
     checked = verified(hazy_folder, BoundedHaze())
     assert checked
     assert checked.proofs

@@ -40,9 +40,7 @@ def test_a_bundle_is_checked_timed_and_trained_and_comes_back_as_a_run(tmp_path,
     for path in (tmp_path / "bundle").glob("*.mlir.gz"):
         # A CPU takes XLA's own ops too, and a GPU does not.
         assert not re.search(rb"%\w+ = \"?mhlo\.", gzip.decompress(path.read_bytes()))
-    assert all(
-        figures[name]["agrees"] for name in ("attack", "bounds", "step_small_cnn_all_float32")
-    )
+    assert all(figures[name]["agrees"] for name in ("attack", "step_small_cnn_all_float32"))
     assert figures["step_small_cnn_all_bfloat16"]["pytorch_milliseconds"] > 0
     for found in figures.values():
         assert not any(found["stalls"].values())

@@ -1,4 +1,4 @@
-"""Export training steps, an attack's call and the prover's bounds, as they compile for a GPU.
+"""Export training steps and an attack's call, as they compile for a GPU.
 
 python -m benchmarks.portable.export --bundle=runs/bundle
 """
@@ -26,12 +26,7 @@ from tf_crobust.attacks.engine.stage import Stage
 from tf_crobust.models.attacked import model_for_attacks
 from tf_crobust.models.classifier import Classifier
 from tf_crobust.models.loading import load
-from tf_crobust.proofs.cells import CellBatch
-from tf_crobust.proofs.certification import prover_for
-from tf_crobust.proofs.prover.prover import BATCH
-from tf_crobust.proofs.record import claim_of
 from tf_crobust.runtime import compat, hardware, memory
-from tf_crobust.threat import Threat
 from tf_crobust.training.plan import Plan, make_plan
 
 NETWORKS = ("small_cnn", "wrn-34-10")
@@ -177,10 +172,8 @@ def export_attack(
 ) -> None:
     """One call of `standard`'s ascent in the transform and the noise."""
     keras.utils.set_random_seed(0)
-    threat, network = (
-        cr.ThreatModel(0.3),
-        with_random_head(cr.networks.small_cnn(images.shape[1:], 10)),
-    )
+    threat = cr.ThreatModel(0.3)
+    network = with_random_head(cr.networks.small_cnn(images.shape[1:], 10))
     model = model_for_attacks(Classifier(load(network), cr.ModelConfig(), images, labels), threat)
     stage = Stage(pool.Pool(model, slots), images, labels, threat, cr.AttackConfig())
     examples, compiled = np.arange(len(images)), pool.Pool._call
@@ -200,22 +193,6 @@ def export_attack(
         ascent.ascend(stage, field, steps, move=0.06)
 
 
-def export_bounds(folder: Path, images: np.ndarray, labels: np.ndarray) -> None:
-    """The intervals of a batch of cells, through the shipped certified model."""
-    model, threat = load("mnist_certified_small_noise"), cr.ThreatModel(0.1)
-    prover = prover_for(Classifier(model, cr.ModelConfig(), images, labels))
-    claim = claim_of(Threat.COMPOSITION, images[0] / np.float32(255), labels[0], threat)
-    centres = threat.space.spread(BATCH).astype(np.float64)
-    boxes, _ = prover._boxes(claim, CellBatch.around(centres, 0 * centres + 0.02))
-
-    def margins(bounds: Any, rows: tf.Tensor, offsets: tf.Tensor) -> tf.Tensor:
-        cells = boxes.cells._replace(bounds=bounds)
-        return prover._interval_margins(boxes._replace(cells=cells, rows=rows, offsets=offsets))
-
-    program = Program(margins, boxes.cells.bounds, boxes.rows, boxes.offsets)
-    program.write(folder, "bounds", True, batch_size=len(boxes.rows))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--bundle", type=Path, required=True)
@@ -231,7 +208,6 @@ def main() -> None:
     # As in an evaluation. Otherwise a GPU would round float32 products to TF32, and a CPU not.
     with as_for_a_gpu(), hardware.full_precision():
         export_attack(args.bundle, *digits, args.batch_size, args.pgd_steps or 15)
-        export_bounds(args.bundle, *digits)
     with as_for_a_gpu():
         for network in args.networks:
             export_steps(args.bundle, network, args.defenses, args.batch_size, steps)

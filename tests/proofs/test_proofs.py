@@ -17,10 +17,11 @@ from tests.processes import Verb
 from tests.support import SHAPE, digit_network
 from tf_crobust.data.arrays import as_unit
 from tf_crobust.evaluation import certification
+from tf_crobust.proofs.certificate import Method, ProvedBoxes
 from tf_crobust.proofs.codes import LEAF
 from tf_crobust.proofs.prover import search
-from tf_crobust.proofs.prover.prover import Bounds, Prover
-from tf_crobust.proofs.prover.search import ProofStatus
+from tf_crobust.proofs.prover.attempt import ProofStatus
+from tf_crobust.proofs.prover.prover import Prover
 
 THREAT = cr.ThreatModel(0.02, 4, 0.3)
 TRAP = [7.3141, 0.4137, -0.6291]
@@ -188,7 +189,7 @@ def merge_the_last_level(tree):
     levels, count = [], 1
     while count:
         levels.append(tree[sum(map(len, levels)) :][:count])
-        count = 2 * np.sum(levels[-1] < LEAF)
+        count = 2 * np.sum(levels[-1] != LEAF)
     return np.concatenate([*levels[:-4], np.full_like(levels[-4], LEAF)])
 
 
@@ -205,7 +206,12 @@ def test_an_edited_proof_fails(folder, tmp_path, edit, message):
     found = cr.Results.load(shutil.copytree(folder, tmp_path / "copy"))
     attempts = found.proofs.attempts["composition"]
     largest = np.argmax([len(attempt.tree) for attempt in attempts])
-    attempts[largest] = attempts[largest]._replace(tree=edit(attempts[largest].tree))
+    tree, boxes = edit(attempts[largest].tree), attempts[largest].boxes
+    if message == "does not hold":
+        leaves = np.flatnonzero(tree == LEAF)
+        methods = np.full(len(leaves), Method.LEANING_LINES)
+        boxes = ProvedBoxes(leaves, np.zeros((len(leaves), 2)), methods, []).packed()
+    attempts[largest] = attempts[largest]._replace(tree=tree, boxes=boxes)
     found.save(tmp_path / "copy")
     assert message in cr.verify(tmp_path / "copy").problems[0]
 
@@ -264,15 +270,14 @@ def test_an_interrupt_cancels_the_search_that_runs_beside_it(monkeypatch):
     network, images = digit_network(), EXAMPLES[0][:2]
     labels = np.argmax(network(as_unit(images)), axis=1)
     monkeypatch.setattr("tf_crobust.proofs.certification.prove", prove)
+    monkeypatch.setattr("tf_crobust.proofs.certification.proofs_at_once", lambda: 2)
     with pytest.raises(KeyboardInterrupt):
         cr.certify(network, images, labels, THREAT, ["rt"])
     assert ends == ["cancelled"]
 
 
 def test_a_proof_that_an_attack_refutes_is_never_reported(monkeypatch):
-    monkeypatch.setattr(
-        Prover, "bound", lambda *given: Bounds(-np.ones(len(given[-1].centres)), 1, *[None] * 3)
-    )
+    monkeypatch.setattr(Prover, "by_intervals", lambda *_: -np.ones(1))
     with pytest.raises(RuntimeError, match="both proved and broken"):
         support.evaluate(digit_network(), threats=["linf"], certify=True, attack_proved=True)
 

@@ -4,17 +4,19 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from keras import layers
 
 import tf_crobust as cr
 from tests import support
+from tests.proofs.bounds import by_each_method
 from tf_crobust import warp
 from tf_crobust.proofs.cells import CellBatch, Claim
 from tf_crobust.proofs.checker import replay as checker
+from tf_crobust.proofs.checker.pixels import cell_bounds
 from tf_crobust.proofs.prover import pixels
-from tf_crobust.proofs.prover.prover import Method, Prover
+from tf_crobust.proofs.prover.prover import Prover
 
 RT = cr.ThreatModel(0).space
 CORNERS = np.array(np.meshgrid(*[[-1, 1]] * 3)).reshape(3, -1).T
@@ -42,7 +44,7 @@ def test_pixel_ranges_hold_every_warp_in_their_cell(shape, fill, seed, size):
     warped = [support.scipy_warp(image, transform, fill) for transform in transforms]
     warped += list(warp.warp(np.repeat(image[None], len(transforms), 0), transforms, fill))
     ours = ranges(image, centre, radii, fill, 4)
-    checked = [side[0] for side in checker.cell_ranges(image, centre[None], radii[None], fill, RT)]
+    checked = cell_bounds(image, centre[None], radii[None], fill, RT)[0][:, 0]
     for low, high in (ours, checked):
         assert (low - 5e-7 <= np.min(warped, axis=0)).all()
         assert (np.max(warped, axis=0) <= high + 5e-7).all()
@@ -58,7 +60,7 @@ def test_the_prover_and_the_checker_agree_on_reads_far_beyond_the_frame(radii):
     cells = centres, np.tile(radii, (200, 1))
     window = pixels.window_for(radii, image.shape, RT)
     ours = pixels.pixel_ranges(image[None], *map(np.float32, cells), 0.4, window, RT.families)
-    np.testing.assert_allclose(ours, checker.cell_ranges(image, *cells, 0.4, RT), atol=1e-4)
+    np.testing.assert_allclose(ours, cell_bounds(image, *cells, 0.4, RT)[0], atol=1e-4)
 
 
 def test_pixel_ranges_of_a_pure_shift_are_exact():
@@ -98,7 +100,7 @@ def joined(images):
     left = layers.DepthwiseConv2D(2, depth_multiplier=2, activation="relu")(images)
     right = layers.Conv2D(3, 2, groups=3)(layers.PReLU(shared_axes=[1, 2])(images))
     hidden = layers.Concatenate()([left, layers.Subtract()([right, left[..., :3]])])
-    hidden = layers.ReLU(0.7, 0.1)(layers.UpSampling2D((1, 2))(hidden[:, 1:, ::2]))
+    hidden = layers.ReLU(0.7, 1.5)(layers.UpSampling2D((1, 2))(hidden[:, 1:, ::2]))
     return layers.Dense(4)(layers.Flatten()(0.3 - hidden))
 
 
@@ -124,6 +126,8 @@ def test_margins_of_random_networks_lie_within_every_bound(builder, norm):
     logits_of = keras.Model(network.inputs, network.layers[-1 - (builder is plain)].output)
     logits_of, noise = tf.function(logits_of), cr.ThreatModel(0, norm=norm).noise
 
+    @example(2, 0.3)
+    @example(4, 0.3)
     @given(st.integers(0, 10**6), st.sampled_from([0, 0.003, 0.03, 0.3]))
     def check(seed, size):
         rng = np.random.default_rng(seed)
@@ -145,14 +149,14 @@ def test_margins_of_random_networks_lie_within_every_bound(builder, norm):
             step = claim.epsilon * noise.steepest(tape.gradient(worst, points))
             points = tf.clip_by_value(warped + step, 0, 1)
         cell = CellBatch.around(centre[None], radii)
-        bounds = [prover.bound(method, claim, cell).margins[0] for method in Method]
-        assert sampled <= min(bounds)
+        bounds, checked = by_each_method(prover, again, claim, cell, steps=seed % 3)
+        assert sampled <= min(*bounds, *checked)
         assert size or max(bounds) < sampled + 0.05 * (1 + np.abs(logits).max())
-        for refined, bound in ((False, bounds[1]), (True, bounds[2])):
-            [checked] = again.margins(claim, cell, refined)
-            assert sampled <= checked
-            assert checked <= bound or max(checked, bound) < 0
-        gains.append(np.diff(bounds))
+        assert (checked <= bounds).all(), "The checker must confirm whatever the prover proves."
+        # The proofs of earlier releases hold on these.
+        for refined in (False, True):
+            assert sampled <= again._on_intervals(claim, cell, 0, refined, -np.inf)[2]
+        gains.append([bounds[2] - bounds[0], bounds[3] - bounds[2]])
 
     check()
     assert (np.min(gains, axis=0) < -0.01)[: 1 if builder is joined else 2].all(), (

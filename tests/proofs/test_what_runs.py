@@ -8,11 +8,13 @@ from keras import layers
 
 import tf_crobust as cr
 from tests import support
-from tf_crobust.evaluation import certification
+from tests.proofs.bounds import by_each_method
 from tf_crobust.proofs.cells import CellBatch, Claim
 from tf_crobust.proofs.checker.replay import Checker
-from tf_crobust.proofs.codes import LEAF
-from tf_crobust.proofs.prover.prover import Bounds, Method, Prover
+from tf_crobust.proofs.codes import INTERVAL_LEAF
+from tf_crobust.proofs.prover.attempt import ProofStatus
+from tf_crobust.proofs.prover.prover import Prover
+from tf_crobust.proofs.prover.search import prove
 from tf_crobust.proofs.rounding import Slack
 from tf_crobust.runtime import compat
 
@@ -96,21 +98,12 @@ def test_a_network_whose_answer_depends_on_the_order_of_a_sum_is_never_proved(te
     network, image = depending_on_order(terms)
     program, cell = support.program_of(network), CellBatch.around(np.zeros((1, 3)))
     claims = [Claim(image, label, cr.ThreatModel(0, 0, 0).space, 0.0, 1.0) for label in (0, 1)]
-    prover, leaf = Prover(program), np.uint8([LEAF])
+    prover, leaf = Prover(program), (np.uint8([INTERVAL_LEAF]), np.uint8([]))
     for claim in claims:
-        assert min(prover.bound(method, claim, cell).margins for method in Method) > 0
-        assert Checker(program).fault(claim, leaf)
-    assert not Checker(program, Slack.FIXED).fault(claims[1], leaf), "A fixed slack was fooled."
-
-
-def test_a_proof_from_an_accelerator_counts_only_if_the_checker_accepts_it(monkeypatch):
-    job = support.digit_network(), *support.digits(), cr.ThreatModel(0.05), ["linf"]
-    true = cr.certify(*job).proved["linf"]
-    monkeypatch.setattr(Prover, "bound", lambda *_: Bounds(-np.ones(1), 1, *[None] * 3))
-    monkeypatch.setattr(certification, "has_accelerator", lambda: True)
-    believed = cr.certify(*job).proved["linf"]
-    assert believed.any()
-    assert (believed <= true).all()
+        assert by_each_method(prover, Checker(program), claim, cell).min() > 0
+        assert prove(prover, claim, 1000).outcome == ProofStatus.FAILS_AT_A_TRANSFORM
+        assert Checker(program).fault(claim, *leaf)
+    assert not Checker(program, Slack.FIXED).fault(claims[1], *leaf), "A fixed slack was fooled."
 
 
 class Negated(layers.Dense):

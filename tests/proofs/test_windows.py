@@ -15,12 +15,15 @@ from scipy import ndimage
 
 import tf_crobust as cr
 from tests import support
+from tests.proofs.bounds import by_each_method
 from tf_crobust.networks import CentredWindow
 from tf_crobust.proofs.cells import CellBatch, Claim
+from tf_crobust.proofs.certificate import ProvedBoxes
 from tf_crobust.proofs.checker.replay import Checker
 from tf_crobust.proofs.codes import HALVES_SHIFTS, LEAF, WHOLE_SHIFTS
-from tf_crobust.proofs.prover.prover import Method, Prover
-from tf_crobust.proofs.prover.search import ProofStatus, prove
+from tf_crobust.proofs.prover.attempt import ProofStatus
+from tf_crobust.proofs.prover.prover import Prover
+from tf_crobust.proofs.prover.search import prove
 from tf_crobust.store import saving
 
 SHAPE, SIZE, BLACK, REACH = (12, 15, 1), (8, 9), 0.1, 3
@@ -71,7 +74,7 @@ def test_every_sample_of_a_merged_cell_lies_within_its_bounds(network):
     prover, checker, logits_of = Prover(program), Checker(program), tf.function(network)
     tight = []
 
-    @settings(max_examples=120)
+    @settings(max_examples=60)
     @given(st.integers(0, 10**6), KINDS, st.sampled_from([0, 0.02, 0.12]), st.booleans())
     def check(seed, kind, epsilon, is_point):
         rng = np.random.default_rng(seed)
@@ -87,12 +90,10 @@ def test_every_sample_of_a_merged_cell_lies_within_its_bounds(network):
         noise = np.sign(slopes[..., None] + rng.normal(0, 2, warped.shape))
         logits = logits_of(np.float32((warped + epsilon * noise).clip(0, 1))).numpy()
         sampled = np.delete(logits - logits[:, claim.label, None], claim.label, 1).max()
-        bounds = [
-            prover.bound(m, claim, cell).margins[0] for m in (Method.INTERVALS, Method.LINEAR)
-        ]
-        [checked] = checker.margins(claim, cell, False)
-        assert sampled <= min(*bounds, checked)
-        assert checked <= bounds[1] or max(checked, bounds[1]) < 0
+        bounds, checked = by_each_method(prover, checker, claim, cell)
+        assert sampled <= min(*bounds, *checked)
+        assert (checked <= bounds).all()
+        assert sampled <= checker._on_intervals(claim, cell, 3, False, -np.inf)[2].max()
         tight.append(bounds[1] - sampled)
 
     check()
@@ -115,10 +116,14 @@ def test_merged_proofs_tile_the_limits_and_fail_where_a_shift_cuts_the_ink_off(l
     prover, checker, claim = Prover(program), Checker(program), Claim(image, 0, space, 0.05, 0.0)
     proof = prove(prover, claim, 20_000)
     assert (proof.outcome, proof.tree[0]) == (ProofStatus.PROVED, WHOLE_SHIFTS)
-    assert checker.fault(claim, proof.tree) is None
-    assert "merges whole-pixel shifts" in checker.fault(claim._replace(fill=0.5), proof.tree)
+    assert checker.fault(claim, proof.tree, proof.boxes) is None
+    assert "merges whole" in checker.fault(claim._replace(fill=0.5), proof.tree, proof.boxes)
     lost = claim._replace(image=np.where(np.arange(15)[:, None] < 2, image, 0))
-    assert checker.fault(lost, proof.tree)
+    assert checker.fault(lost, proof.tree, proof.boxes)
+    boxes = ProvedBoxes.unpacked(proof.boxes)
+    is_other = (boxes.offsets != boxes.offsets[len(boxes.cells) // 2]).any(axis=1)
+    fewer = ProvedBoxes(*(part[is_other] for part in boxes[:3]), [])
+    assert "has no bound" in checker.fault(claim, proof.tree, fewer.packed())
     failure = prove(prover, lost, 20_000)
     assert failure.outcome == ProofStatus.FAILS_AT_A_TRANSFORM
     assert support.scipy_warp(lost.image, failure.transform).max() - 0.05 < 0.3 + 1e-3

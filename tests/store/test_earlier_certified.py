@@ -1,15 +1,18 @@
-"""What 0.2.0 stored of the certified models and runs that later releases replaced.
+"""What 0.2.0 and 0.4.0 stored of the certified models and runs that later releases replaced.
 
-The archive holds its results on two of `mnist_5k`'s digits for each shipped certified model, and
-the record of a run of the certified defence on digits that stopped before its first checkpoint.
+The archive of 0.2.0 holds its results on two of `mnist_5k`'s digits for each shipped certified
+model, and the record of a certified run on digits that stopped before its first checkpoint.
+That of 0.4.0 holds its proofs of one digit, with merged shifts and narrowed windows.
 """
 
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import tf_crobust as cr
+from tf_crobust.proofs import codes
 from tf_crobust.store import legacy
 from tf_crobust.store.jobs import JobFolder
 from tf_crobust.training.plan import make_plan
@@ -29,6 +32,17 @@ def test_results_verify_against_the_model_that_then_had_the_name(name):
     assert "worst rounding of float32" in checked.unchecked[0]
     with pytest.raises(cr.UserError, match="not the model that was evaluated"):
         cr.verify(name, cr.models.load(name))
+
+
+def test_proofs_on_intervals_verify_and_altered_ones_do_not():
+    shutil.unpack_archive(Path(__file__).with_name("released-0.4.0-certified.tar.xz"))
+    checked, found = cr.verify("windows"), cr.Results.load("windows")
+    assert (checked.problems, checked.proofs) == ([], 3)
+    (attempt,) = attempts = found.proofs.attempts["composition"]
+    assert {codes.WHOLE_SHIFTS, codes.NARROWS_WINDOWS, codes.INTERVAL_LEAF} <= {*attempt.tree}
+    attempts[0] = attempt._replace(tree=np.uint8([codes.WHOLE_SHIFTS, codes.INTERVAL_LEAF]))
+    found.save("altered")
+    assert "does not hold" in cr.verify("altered").problems[0]
 
 
 def test_a_run_that_has_begun_keeps_its_network():

@@ -7,7 +7,6 @@ The prover cannot pass over one, and so it points at them.
 import dataclasses
 import functools
 from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -16,13 +15,14 @@ from tf_crobust.attacks.engine.stage import Stage
 from tf_crobust.attacks.restarts import Restarts
 from tf_crobust.attacks.standard import served_by
 from tf_crobust.errors import UserError
-from tf_crobust.evaluation import certification
 from tf_crobust.models.classifier import Classifier
 from tf_crobust.proofs import readers
 from tf_crobust.proofs.cells import CellBatch
-from tf_crobust.proofs.certification import claim_for
-from tf_crobust.proofs.prover.prover import Method, Prover
-from tf_crobust.proofs.prover.search import ProofStatus, prove
+from tf_crobust.proofs.certification import claim_for, one_proof_a_core
+from tf_crobust.proofs.prover.attempt import Attempt, ProofStatus
+from tf_crobust.proofs.prover.budget import Budget
+from tf_crobust.proofs.prover.prover import Prover
+from tf_crobust.proofs.prover.search import prove
 from tf_crobust.proofs.record import Proofs, claim_of
 from tf_crobust.threat import Threat, ThreatModel
 from tf_crobust.warp_checks import check_transforms
@@ -46,7 +46,14 @@ def where_bounds_fail(
     stages: list[Stage],
     source: Proofs | FailureFinder,
 ) -> list[Stage]:
-    """The stages, and then attacks on what they leave, at a transform where the proof fails."""
+    """The stages, and then attacks on what they leave, where the proof fails."""
+    for name, attempts in source.attempts.items() if isinstance(source, Proofs) else ():
+        threat = Threat.named(name)
+        standing = survivors(examples, [s for s in stages if threat.contains(s.within)])
+        led = standing[[len(attempts[example].noise) > 0 for example in standing]]
+        if served_by(threat, threats) and len(led):
+            try_it = functools.partial(_try_the_corner, attempts)
+            stages.append(runner.search("corner_of_failed_proof", threat, led, try_it))
     for threat in (Threat.RT, Threat.COMPOSITION):
         standing = survivors(examples, [s for s in stages if threat.contains(s.within)])
         if not served_by(threat, threats) or not len(standing):
@@ -55,7 +62,7 @@ def where_bounds_fail(
             find = functools.partial(source, threat)
             transforms = runner.search(f"bounds_for_{threat}", threat, standing, find).outcome
         elif threat in source.attempts:
-            fails = source.outcomes[threat] == ProofStatus.FAILS_AT_A_TRANSFORM
+            fails = source.outcomes[threat] > ProofStatus.PROVED
             padded = runner.threat.space.padded(source.transforms[threat])
             transforms = np.where(fails[:, None], padded, np.float32(np.nan))
         else:
@@ -70,8 +77,15 @@ def where_bounds_fail(
     return stages
 
 
+def _try_the_corner(attempts: list[Attempt], stage: Stage, examples: np.ndarray) -> None:
+    """Try the noise with which the graph erred, in a corner of a branch that failed."""
+    transforms = np.array([stage.space.padded(attempts[each].transform) for each in examples])
+    noise = np.reshape([attempts[each].noise for each in examples], (-1, *stage.image_shape))
+    stage.claim(examples, transforms, (stage.centres(examples, transforms) + noise).clip(0, 1))
+
+
 def _try_the_warp(stage: Stage, examples: np.ndarray) -> None:
-    """Without noise the bound at one transform is exact, so the model errs there."""
+    """Try the transform at which the proof failed."""
     tries = examples, stage.starts(examples)
     stage.claim(*tries, stage.centres(*tries))
 
@@ -93,7 +107,9 @@ def failure_finder(classifier: Classifier, threat: ThreatModel) -> FailureFinder
     if threshold := classifier.threshold:
         claims = [claim._replace(lead=threshold.lead_needed(claim.label, 0)) for claim in claims]
     cell = CellBatch.around(threat.space.identity(1), threat.space.padded(_TRIAL_CELL))
-    bounds = [prover.bound(Method.INTERVALS, claim, cell).margins for claim in claims]
+    bounds = [
+        prover.cells_by_intervals(claim, cell, Budget(), first_order=False) for claim in claims
+    ]
     find = functools.partial(_failing_transforms, classifier, prover)
     return find if np.mean(np.concatenate(bounds) < 0) >= 0.5 else None
 
@@ -107,11 +123,11 @@ def _failing_transforms(
     def failure(example: int) -> np.ndarray:
         image, label = stage.images[example], stage.labels[example]
         claim = claim_for(threat, classifier, prover, image, label, stage.threat)
-        attempt = prove(prover, claim, stage.scaled(_CELLS))
+        attempt = prove(prover, claim, stage.scaled(_CELLS), is_thorough=False)
         fails = attempt.outcome == ProofStatus.FAILS_AT_A_TRANSFORM
         return attempt.transform if fails else transforms[example]
 
-    with ThreadPoolExecutor(certification.SEARCHES_AT_ONCE) as pool:
+    with one_proof_a_core() as pool:
         transforms[examples] = stage.in_blocks(
             examples, lambda block: {"found": np.array([*pool.map(failure, examples[block])])}, 16
         )["found"]

@@ -15,7 +15,7 @@ from tf_crobust.evaluation.part import Part
 from tf_crobust.evaluation.plan import EvaluationPlan
 from tf_crobust.evidence.witnesses import Witnesses, none_of
 from tf_crobust.findings import Finding
-from tf_crobust.proofs.prover.search import ProofStatus
+from tf_crobust.proofs.prover.attempt import ProofStatus
 from tf_crobust.proofs.record import Proofs
 from tf_crobust.results import AT_RANDOM
 from tf_crobust.store import spool

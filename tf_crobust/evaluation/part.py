@@ -86,6 +86,7 @@ def measure(
     stages, quick = standard(runner, examples, plan.standard), runner.with_pool(quick=True)
     if source := part.proofs or find_failures:
         stages = guidance.where_bounds_fail(quick, examples, plan.standard, stages, source)
+    part.proofs = part.proofs and part.proofs.without_noise()
     part.unsearched = withholding.causes(plan, named, stages, proved, len(every))
     if not runner.first and plan.standard - {Threat.NOISE} and len(examples):
         stages.append(quick.search("weakness", Threat.COMPOSITION, examples, surveys.weakness))

@@ -9,9 +9,6 @@ from tf_crobust.threat import TransformSpace
 from tf_crobust.threat.family import BuiltIn
 from tf_crobust.threat.fill import Fill
 
-# Further than any window can lie from the middle.
-_ANY_OFFSET = 1 << 20
-
 
 class Claim(NamedTuple):
     """That the model gives `label` for `image` [H, W, C], within these budgets.
@@ -36,6 +33,15 @@ class Claim(NamedTuple):
         return classes != self.label if self.rivals is None else np.isin(classes, self.rivals)
 
     @property
+    def sloped_axes(self) -> list[int]:
+        """The parameters that a plane has slopes in. A user's transform has only ranges."""
+        families = [f for f in self.space.families if isinstance(f, BuiltIn)]
+        if len(families) < len(self.space.families):
+            return []
+        is_smooth = [family.is_smooth for family in families for _ in family.parameters]
+        return np.flatnonzero(is_smooth & (self.space.radius > 0)).tolist()
+
+    @property
     def whole_shifts(self) -> int:
         """How far whole-pixel shifts go, if one cell can serve them all; otherwise 0.
 
@@ -56,30 +62,36 @@ class CellBatch(NamedTuple):
     Args:
         centres: [N, P], and `radii` their half-widths.
         shifts: [N, 2, 2], the first and last whole shift to the right, and then downwards.
-        offsets: [N, 2, 2], the least and the greatest offset, down and right, of the windows of a
-            `CentredWindow` that are still to be proved.
+        proved: [N, S, S], the windows of a `CentredWindow` that need no further proof, with that
+            of no offset in the middle. A model without one has that window alone.
     """
 
     centres: np.ndarray
     radii: np.ndarray
     shifts: np.ndarray
-    offsets: np.ndarray
+    proved: np.ndarray
 
     @classmethod
-    def around(cls, centres: np.ndarray, radii: np.ndarray | float = 0.0) -> Self:
-        """Cells with no whole-pixel shifts. By default they are single transforms."""
-        none = np.zeros((len(centres), 2, 2), np.int32)
-        every = none + np.array([[-_ANY_OFFSET], [_ANY_OFFSET]], np.int32)
-        return cls(centres, radii + np.zeros(centres.shape), none, every)
+    def around(cls, centres: np.ndarray, radii: np.ndarray | float = 0.0, reach: int = 0) -> Self:
+        """Cells with no whole-pixel shifts. By default they are single transforms.
+
+        Args:
+            reach: the greatest offset of a window that can be marked as proved.
+        """
+        shifts, side = np.zeros((len(centres), 2, 2), np.int32), 2 * reach + 1
+        proved = np.zeros((len(centres), side, side), bool)
+        return cls(centres, radii + np.zeros(centres.shape), shifts, proved)
 
     def take(self, rows: np.ndarray | slice) -> "CellBatch":
         """The cells in these rows."""
         return CellBatch(*(part[rows] for part in self))
 
+    def windows_open(self, rows: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        """Whether the windows at `offsets` [B, 2] of those cells are still to be proved."""
+        if not self.proved.any():
+            return np.ones(len(rows), bool)
+        return ~self.proved[rows, *(offsets.T + self.proved.shape[1] // 2)]
 
-def offsets_around(cells: np.ndarray, offsets: np.ndarray, count: int) -> np.ndarray:
-    """For each of `count` cells, the `CellBatch.offsets` that just hold those of its windows."""
-    ends = np.full((count, 2, 2), [[_ANY_OFFSET], [-_ANY_OFFSET]], np.int32)
-    np.minimum.at(ends[:, 0], cells, offsets)
-    np.maximum.at(ends[:, 1], cells, offsets)
-    return ends
+    def mark_proved(self, rows: np.ndarray, offsets: np.ndarray) -> None:
+        """Notes that those windows of those cells hold."""
+        self.proved[rows, *(offsets.T + self.proved.shape[1] // 2)] = True

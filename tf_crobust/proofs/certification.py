@@ -1,5 +1,6 @@
 """Prove a model's examples, and check their stored proofs again."""
 
+import contextlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
@@ -17,8 +18,9 @@ from tf_crobust.proofs.checker.replay import Checker
 from tf_crobust.proofs.conformance import check_conformance
 from tf_crobust.proofs.program import UnsupportedError
 from tf_crobust.proofs.prover import search
+from tf_crobust.proofs.prover.attempt import Attempt, ProofStatus
 from tf_crobust.proofs.prover.prover import Prover
-from tf_crobust.proofs.prover.search import Attempt, ProofStatus, prove
+from tf_crobust.proofs.prover.search import prove
 from tf_crobust.proofs.record import Proofs, claim_of
 from tf_crobust.proofs.rounding import PROBABILITY_SLACK
 from tf_crobust.runtime import cores
@@ -26,9 +28,11 @@ from tf_crobust.runtime.progress import progress_bar
 from tf_crobust.store import spool
 from tf_crobust.threat import NORMS, Threat, ThreatModel
 
+# More threads would mostly wait for the interpreter. Further workers use further cores.
+_MOST_THREADS = 16
 # Before any proof, a few calls refuse most misread models. The full check follows the proofs.
 _EARLY_CALLS = 4
-# The composition leaves this share of the cells, so that RT can be proved where it fails.
+# Noise and the composition leave this share of the cells, so that RT can be proved where they fail.
 _KEPT_FOR_WARPS = 0.25
 
 
@@ -47,6 +51,22 @@ def refuse_huge_limits(threat: ThreatModel, image_shape: tuple[int, ...]) -> Non
     )
 
 
+def proofs_at_once() -> int:
+    """How many proofs run side by side."""
+    return min(cores.usable(), _MOST_THREADS)
+
+
+@contextlib.contextmanager
+def one_proof_a_core() -> Iterator[ThreadPoolExecutor]:
+    """Threads that keep all cores busy, which NumPy's own would not. Leaving drops what waits."""
+    pool = ThreadPoolExecutor(proofs_at_once())
+    with threadpool_limits(1):
+        try:
+            yield pool
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
 def prover_for(classifier: Classifier) -> Prover:
     """Refuses a model that cannot be bounded, or whose graph as read does not give its scores."""
     prover = Prover(readers.read(classifier))
@@ -54,9 +74,7 @@ def prover_for(classifier: Classifier) -> Prover:
     return prover
 
 
-def prove_example(
-    prover: Prover, claims: dict[str, Claim], budget: int, stop: Event, checker: Checker | None
-) -> Proofs:
+def prove_example(prover: Prover, claims: dict[str, Claim], budget: int, stop: Event) -> Proofs:
     """Proves one example's claims in turn. The composition needs noise proved, and covers RT."""
     attempts: dict[str, Attempt] = {}
     for name, claim in claims.items():
@@ -67,11 +85,8 @@ def prove_example(
         elif both and both.outcome == ProofStatus.PROVED:
             attempts[name] = Attempt(ProofStatus.PROVED)
         else:
-            kept = int(budget * _KEPT_FOR_WARPS) if name == "composition" and "rt" in claims else 0
+            kept = int(budget * _KEPT_FOR_WARPS) if name != "rt" and "rt" in claims else 0
             attempts[name] = attempt = prove(prover, claim, budget - kept, stop)
-            is_proof = attempt.outcome == ProofStatus.PROVED
-            if checker and is_proof and checker.fault(claim, attempt.tree):
-                attempts[name] = Attempt(ProofStatus.OUT_OF_CELLS, attempt.cells)
             budget -= attempt.cells
     return Proofs({name: [attempt] for name, attempt in attempts.items()})
 
@@ -91,7 +106,8 @@ def faults_of_proofs(
         return claim_for(name, classifier, prover, image, labels[example], threat)
 
     def fault(name: str, example: int) -> str | None:
-        return checker.fault(claim(name, example), proofs.attempts[name][example].tree)
+        attempt = proofs.attempts[name][example]
+        return checker.fault(claim(name, example), attempt.tree, attempt.boxes)
 
     claims = (claim(name, example) for name in examples_of for example in examples_of[name])
     try:
@@ -100,8 +116,7 @@ def faults_of_proofs(
         yield f"proofs: none of them holds for this model, as {error.cause}."
         return
     for name, examples in examples_of.items():
-        # A proof to a core keeps all of them busy, which NumPy's own threads would not.
-        with threadpool_limits(1), ThreadPoolExecutor(cores.usable()) as pool:
+        with one_proof_a_core() as pool:
             checks = pool.map(fault, [name] * len(examples), examples)
             title = f"Checking {name} proofs"
             faults = [*progress_bar(iterable=checks, total=len(examples), desc=title, leave=False)]

@@ -16,11 +16,11 @@ Padding = tuple[Pair, Pair]
 # within ±8. So they are proved as logits that are clipped to that limit, and scaled down until the
 # slack on a margin stands for that difference.
 SIGMOID_LIMIT, SIGMOID_SCALE = 8.0, 1e-3
-# Each unit of a refined layer costs two passes back through the network.
-_MAX_REFINED_UNITS = 4096
 # A ReLU's lower line has a slope of gain × share − ramp, clipped, for the share of its interval
 # above zero. CROWN's jumps at a half, but float32 and float64 must find nearly the same slope.
-RAMP_GAIN, ADAPTIVE_RAMP, FLAT_RAMP = 8, 3.5, 7
+RAMP_GAIN, LEANING_RAMP, FLAT_RAMP = 8, 3.5, 7
+# For planes on their way forward. It serves networks that were trained on intervals, and others.
+FORWARD_RAMP = 5.5
 
 
 class UnsupportedError(UserError):
@@ -122,21 +122,35 @@ class Program(NamedTuple):
         """How many scores it gives."""
         return self.nodes[-1].shape[0]
 
+    def with_single_kinks(self) -> "Program":
+        """The same function, whose ReLUs have no ceiling and a leak of 1 at most."""
+
+        def scale(factor: float, offset: float = 0.0) -> Scale:
+            return Scale(np.array(factor), np.array(offset), np.array(offset), roundings=2)
+
+        nodes, moved = list[Node](), list[int]()
+        for step, sources, shape in self.nodes:
+            steps = [step]
+            if isinstance(step, Rectifier):
+                leak, ceiling = step
+                steps = [Rectifier(leak)]
+                if leak > 1:
+                    steps = [scale(-1), Rectifier(1 / leak), scale(-leak)]
+                if ceiling < np.inf:
+                    steps += [scale(-1, ceiling), Rectifier(), scale(-1, ceiling)]
+            sources = tuple(moved[source] for source in sources)
+            for each in steps:
+                nodes.append(Node(each, sources, shape))
+                sources = (len(nodes) - 1,)
+            moved.append(len(nodes) - 1)
+        return Program(nodes, self.window, self.head)
+
+    def first_units(self) -> np.ndarray:
+        """Units are numbered through all the nodes. This has each node's first, and their count."""
+        return np.cumsum([0, *(np.prod(node.shape, dtype=int) for node in self.nodes)])
+
     def is_pixelwise(self, place: int) -> bool:
         """Whether each value of a node is a constant, or one pixel that was scaled or moved."""
         step, sources, _ = self.nodes[place]
         keeps_apart = isinstance(step, Scale | Rearrangement)
         return step is None or (keeps_apart and self.is_pixelwise(sources[0]))
-
-    def refinable(self) -> set[int]:
-        """The inputs of ReLUs and maxima whose intervals a linear bound can tighten."""
-        found = set()
-        for step, sources, _ in self.nodes:
-            if isinstance(step, Rectifier) or (isinstance(step, Pooling) and step.is_max):
-                before, reads, shape = self.nodes[sources[0]]
-                is_mean = isinstance(before, Pooling) and not before.is_max
-                is_linear = isinstance(before, Weighted | Sum) or is_mean
-                is_exact = len(reads) == 1 and self.is_pixelwise(reads[0])
-                if is_linear and not is_exact and np.prod(shape) <= _MAX_REFINED_UNITS:
-                    found.add(sources[0])
-        return found

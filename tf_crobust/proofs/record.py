@@ -6,12 +6,14 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from tf_crobust.proofs.cells import Claim
-from tf_crobust.proofs.prover.search import Attempt, ProofStatus
+from tf_crobust.proofs.prover.attempt import Attempt, ProofStatus
 from tf_crobust.proofs.rounding import Slack
 from tf_crobust.threat import NORMS, Threat, ThreatModel
 
 # The union needs no proof of its own: it holds where both of its parts do.
 SEARCHED = (*NORMS, "composition", "rt")
+# For each field of an attempt that varies in length: the arrays of all and of their ends.
+JOINED = {"tree": ("nodes", "ends"), "boxes": ("boxes", "boxends"), "noise": ("noise", "noiseends")}
 
 
 def claim_of(threat: Threat, image: np.ndarray, label: int, budgets: ThreatModel) -> Claim:
@@ -60,7 +62,7 @@ class Proofs:
 
     @property
     def transforms(self) -> dict[str, np.ndarray]:
-        """The transform at which each search failed, or zeros, in as many columns as any has."""
+        """The worst transform of each failed search, or zeros, in as many columns as any has."""
         rows = {name: [a.transform for a in row] for name, row in self.attempts.items()}
         width = max(len(transform) for row in rows.values() for transform in row)
         return {
@@ -77,14 +79,22 @@ class Proofs:
         order = (*NORMS, "rt", "union", "composition")
         return {name: proved[name] for name in order if name in proved}
 
+    def without_noise(self) -> "Proofs":
+        """Once the attack has tried that noise, its witnesses hold all that matters of it."""
+        none = Attempt(ProofStatus.NOT_TRIED).noise
+        rows = {n: [a._replace(noise=none) for a in row] for n, row in self.attempts.items()}
+        return Proofs(rows, self.slack)
+
     def as_arrays(self) -> dict[str, np.ndarray]:
         """The arrays of `proofs.npz`. Trees are joined end to end."""
         arrays, outcomes, cells, transforms = {}, self.outcomes, self.cells, self.transforms
         for name, attempts in self.attempts.items():
             arrays[f"{name}_outcome"], arrays[f"{name}_cells"] = outcomes[name], cells[name]
             arrays[f"{name}_transform"] = transforms[name]
-            arrays[f"{name}_nodes"] = np.concatenate([attempt.tree for attempt in attempts])
-            arrays[f"{name}_ends"] = np.cumsum([len(attempt.tree) for attempt in attempts])
+            for field, (joined, ends) in JOINED.items():
+                parts = [getattr(attempt, field) for attempt in attempts]
+                arrays[f"{name}_{joined}"] = np.concatenate(parts)
+                arrays[f"{name}_{ends}"] = np.cumsum([len(part) for part in parts])
         return arrays | {"slack": np.array(self.slack, np.uint8)}
 
     @classmethod
@@ -92,10 +102,15 @@ class Proofs:
         """The inverse of `as_arrays`."""
 
         def attempts(name: str) -> list[Attempt]:
-            trees = np.split(arrays[f"{name}_nodes"], arrays[f"{name}_ends"][:-1])
-            columns = (arrays[f"{name}_{part}"] for part in ("outcome", "cells", "transform"))
-            rows = zip(*columns, trees, strict=True)
-            return [Attempt(ProofStatus(end), int(n), tree, at) for end, n, at, tree in rows]
+            trees, boxes, noises = (
+                np.split(arrays[f"{name}_{joined}"], arrays[f"{name}_{ends}"][:-1])
+                for joined, ends in JOINED.values()
+            )
+            ends, cells, ats = (arrays[f"{name}_{n}"] for n in ("outcome", "cells", "transform"))
+            rows = zip(
+                map(ProofStatus, ends), cells.tolist(), trees, ats, boxes, noises, strict=True
+            )
+            return [Attempt(*row) for row in rows]
 
         found = {name: attempts(name) for name in SEARCHED if f"{name}_outcome" in arrays}
         return cls(found, Slack(int(arrays["slack"])))

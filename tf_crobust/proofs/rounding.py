@@ -17,6 +17,9 @@ PIXEL_SLACK = 1e-6  # A bilinear read of values up to 1 rounds by less.
 ADJUSTMENT_SLACK = 1e-5
 # For the softmax after the logits.
 MARGIN_SLACK = 1e-5
+# The checker's bounds are a little tighter, which can tilt a ReLU's lines for the worse. So that it
+# still confirms every proof, the prover adds this share of what those lines cost a margin.
+CUSHION = 1e-3
 # ONNX Runtime works a sigmoid out as a rational function, which is off by less than this.
 PROBABILITY_SLACK = 1e-6
 

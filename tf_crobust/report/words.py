@@ -47,6 +47,7 @@ _STAGES = {
     "fitting": "Fitting a network to the model",
     "restarts": "Noise, from many starts",
     "joint_restarts": "Transform and noise, from many starts",
+    "corner_of_failed_proof": "The corner of a bound that failed",
     "warp_at_failed_proof": "The transform where a bound failed",
     "noise_at_failed_proof": "Noise, where a bound failed",
     "joint": "Transform and noise together",

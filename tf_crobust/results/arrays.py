@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tf_crobust.errors import UserError
+from tf_crobust.proofs.record import JOINED
 from tf_crobust.store import legacy
 
 # The one column of verdicts that holds shares: those of each image's draws that are right.
@@ -75,15 +76,20 @@ def check_proofs(arrays: Mapping[str, np.ndarray], count: int, attack_version: i
     forms: dict[str, tuple[str, Shape]] = {
         "transform": ("f", (count, None)),
         "nodes": ("iu", (None,)),
+        "boxes": ("u", (None,)),
+        "noise": ("f", (None,)),
         "slack": ("iu", ()),
     }
+    divides = {ends: joined for joined, ends in JOINED.values()}
     for name, array in arrays.items():
         search, _, part = name.rpartition("_")
         check_array(f"proofs: {name}", array, *forms.get(part, ("iu", (count,))))
-        if part == "ends":
+        if part in divides:
             is_rising = (np.diff(array.astype(np.int64), prepend=0) >= 0).all()
-            if not is_rising or array[-1] != arrays[f"{search}_nodes"].size:
-                raise MisfitError(f"proofs: {name} does not divide the nodes among the examples.")
+            if not is_rising or array[-1] != arrays[f"{search}_{divides[part]}"].size:
+                raise MisfitError(
+                    f"proofs: {name} does not divide the {divides[part]} among the examples."
+                )
     if arrays and arrays.get("slack") != (due := legacy.proof_slack(attack_version)):
         raise MisfitError(f"proofs: slack must be {due} in results of this release.")
 

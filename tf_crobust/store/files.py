@@ -171,6 +171,10 @@ def write_arrays(path: PathLike, arrays: Mapping[str, Any]) -> None:
                     member.write(block.tobytes())
 
 
+# What reading a damaged `.npz` may raise.
+ARCHIVE_ERRORS = zipfile.BadZipFile, zlib.error, ValueError, TypeError, EOFError, OSError
+
+
 class DamagedFileError(UserError):
     """An `.npz` that is cut short or fails its checksum."""
 
@@ -185,7 +189,7 @@ def read_arrays(path: PathLike) -> dict[str, np.ndarray]:
                 entry.filename.removesuffix(".npy"): _read_array(archive, entry)
                 for entry in archive.filelist
             }
-    except (zipfile.BadZipFile, zlib.error, ValueError, TypeError, EOFError, OSError) as error:
+    except ARCHIVE_ERRORS as error:
         raise DamagedFileError(f"{path} is damaged: {first_line(error)}.") from error
 
 

@@ -5,26 +5,28 @@ from scipy import ndimage
 
 from tf_crobust.networks import CentredWindow
 from tf_crobust.networks.window import FULL_INK, SPREAD
-from tf_crobust.proofs.cells import CellBatch
 from tf_crobust.proofs.rounding import TINY, worst_share
 
 
-def window_boxes(
-    window: CentredWindow, low: np.ndarray, high: np.ndarray, cells: CellBatch, margin: int
-) -> tuple[np.ndarray, np.ndarray, tuple[np.ndarray, np.ndarray]]:
-    """For each window that is still open: its cell, its offset, and its lowest and highest pixels.
+def in_frame(planes: np.ndarray, shifts: np.ndarray, margin: int) -> np.ndarray:
+    """Planes [2, 1 + P, N, H, W, 1] on a canvas, where each of the whole shifts may cut pixels off.
 
-    `low` and `high` [N, H, W, 1] lie on a canvas that reaches `margin` past each edge of the frame.
+    The canvas reaches `margin` past each edge of the frame.
     """
-    box, shifts = np.array([low[..., 0], high[..., 0]]), cells.shifts[:, ::-1]
-    sides = np.subtract(low.shape[1:3], 2 * margin)
-    for axis, side in enumerate(sides):
-        places = np.expand_dims(np.arange(side + 2 * margin) - margin, 1 - axis)
-        first, last = shifts[:, axis].T[..., None, None]
-        is_lost = (places + first < 0) | (places + last >= side)
-        is_never_in = (places + last < 0) | (places + first >= side)
-        np.minimum(box[0], 0, out=box[0], where=is_lost)
-        box *= ~is_never_in
+    planes = planes.copy()
+    for axis, side in enumerate(np.subtract(planes.shape[3:5], 2 * margin)):
+        places = np.expand_dims(np.arange(side + 2 * margin) - margin, (1 - axis, 2))
+        first, last = shifts[:, 1 - axis].T[..., None, None, None]
+        planes[0] *= (places + first >= 0) & (places + last < side)
+        planes[1] *= (places + last >= 0) & (places + first < side)
+    return planes
+
+
+def possible(
+    window: CentredWindow, box: np.ndarray, shifts: np.ndarray, margin: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The cell and the offset of each window that pixels within `box` [2, N, H, W] can get."""
+    sides, shifts = np.subtract(box.shape[2:], 2 * margin), shifts[:, ::-1]
     ink = ((box - window.black) / (FULL_INK - window.black)).clip(0, 1)
     ink = np.pad(ink, [(0, 0)] * 2 + [(SPREAD // 2,) * 2] * 2)
     ink = ndimage.maximum_filter(ink, (1, 1, SPREAD, SPREAD), mode="constant")
@@ -33,15 +35,18 @@ def window_boxes(
         _offsets(ink.sum(3 - axis), shifts[:, axis], window.reach, margin, rounding)
         for axis in (0, 1)
     ]
-    places = np.arange(-window.reach - margin, window.reach + margin + 1)
-    is_open = (places >= cells.offsets[:, 0, :, None]) & (places <= cells.offsets[:, 1, :, None])
-    rows, columns = (allowed[axis] & is_open[:, axis] for axis in (0, 1))
-    owners, down, right = np.nonzero(rows[:, :, None] & columns[:, None])
-    padded = np.pad(box, [(0, 0)] * 2 + [(window.reach,) * 2] * 2)
-    views = np.lib.stride_tricks.sliding_window_view(padded, window.size, axis=(2, 3))
-    top, left = (sides - window.size) // 2
-    low, high = views[:, owners, top + down, left + right, ..., None]
-    return owners, np.stack([places[down], places[right]], axis=1), (low, high)
+    owners, *places = np.nonzero(allowed[0][:, :, None] & allowed[1][:, None])
+    return owners, np.transpose(places) - window.reach - margin
+
+
+def cut(
+    window: CentredWindow, planes: np.ndarray, cells: np.ndarray, offsets: np.ndarray
+) -> np.ndarray:
+    """Those windows of those cells' canvases."""
+    padded = np.pad(planes[..., 0], [(0, 0)] * 3 + [(window.reach,) * 2] * 2)
+    views = np.lib.stride_tricks.sliding_window_view(padded, window.size, axis=(3, 4))
+    down, right = (offsets + np.array(views.shape[3:5]) // 2).T
+    return views[:, :, cells, down, right]
 
 
 def _offsets(

@@ -1,167 +1,179 @@
-"""Upper bounds on a program's margins, over a set of inputs: by intervals, and by linear bounds."""
+"""A program's operations, and the bounds that they carry forward from a batch of cells."""
 
-import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
 from tf_crobust.proofs import rounding
-from tf_crobust.proofs.program import SIGMOID_LIMIT, SIGMOID_SCALE, Dense, Program, Scale
+from tf_crobust.proofs.program import SIGMOID_LIMIT, SIGMOID_SCALE, Dense, Program, Rectifier
 from tf_crobust.proofs.prover import operations
-from tf_crobust.proofs.prover.operations import AffineBounds, Interval
+from tf_crobust.proofs.prover.budget import Budget
+from tf_crobust.proofs.prover.operations import (
+    Affine,
+    Lines,
+    Maximum,
+    Rearranged,
+    Rectified,
+    Scaled,
+)
+from tf_crobust.proofs.prover.planes import OWN_ROUNDINGS, Planes, tighter
 
-# The units of a layer are refined in groups of this size, which bounds the memory.
-_UNITS_AT_ONCE = 64
+# A batch holds about so many values of the widest node, which stay in the processor's cache.
+_VALUES_AT_ONCE, _MOST_AT_ONCE = 1 << 21, 128
+# Each open unit takes two passes back, so no budget would do for many more than this.
+_MOST_REFINED_UNITS = 1 << 18
 
 
 class Region(NamedTuple):
     """The inputs within `bounds`. For noise in ℓ2, they also lie within `radius` of `centres`."""
 
-    bounds: Interval
-    centres: Interval | None = None
-    radius: tf.Tensor | None = None
+    bounds: Planes
+    centres: Planes | None = None
+    radius: float = 0.0
+
+    def take(self, cells: Any) -> "Region":
+        """That of some cells."""
+        return Region(
+            self.bounds.take(cells), self.centres and self.centres.take(cells), self.radius
+        )
+
+    def farthest(self, slopes: np.ndarray) -> np.ndarray:
+        """At a single transform: an input that lies far along each of these slopes [..., N]."""
+        low, high = self.bounds.ends[:, 0]
+        if not self.centres:
+            return np.asarray(np.where(slopes > 0, high, low))
+        lengths = (
+            np.sqrt(np.square(slopes).reshape(-1, slopes.shape[-1]).sum(axis=0)) + rounding.TINY
+        )
+        return np.clip(self.centres.ends[1, 0] + self.radius * (slopes / lengths), low, high)
 
 
 class BoundedNetwork:
-    """A program's operations. A last dense layer is folded into the margins.
+    """The operations of a program with single kinks.
 
     Attributes:
-        features: the node that the margins are linear functions of.
-        refined_units: how many units the refined method tightens.
+        cost: of one pass, in products.
+        refinable: the nodes whose bounds a pass back can tighten, each with the node that needs it.
+        batch: how many passes to run side by side.
     """
 
     def __init__(self, program: Program) -> None:
-        self.program, nodes, counts = program, program.nodes, rounding.roundings(program)
+        self._given, self.program = program, program.with_single_kinks()
+        nodes, counts = self.program.nodes, rounding.roundings(self.program)
         self.operations = {
-            place: operations.operation_of(step, nodes[sources[0]].shape, counts[place])
-            for place, (step, sources, _) in enumerate(nodes[1:], 1)
+            place: operations.operation_of(node, nodes[node.sources[0]].shape, counts[place])
+            for place, node in enumerate(nodes[1:], 1)
         }
-        self.refinable = program.refinable()
-        self.refined_units = sum(math.prod(nodes[place].shape) for place in self.refinable)
-        self.features, classes = len(nodes) - 1, program.num_classes
-        head = Dense(np.eye(classes), np.zeros(()), np.zeros(()), 0)
-        if isinstance(nodes[-1].step, Dense):
-            head, (self.features,) = nodes[-1].step, nodes[-1].sources
-        self.rows = tf.constant(head.weights.T, tf.float32)
-        self.bias = tf.constant(np.broadcast_to(head.offset, classes), tf.float32)
-        self.bias_size = tf.constant(np.broadcast_to(head.offset_size, classes), tf.float32)
-        # Its own sums run over the weights of two classes.
-        own = 2 * (rounding.terms_of(head.weights) + operations.OWN_ROUNDINGS)
-        self.head_share = rounding.worst_share(counts[-1] + own)
-
-    def logits(self, inputs: tf.Tensor) -> tf.Tensor:
-        """The model's own logits, with no slack and with none of them clipped."""
-        values, clip = [inputs], self.program.sigmoid_clip
+        self.cost = max(1, sum(operation.cost for operation in self.operations.values()))
+        self.first_units = self.program.first_units()
+        widest = int(np.diff(self.first_units).max())
+        self.batch = min(max(_VALUES_AT_ONCE // widest, 1), _MOST_AT_ONCE)
+        self.refinable, mixings = dict[int, int](), [0]
         for place, operation in self.operations.items():
-            operands = [values[source] for source in self.program.nodes[place].sources]
-            values.append(operands[0] if place == clip else operation(*operands))
-        return values[-1] / SIGMOID_SCALE - SIGMOID_LIMIT if clip else values[-1]
+            source, *others = nodes[place].sources
+            keeps_apart = isinstance(operation, Scaled | Rearranged | Rectified) or (
+                isinstance(nodes[place].step, Dense) and nodes[source].shape[-1] == 1
+            )
+            mixings.append(sum(mixings[each] for each in (source, *others)) + (not keeps_apart))
+            # Planes pass the first weights without loss.
+            if isinstance(operation, Rectified | Maximum) and mixings[source] > 1:
+                self.refinable.setdefault(source, place)
+        units = np.diff(self.first_units)[[*self.refinable]].sum()
+        self.is_too_large_to_refine = units > _MOST_REFINED_UNITS
+
+    def __call__(self, inputs: np.ndarray) -> np.ndarray:
+        """The scores [classes, N] of inputs [..., N], with no slack."""
+        values = [inputs]
+        for place, operation in self.operations.items():
+            values.append(operation(*(values[i] for i in self.program.nodes[place].sources)))
+        return values[-1]
+
+    def logits(self, inputs: np.ndarray) -> np.ndarray:
+        """The model's own logits [N, classes] of inputs [N, ...], with none of them clipped."""
+        inputs, nodes = np.moveaxis(np.asarray(inputs, np.float32), 0, -1), [*self._given.nodes]
+        if not (clip := self._given.sigmoid_clip):
+            return self(inputs).T
+        nodes[clip] = nodes[clip]._replace(step=Rectifier(leak=1))
+        return BoundedNetwork(Program(nodes))(inputs).T / SIGMOID_SCALE - SIGMOID_LIMIT
 
 
 class Propagation:
-    """The intervals at every node of a network, for a batch of boxes [N, ...].
-
-    Margins are each wrong score less the true one, so a bound below zero is a proof.
+    """The planes at every node of a network, for a batch of cells.
 
     Args:
-        inputs: if they lie in a ball, the first weights act on it by their dual norm.
-        refined: tighten the intervals before each ReLU and maximum by linear bounds, which is
-            CROWN in full (Zhang et al., 2018).
+        refine: may tighten the planes of a node, before any other node reads them.
     """
 
-    def __init__(self, network: BoundedNetwork, inputs: Region, refined: bool = False) -> None:
-        self._network, self._inputs, self._refined = network, inputs, refined
-        self.bounds, centres = [inputs.bounds], inputs.centres
-        # For a node that is still pixelwise: its bounds without the noise, and each squared gain.
-        self._noiseless = {0: (centres, tf.ones_like(centres.low[:1]))} if centres else {}
-        for place in range(1, network.features + 1):
-            operation, sources = network.operations[place], network.program.nodes[place].sources
-            self.bounds.append(operation.forward(*(self.bounds[source] for source in sources)))
-            if sources[0] in self._noiseless:
+    def __init__(
+        self,
+        network: BoundedNetwork,
+        inputs: Region,
+        budget: Budget,
+        refine: Callable[["Propagation", int], None] | None = None,
+    ) -> None:
+        self.network, self.inputs, self.budget = network, inputs, budget
+        self.planes, self._lines = [inputs.bounds], dict[int, Lines]()
+        _, parts, *shape, self.count = self.planes[0].ends.shape
+        # For a node that is still pixelwise: its planes without the noise, and each squared gain.
+        self._noiseless = {0: (inputs.centres, np.ones((*shape, 1), np.float32))}
+        budget.spend(2 * parts * self.count)
+        for place, operation in network.operations.items():
+            self.planes.append(operation.forward(*self._sources(place)))
+            if inputs.centres and network.program.nodes[place].sources[0] in self._noiseless:
                 self._tighten_by_norm(place)
-            if refined and place in network.refinable:
-                self._refine(place)
+            if refine and place in network.refinable:
+                refine(self, place)
 
-    def interval_margins(self, label: tf.Tensor) -> tf.Tensor:
-        """[N, classes]. The entry at the label means nothing."""
-        network, (low, high) = self._network, self.bounds[self._network.features]
-        rows = network.rows - tf.gather(network.rows, label)
-        centres = tf.matmul((low + high) / 2, rows, transpose_b=True)
-        radii = tf.matmul((high - low) / 2, abs(rows), transpose_b=True)
-        errors = self._errors()
-        errors += tf.gather(errors, label, axis=1)[:, None]
-        return centres + radii + (network.bias - tf.gather(network.bias, label)) + errors
+    def lines(self, place: int) -> Lines:
+        """Linear bounds on a node, in terms of its sources."""
+        if place not in self._lines:
+            operation = self.network.operations[place]
+            self.budget.spend(self.count * operation.cost / self.network.cost)
+            self._lines[place] = operation.lines(*self._sources(place))
+        return self._lines[place]
 
-    def linear_margins(self, label: tf.Tensor, rivals: tf.Tensor) -> tf.Tensor:
-        """[N, S], for the S `rivals` of each row."""
-        network, errors = self._network, self._errors()
-        rows = tf.gather(network.rows, rivals) - tf.gather(network.rows, label)
-        constant = tf.gather(network.bias, rivals) - tf.gather(network.bias, label)
-        errors += tf.gather(errors, label, axis=1)[:, None]
-        constant += tf.gather(errors, rivals, batch_dims=1)
-        return self._back_substitute(network.features, rows) + constant
+    def margins(self, label: int) -> np.ndarray:
+        """[classes, N]: bounds on each score less the label's. A last dense layer is folded in."""
+        nodes = self.network.program.nodes
+        if not isinstance(nodes[-1].step, Dense):
+            middle, radius = (planes := self.planes[-1]).middle_and_radius()
+            middle, radius = middle - middle[:, label, None], radius + radius[:, label, None]
+            slack = rounding.worst_share(OWN_ROUNDINGS) * planes.size
+        else:
+            head, (planes,) = self.network.operations[len(nodes) - 1], self._sources(len(nodes) - 1)
+            assert isinstance(head, Affine)
+            weights = head.weights - head.weights[:, label, None]
+            middle, radius = planes.middle_and_radius()
+            middle, radius = head.product(middle, weights), head.product(radius, abs(weights))
+            middle[0] += head.offset - head.offset[label]
+            # The model sums over the weights of one class, and this over those of two.
+            share = head.share * (1 + (np.count_nonzero(head.weights) < weights.size))
+            slack = share * head.product(planes.size, head.sizes) + head.slack
+        if len(radius) > 1:
+            radius[0] *= 1 + rounding.CUSHION
+        ends = middle + radius
+        return ends[0] + abs(ends[1:]).sum(axis=0) + slack + slack[label]
 
-    def _errors(self) -> tf.Tensor:
-        """[N, classes]: the slack of each score."""
-        network = self._network
-        terms = tf.matmul(self.bounds[network.features].size, abs(network.rows), transpose_b=True)
-        return network.head_share * (terms + network.bias_size)
-
-    def _back_substitute(self, place: int, coefficients: tf.Tensor) -> tf.Tensor:
-        """Carries linear functions of a node back to the input, and keeps the best bound met."""
-        pending, constant = {place: coefficients}, tf.zeros([], tf.float64)
-        best = self.bounds[place].greatest(coefficients)
-        while (place := max(pending)) > 0:
-            operation = self._network.operations[place]
-            sources = self._network.program.nodes[place].sources
-            adaptive = [self._refined] * isinstance(operation, operations.RectifierBounds)
-            inputs = [self.bounds[source] for source in sources]
-            parts, more = operation.backward(pending.pop(place), *inputs, *adaptive)
-            constant += more
-            for source, part in zip(sources, parts, strict=True):
-                pending[source] = pending[source] + part if source in pending else part
-            if isinstance(operation, AffineBounds) or max(pending) == 0:
-                reached = [self.bounds[i].greatest(part) for i, part in pending.items()]
-                best = tf.minimum(best, constant + tf.add_n(reached))
-        if centres := self._inputs.centres:
-            length = tf.sqrt(operations.total(tf.square(tf.cast(pending[0], tf.float64))))
-            noise = tf.cast(self._inputs.radius, tf.float64) * length
-            best = tf.minimum(best, constant + centres.greatest(pending[0]) + noise)
-        return tf.cast(best + 2 * rounding.UNIT * abs(best), tf.float32)
+    def _sources(self, place: int) -> list[Planes]:
+        return [self.planes[source] for source in self.network.program.nodes[place].sources]
 
     def _tighten_by_norm(self, place: int) -> None:
-        step, (source, *_), _ = self._network.program.nodes[place]
-        operation, (centres, gains) = self._network.operations[place], self._noiseless[source]
-        if isinstance(operation, operations.RearrangementBounds) and operation.copies == 1:
+        """The first weights act on a ball by their own ℓ2 length."""
+        operation = self.network.operations[place]
+        source = self.network.program.nodes[place].sources[0]
+        centres, gains = self._noiseless[source]
+        assert centres
+        if isinstance(operation, Rearranged) and operation.copies == 1:
             self._noiseless[place] = operation.forward(centres), operation(gains)
-        if not isinstance(operation, AffineBounds):
+        if not isinstance(operation, Affine):
             return
         # The model rounds the noisy values, which are larger than the noiseless ones.
-        error = operation.share * operation.absolute(self.bounds[source].size)
-        low, high = operation.forward(centres)
-        centres, gains = Interval(low - error, high + error), operation.squared(gains)
-        if isinstance(step, Scale):
-            self._noiseless[place] = centres, gains * (1 + operation.share)
+        error = operation.share * operation.product(self.planes[source].size, operation.sizes)
+        centres = operation.forward(centres).widened(error)
+        gains = operation.product(gains, operation.sizes**2) * (1 + operation.share)
+        if isinstance(operation, Scaled):
+            self._noiseless[place] = centres, gains
             return
-        noise = self._inputs.radius * tf.sqrt(gains + rounding.TINY) * (1 + operation.share)
-        low, high = self.bounds[place]
-        low, high = tf.maximum(low, centres.low - noise), tf.minimum(high, centres.high + noise)
-        self.bounds[place] = Interval(low, high)
-
-    def _refine(self, place: int) -> None:
-        rows, *shape = self.bounds[place].low.shape
-        units = math.prod(shape)
-
-        def both_ends(chosen: tf.Tensor) -> tf.Tensor:
-            picks = tf.reshape(tf.one_hot(chosen, units), [1, -1, *shape])
-            signed = tf.repeat(tf.concat([-picks, picks], axis=1), rows, axis=0)
-            signed = tf.ensure_shape(signed, [rows, 2 * _UNITS_AT_ONCE, *shape])
-            return tf.reshape(self._back_substitute(place, signed), [rows, 2, _UNITS_AT_ONCE])
-
-        padded = tf.range(math.ceil(units / _UNITS_AT_ONCE) * _UNITS_AT_ONCE)
-        chunks = tf.reshape(padded, [-1, _UNITS_AT_ONCE])
-        ends = tf.map_fn(both_ends, chunks, fn_output_signature=tf.float32, parallel_iterations=1)
-        ends = tf.reshape(tf.transpose(ends, [2, 1, 0, 3]), [2, rows, -1])[..., :units]
-        below, above = tf.unstack(tf.reshape(ends, [2, rows, *shape]))
-        self.bounds[place] = Interval(-below, tf.maximum(above, -below))
+        noise = self.inputs.radius * np.sqrt(gains + rounding.TINY) * (1 + operation.share)
+        self.planes[place] = tighter(self.planes[place], centres.widened(noise))

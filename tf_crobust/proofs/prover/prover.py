@@ -1,223 +1,291 @@
-"""Bound a model's worst margin over cells of transforms, in compiled batches."""
+"""Bound a model's worst margin over boxes of inputs, by each method."""
 
-import enum
 import functools
 import math
+import time
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
+from threadpoolctl import threadpool_limits
 
-from tf_crobust.proofs.cells import CellBatch, Claim, offsets_around
-from tf_crobust.proofs.program import Program, UnsupportedError
-from tf_crobust.proofs.prover import pixels, windows
+from tf_crobust.proofs.cells import CellBatch, Claim
+from tf_crobust.proofs.certificate import Certificate, Method
+from tf_crobust.proofs.program import FLAT_RAMP, LEANING_RAMP, Program, UnsupportedError
+from tf_crobust.proofs.prover import regions
+from tf_crobust.proofs.prover.branching import Branching
+from tf_crobust.proofs.prover.budget import Budget
 from tf_crobust.proofs.prover.network import BoundedNetwork, Propagation, Region
-from tf_crobust.proofs.prover.operations import Interval
-from tf_crobust.proofs.rounding import MARGIN_SLACK, PIXEL_SLACK
-from tf_crobust.runtime import hardware
-from tf_crobust.threat.fill import Fill
+from tf_crobust.proofs.prover.planes import Planes
+from tf_crobust.proofs.prover.refinement import Refinement
+from tf_crobust.proofs.prover.regions import Boxes
+from tf_crobust.proofs.prover.slopes import in_levels
+from tf_crobust.proofs.prover.substitution import Substitution, highest
+from tf_crobust.proofs.rounding import MARGIN_SLACK
 from tf_crobust.threat.model import NORM_BY_NAME
 
-# The cells, and the linear bounds, in one call. More would not stay in the processor's cache.
-BATCH, _LINEAR_BATCH = 64, 32
-# Boxes go through the network in multiples of the first number, so that few shapes are compiled.
-_BOXES_STEP, _MAX_BOXES = 16, 192
-# A linear bound repeats the intervals, then goes back through the network for each close rival.
-_LINEAR_COST = 3
 # Sums of bounds below this size still fit in a float32.
 _OVERFLOWING = 1e30
+# Under this noise, the intervals of a network that was trained on them grow at most so many times
+# as fast as its margin. Those of others grow tens or thousands of times as fast.
+_TRIAL_NOISE, _TIGHT = 1e-3, 5
+# Once fewer than this share of a batch need a further pass back, they are picked out.
+_FEW_LEFT = 0.6
+# Splitting units seldom takes away more than this share of what their upper lines add to a bound.
+_CLOSABLE = 0.6
+# At a single transform it is tried unless the bound fails by so many times the margin there.
+_HOPELESS = 10
+# A climb from the corners of failed bounds takes the highest few, and so many steps.
+_CLIMBERS, _CLIMBING_STEPS = 8, 8
 
 
-class Method(enum.IntEnum):
-    """The ways to bound a cell, from the cheapest to the tightest."""
+class BreakFoundError(Exception):
+    """The network errs at an input within a box, so no bound on it can hold."""
 
-    INTERVALS = 0
-    LINEAR = 1
-    REFINED = 2
+    def __init__(self, inputs: np.ndarray) -> None:
+        self.inputs = inputs
 
 
 class Bounds(NamedTuple):
-    """What bounding some cells gave.
+    """What planes and lines gave for B boxes. A margin below 0 proves the claim there.
 
     Args:
-        margins: for each cell, a bound that proves the claim if it is below 0.
-        boxes: how many went through the network: one for each cell, or for each of its windows.
-        cut_off: [N, 2], the summed pixels that only some of the whole shifts keep in the frame.
-        open_offsets: as `CellBatch.offsets`, around the windows that failed.
-        narrows: whether those leave out a window that was proved.
+        margins: [B], and `forward` the same without any pass back.
+        blame: [P, B], what each sloped parameter cost the worst rival's pass back, or zeros.
     """
 
     margins: np.ndarray
-    boxes: int
-    cut_off: np.ndarray
-    open_offsets: np.ndarray
-    narrows: np.ndarray
+    forward: np.ndarray
+    blame: np.ndarray
 
 
-class _Boxes(NamedTuple):
-    """What goes through the network: for each box, its cell's row in `cells`, and its window."""
+class Refined(NamedTuple):
+    """What refining and splitting gave for one box.
 
-    cells: Region
-    label: tf.Tensor
-    rows: Any
-    offsets: Any
+    Args:
+        cost: the passes before any split.
+        certificate: the proof, if there is one.
+        is_hopeless: whether it failed for another reason than its allowance.
+    """
 
-    def take(self, chosen: Any) -> "_Boxes":
-        """The chosen boxes, as tensors."""
-        return _Boxes(*self[:2], *(tf.constant(part[chosen]) for part in self[2:]))
+    cost: float
+    certificate: Certificate | None = None
+    is_hopeless: bool = False
 
 
 class Prover:
-    """Bounds for one program."""
+    """Bounds for one program. It keeps no state, so several threads may share it."""
 
     def __init__(self, program: Program) -> None:
-        self.program, self._network = program, BoundedNetwork(program)
-        # If the bounds over all images are finite, no narrower bound can overflow.
-        black = tf.zeros([1, *program.nodes[0].shape])
-        widest = Propagation(self._network, Region(Interval(black, black + 1)))
-        sizes = [*(bounds.size for bounds in widest.bounds), abs(widest.interval_margins(0))]
-        if not all((size.numpy() < _OVERFLOWING).all() for size in sizes):
+        self.program, self.network = program, BoundedNetwork(program)
+        # If the intervals over all images are finite, those of no narrower box can overflow.
+        with np.errstate(all="ignore"):
+            widest = self._around(np.full((*program.nodes[0].shape, 1), 0.5), 0.5, Budget())
+            sizes = [*(planes.size for planes in widest.planes), abs(widest.margins(0))]
+        if not all((size < _OVERFLOWING).all() for size in sizes):
             raise UnsupportedError("its weights are not finite, or its intervals overflow")
-        self._ranges = functools.cache(_traced_ranges)
-        compiled = functools.partial(tf.function, jit_compile=hardware.wants_xla(), autograph=False)
-        self._by_intervals, self._graphs = compiled(self._interval_margins), dict[Any, Any]()
-        self._by_lines, self._by_crown = map(compiled, (self._linear_margins, self._crown_margins))
-        self._slope = tf.function(self._slope_of_bound, autograph=False)
-        # What one box costs by each method, in boxes bounded by intervals.
-        self.costs = (1, _LINEAR_COST, self._network.refined_units + program.num_classes)
 
-    def whole_shifts(self, claim: Claim) -> int:
-        """How far the whole-pixel shifts go that one cell serves; 0 if cells are plain."""
-        return claim.whole_shifts if self.program.window else 0
+    def boxes(self, claim: Claim, cells: CellBatch, first_order: bool = True) -> Boxes:
+        """The boxes of up to `regions.cells_at_once` cells."""
+        return regions.boxes(claim, cells, self.program.window, first_order)
 
     def logits_at(self, images: np.ndarray) -> np.ndarray:
         """[N, classes] at single images, by which the reading of a model can be checked."""
-        return self._network.logits(self._windowed(tf.constant(images))).numpy()
+        return self.network.logits(np.asarray(self._windowed(tf.constant(images))))
+
+    def seconds_per_cell(self) -> float:
+        """About what one cell of a budget takes on one of this machine's cores."""
+        count, times = max(1, self.network.batch // 4), []
+        points = np.random.default_rng(0).random((*self.program.nodes[0].shape, count))
+        with threadpool_limits(1), np.errstate(all="ignore"):
+            for _ in range(2):  # The first also waits for its memory.
+                began = time.thread_time()
+                self._around(points, _TRIAL_NOISE, Budget())
+                times.append(time.thread_time() - began)
+        return min(times) / count
 
     def worst_corner(self, claim: Claim) -> np.ndarray:
-        """The image at the transform of worst bound among many, with the noise that raises it."""
-        image = claim.image[None]
+        """The image at the worst of many transforms, with the noise that raises its bound most."""
+        images = claim.image[None]
         if claim.space.moves:
-            cells = CellBatch.around(claim.space.spread(BATCH))
-            worst = self.bound(Method.INTERVALS, claim, cells).margins.argmax()
-            image = self.pixel_ranges(claim, cells).high[worst, None]
-        given = tf.cast(image, tf.float32), tf.cast(claim.epsilon, tf.float32)
-        rivals = tf.constant(claim.rivals_among(self.program.num_classes))
-        slope = self._slope(*given, tf.constant(claim.label, tf.int32), rivals, claim.norm)
-        return np.clip(image + claim.epsilon * NORM_BY_NAME[claim.norm].steepest(slope), 0, 1)[0]
-
-    def pixel_ranges(self, claim: Claim, cells: CellBatch, margin: int = 0) -> Interval:
-        """The range of each pixel over up to `BATCH` cells, which are repeated to fill a batch."""
-        window = pixels.window_for(
-            cells.radii.max(axis=0), claim.image.shape, claim.space, claim.fill
-        )
-        window = min(window, pixels.MAX_WINDOW)
-        padded = (np.resize(rows, (BATCH, rows.shape[1])) for rows in cells[:2])
-        boxes = (tf.constant(part, tf.float32) for part in (claim.image[None], *padded))
-        return Interval(*self._ranges(claim.fill, window, claim.space.families, margin)(*boxes))
-
-    def bound(self, method: Method, claim: Claim, cells: CellBatch) -> Bounds:
-        """Upper bounds on the worst margin of up to `BATCH` cells."""
-        boxes, cut_off = self._boxes(claim, cells)
-        count, rows, offsets = len(cells.centres), boxes.rows, boxes.offsets
-        lead = claim.lead + MARGIN_SLACK
-        margins = np.empty((len(rows), self.program.num_classes), np.float32)
-        if (key := (boxes.cells.bounds.low.shape[1], claim.norm)) not in self._graphs:
-            specs = tf.TensorSpec([None], tf.int32), tf.TensorSpec([None, 2], tf.int32)
-            self._graphs[key] = self._by_intervals.get_concrete_function(_Boxes(*boxes[:2], *specs))
-        for start in range(0, len(rows), _MAX_BOXES):
-            chosen = np.arange(start, min(start + _MAX_BOXES, len(rows)))
-            filled = np.resize(chosen, math.ceil(len(chosen) / _BOXES_STEP) * _BOXES_STEP)
-            found = self._graphs[key](boxes.take(filled))
-            margins[chosen] = found.numpy()[: len(chosen)] + lead
-        if method == Method.REFINED:
-            for box in range(len(rows)):
-                margins[box] = self._by_crown(boxes.take([box])).numpy()[0] + lead
-        margins[:, ~claim.rivals_among(self.program.num_classes)] = -np.inf
-        if method == Method.LINEAR:
-            self._tighten(margins, boxes, lead)
-        worst, each = np.full(count, -np.inf), np.nan_to_num(margins.max(axis=1), nan=np.inf)
-        np.maximum.at(worst, rows, each)
-        open_offsets = offsets_around(rows[each >= 0], offsets[each >= 0], count)
-        narrows = (open_offsets != offsets_around(rows, offsets, count)).any(axis=(1, 2))
-        return Bounds(worst, max(count, len(rows)), cut_off, open_offsets, narrows)
-
-    def _tighten(self, margins: np.ndarray, boxes: _Boxes, lead: float) -> None:
-        """Gives each cell's worst margin a linear bound, and if that holds, its other ones."""
-
-        def bound_by_lines(chosen: np.ndarray) -> None:
-            for start in range(0, len(chosen), _LINEAR_BATCH):
-                some = chosen[start : start + _LINEAR_BATCH]
-                box, rival = (np.resize(part[some], _LINEAR_BATCH) for part in (failing, rivals))
-                found = self._by_lines(boxes.take(box), np.int32(rival[:, None]))
-                margins[failing[some], rivals[some]] = found.numpy()[: len(some), 0] + lead
-
-        failing, rivals = np.nonzero(~(margins < 0))
-        order, cells = np.argsort(-margins[failing, rivals], kind="stable"), boxes.rows[failing]
-        worst = order[np.unique(cells[order], return_index=True)[1]]
-        bound_by_lines(worst)
-        hopeful = cells[worst][margins[failing[worst], rivals[worst]] < 0]
-        bound_by_lines(np.setdiff1d(np.flatnonzero(np.isin(cells, hopeful)), worst))
-
-    def _boxes(self, claim: Claim, cells: CellBatch) -> tuple[_Boxes, np.ndarray]:
-        """The boxes of these cells with their noise, and `Bounds.cut_off`."""
-        count, margin, window = len(cells.centres), self.whole_shifts(claim), self.program.window
-        ranges, label = self.pixel_ranges(claim, cells, margin), tf.constant(claim.label, tf.int32)
-        noisy = _with_noise(ranges, tf.constant(claim.epsilon, tf.float32), claim.norm)
-        if not window:
-            zeros = np.zeros((count, 2), np.int32)
-            return _Boxes(noisy, label, np.arange(count, dtype=np.int32), zeros), zeros
-        shifts = tf.constant(np.resize(cells.shifts, (BATCH, 2, 2)), tf.int32)
-        framed = hardware.compiled(windows.framed)(window, ranges, noisy.bounds, shifts, margin)
-        first = np.maximum(framed.first.numpy()[:count], cells.offsets[:, 0])
-        last = np.minimum(framed.last.numpy()[:count], cells.offsets[:, 1])
-        boxes = _Boxes(Region(framed.bounds), label, *windows.each_window(first, last))
-        return boxes, framed.cut_off.numpy()[:count]
-
-    def _propagate(self, boxes: _Boxes, refined: bool = False) -> Propagation:
-        def chosen(ends: Interval) -> Interval:
-            if window := self.program.window:
-                return Interval(*(window.cut(end, boxes.offsets, boxes.rows) for end in ends))
-            return Interval(*(tf.gather(end, boxes.rows) for end in ends))
-
-        bounds, centres, radius = boxes.cells
-        inputs = Region(chosen(bounds), centres and chosen(centres), radius)
-        return Propagation(self._network, inputs, refined)
-
-    def _interval_margins(self, boxes: _Boxes) -> tf.Tensor:
-        return self._propagate(boxes).interval_margins(boxes.label)
-
-    def _linear_margins(self, boxes: _Boxes, rivals: tf.Tensor) -> tf.Tensor:
-        return self._propagate(boxes).linear_margins(boxes.label, rivals)
-
-    def _crown_margins(self, boxes: _Boxes) -> tf.Tensor:
-        rivals = tf.range(self.program.num_classes)[None]
-        return self._propagate(boxes, refined=True).linear_margins(boxes.label, rivals)
-
-    def _slope_of_bound(
-        self, image: tf.Tensor, epsilon: Any, label: Any, rivals: Any, norm: str
-    ) -> tf.Tensor:
-        """The gradient of the worst margin's interval bound, in the centre of the noise."""
+            cells = CellBatch.around(claim.space.spread(regions.cells_at_once(claim)))
+            images = regions.pixel_ranges(claim, cells)[1]
+        margins = self._margins_of(claim, self.logits_at(images.astype(np.float32)).T)
+        rival, worst = np.unravel_index(margins.argmax(), margins.shape)
+        image = tf.constant(images[worst, None], tf.float32)
         with tf.GradientTape() as tape:
             tape.watch(image)
-            inputs = _with_noise(Interval(*[self._windowed(image)] * 2), epsilon, norm)
-            margins = Propagation(self._network, inputs).interval_margins(label)
-            worst = tf.reduce_max(tf.where(rivals, margins, -np.inf))
-        return tf.convert_to_tensor(tape.gradient(worst, image))
+            inputs = self._windowed(image)
+        point = np.moveaxis(inputs.numpy(), 0, -1)
+        found = self._scores(self._around(point, claim.epsilon, Budget()))
+        found.bound(self._functions(claim)[:, [rival]])
+        slope = tape.gradient(inputs, image, tf.constant(np.moveaxis(found.on_input, -1, 0)))
+        noise = NORM_BY_NAME[claim.norm].steepest(tf.convert_to_tensor(slope))
+        return np.clip(image + claim.epsilon * noise, 0, 1)[0]
+
+    def suits_intervals(self, claim: Claim, budget: Budget) -> bool:
+        """Whether intervals grow with a little noise about as slowly as the margin itself does."""
+        if self.program.window:  # It serves only networks that are trained on them.
+            return True
+        point = claim.image[..., None]
+        exact, noisy = (self._around(point, noise, budget) for noise in (0.0, _TRIAL_NOISE))
+        before, after = (self._worst(claim, found)[:, 0] for found in (exact, noisy))
+        scores, rival = self._scores(exact), before.argmax()
+        scores.bound(self._functions(claim)[:, [rival]])
+        growth = (after[rival] - before[rival]) / _TRIAL_NOISE
+        return bool(growth <= _TIGHT * abs(scores.on_input).sum())
+
+    def by_intervals(self, claim: Claim, boxes: Boxes, chosen: Any, budget: Budget) -> np.ndarray:
+        """A bound on the worst margin of each chosen box. It proves the claim if it is below 0."""
+        parts = [
+            self._worst(claim, Propagation(self.network, boxes.take(some, slopes=False), budget))
+            for some in self._batches(chosen)
+        ]
+        return np.concatenate([np.zeros(0), *(part.max(axis=0) for part in parts)])
+
+    def cells_by_intervals(
+        self, claim: Claim, cells: CellBatch, budget: Budget, first_order: bool = True
+    ) -> np.ndarray:
+        """The same for cells, each of which gets the bound of its worst box."""
+        parts = [np.zeros(0)]
+        for _, some in regions.batches(claim, cells):
+            boxes = self.boxes(claim, some, first_order)
+            parts.append(boxes.worst_of_cells(self.by_intervals(claim, boxes, boxes.every, budget)))
+        return np.concatenate(parts)
+
+    def by_lines(
+        self,
+        claim: Claim,
+        boxes: Boxes,
+        chosen: Any,
+        budget: Budget,
+        method: Method = Method.LEANING_LINES,
+        hope: float = np.inf,
+    ) -> Bounds:
+        """Planes, and then passes back for each box whose planes leave a margin below `hope`."""
+        parts = [
+            self._by_lines(claim, boxes.take(some), budget, method, hope)
+            for some in self._batches(chosen, boxes.parts)
+        ]
+        return Bounds(*(np.concatenate(part, axis=-1) for part in zip(*parts, strict=True)))
+
+    def by_refinement(
+        self,
+        claim: Claim,
+        region: Region,
+        budget: Budget,
+        allowance: float,
+        room: float | None = None,
+        steps: int = 0,
+    ) -> Refined:
+        """Refines one box, and then splits its units for up to `allowance` more passes.
+
+        Args:
+            room: for a box at a single transform, by how much its middle holds. It then climbs
+                from the corners of bounds that fail, and raises `BreakFoundError` at a break.
+            steps: that each refinement takes on its slopes.
+        """
+        before, refinement = budget.spent, Refinement(steps)
+        found = Propagation(self.network, region, budget, refinement)
+        margins, enough = self._worst(claim, found)[:, 0], -claim.lead - MARGIN_SLACK
+        scores = self._scores(found)
+        functions = self._functions(claim)
+        closable = np.zeros(len(margins))
+        for some in self._batches(np.flatnonzero(margins >= 0)):
+            bounds = highest(scores.bound(functions[:, some])) - enough
+            margins[some] = np.fmin(margins[some], bounds)
+            closable[some] = _CLOSABLE * scores.lifts[:, 0] @ scores.coefficients.clip(0)
+        result = Refined(budget.spent - before)
+        if not len(rivals := np.flatnonzero(margins >= 0)):
+            return result._replace(certificate=refinement.certificate)
+        if not (margins < (closable if room is None else _HOPELESS * room))[rivals].all():
+            return result._replace(is_hopeless=True)
+        # Flat lines are the better start for a network that was trained on intervals.
+        starts = [scores.slopes, self._scores(found, FLAT_RAMP).slopes]
+        worst = functions[:, [margins.argmax()]]
+        slopes = min(starts, key=lambda each: highest(scores.bound(worst, each))[0])
+        climb = functools.partial(self._climb, claim, region, budget) if room else None
+        branching = Branching(scores, functions, enough, self.network.batch, climb)
+        if splits := branching.certificate(rivals, in_levels(slopes), budget, allowance):
+            whole = Certificate(*refinement.certificate[:4], *splits[4:])
+            return result._replace(certificate=whole)
+        return result._replace(is_hopeless=branching.is_complete)
+
+    def values(self, claim: Claim, inputs: np.ndarray, budget: Budget) -> np.ndarray:
+        """[classes, N]: the network's own margins at inputs [..., N], and −∞ for no rival."""
+        budget.spend(inputs.shape[-1])
+        return self._margins_of(claim, self.network(inputs))
+
+    def _climb(
+        self, claim: Claim, region: Region, budget: Budget, points: np.ndarray, rivals: np.ndarray
+    ) -> None:
+        """Frank-Wolfe steps from these points of one box, which raise if they reach a break."""
+        for step in range(_CLIMBING_STEPS + 1):
+            margins = self.values(claim, points, budget)
+            if (worst := margins.max(axis=0)).max() >= 0:
+                raise BreakFoundError(points[..., worst.argmax()])
+            if step == _CLIMBING_STEPS or not claim.epsilon:
+                return
+            kept = np.argsort(-margins[rivals, np.arange(len(rivals))], kind="stable")[:_CLIMBERS]
+            points, rivals = points[..., kept], rivals[kept]
+            found = self._scores(self._around(points, 0.0, budget))
+            found.bound(self._functions(claim)[:, rivals])
+            points = points + (region.farthest(found.on_input) - points) * (2 / (step + 4))
+
+    def _by_lines(
+        self, claim: Claim, region: Region, budget: Budget, method: Method, hope: float
+    ) -> Bounds:
+        """Each box's rivals go back from the worst one down, until one of them fails."""
+        found = Propagation(self.network, region, budget)
+        margins, functions = self._worst(claim, found), self._functions(claim)
+        forward, ranked = margins.max(axis=0), np.argsort(-margins, axis=0, kind="stable")
+        blame = np.zeros((region.bounds.ends.shape[1] - 1, found.count))
+        ramp = FLAT_RAMP if method == Method.FLAT_LINES else LEANING_RAMP
+        is_hopeful, cells, scores = forward < hope, np.arange(found.count), None
+        for rank, rivals in enumerate(ranked):
+            left = np.flatnonzero(is_hopeful & (margins[rivals, np.arange(found.count)] >= 0))
+            if not len(left):
+                break
+            if len(left) < _FEW_LEFT * len(cells):
+                cells, scores = left, None
+            scores = scores or self._scores(
+                found, ramp, cells if len(cells) < found.count else None
+            )
+            at = rivals[cells], cells
+            bounds = highest(scores.bound(functions[:, at[0]])) + claim.lead + MARGIN_SLACK
+            margins[at] = np.fmin(margins[at], bounds)
+            is_hopeful[cells] &= margins[at] < 0
+            if not rank and len(blame) > 1 and ramp == LEANING_RAMP and not is_hopeful[cells].all():
+                blame[:, cells] = scores.blame()
+        return Bounds(margins.max(axis=0), forward, blame)
+
+    def _around(self, points: np.ndarray, reach: float, budget: Budget) -> Propagation:
+        box = Planes(np.array([[points], [points]], np.float32)).widened(reach)
+        return Propagation(self.network, Region(box), budget)
+
+    def _batches(self, chosen: np.ndarray, parts: int = 1) -> Iterator[np.ndarray]:
+        if len(chosen):
+            size = max(1, self.network.batch // min(parts + 1, 4))
+            yield from np.array_split(chosen, math.ceil(len(chosen) / size))
+
+    def _scores(
+        self, found: Propagation, ramp: float = LEANING_RAMP, cells: Any = None
+    ) -> Substitution:
+        return Substitution(found, len(found.planes) - 1, cells=cells, ramp=ramp)
+
+    def _functions(self, claim: Claim) -> np.ndarray:
+        scores = np.eye(self.program.num_classes, dtype=np.float32)
+        return scores - scores[:, claim.label, None]
+
+    def _worst(self, claim: Claim, found: Propagation) -> np.ndarray:
+        margins = found.margins(claim.label).astype(np.float64) + claim.lead + MARGIN_SLACK
+        margins = np.nan_to_num(margins, nan=np.inf, neginf=np.inf)
+        return np.where(claim.rivals_among(len(margins))[:, None], margins, -np.inf)
+
+    def _margins_of(self, claim: Claim, scores: np.ndarray) -> np.ndarray:
+        margins = scores - scores[claim.label] + claim.lead
+        return np.where(claim.rivals_among(len(scores))[:, None], margins, -np.inf)
 
     def _windowed(self, images: tf.Tensor) -> tf.Tensor:
-        return self.program.window.call(images) if self.program.window else images
-
-
-def _traced_ranges(fill: Fill, window: int, families: Any, margin: int) -> Any:
-    settings = {"fill": fill, "window": window, "families": families, "margin": margin}
-    return tf.function(functools.partial(pixels.pixel_ranges, **settings), autograph=False)
-
-
-def _with_noise(ranges: Interval, epsilon: tf.Tensor, norm: str) -> Region:
-    def widened(reach: Any) -> Interval:
-        low = tf.maximum(ranges.low - reach, -PIXEL_SLACK)
-        return Interval(low, tf.minimum(ranges.high + reach, 1 + PIXEL_SLACK))
-
-    ball = (widened(PIXEL_SLACK), epsilon * (1 + PIXEL_SLACK)) if norm == "l2" else ()
-    return Region(widened(epsilon + PIXEL_SLACK), *ball)
+        return self.program.window.call(images) if self.program.window else tf.identity(images)

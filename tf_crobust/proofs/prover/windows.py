@@ -4,14 +4,13 @@ A whole-pixel shift moves the ink and the window alike, so it changes only which
 frame. A cell is therefore bounded once, on a canvas that holds the frame under every such shift.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from tf_crobust.networks import CentredWindow
 from tf_crobust.networks.window import SPREAD
-from tf_crobust.proofs.prover.operations import Interval
 from tf_crobust.proofs.rounding import TINY, worst_share
 
 
@@ -19,11 +18,13 @@ class Framed(NamedTuple):
     """Cells on their canvas, which is zero outside the frame.
 
     Args:
+        always: [N, H, W, 1], whether all shifts keep a pixel in the frame; `ever`, if any does.
         first: [N, 2], the least offset of a window down and right, and `last` the greatest.
         cut_off: [N, 2], the summed pixels that only some of the shifts keep, across and down.
     """
 
-    bounds: Interval
+    always: tf.Tensor
+    ever: tf.Tensor
     first: tf.Tensor
     last: tf.Tensor
     cut_off: tf.Tensor
@@ -44,15 +45,13 @@ def _in_frame(shifts: tf.Tensor, shape: tuple[int, ...], margin: int) -> tuple[t
 
 
 def framed(
-    window: CentredWindow, noiseless: Interval, bounds: Interval, shifts: tf.Tensor, margin: int
+    window: CentredWindow, low: Any, high: Any, noise: tf.Tensor, shifts: tf.Tensor, margin: int
 ) -> Framed:
-    """For bounds on a canvas that reaches `margin` pixels past each edge of the frame."""
-    shape = tuple(side - 2 * margin for side in bounds.low.shape[1:3])
+    """For pixel ranges on a canvas that reaches `margin` pixels past each edge of the frame."""
+    shape = tuple(side - 2 * margin for side in low.shape[1:3])
     all_rows, any_row, all_columns, any_column = _in_frame(shifts, shape, margin)
-    is_ever_in = any_row & any_column
-    low = tf.where(is_ever_in, tf.minimum(bounds.low, 0), 0)
-    low = tf.where(all_rows & all_columns, bounds.low, low)
-    high = tf.where(is_ever_in, bounds.high, 0)
+    is_always_in, is_ever_in, noiseless = all_rows & all_columns, any_row & any_column, high
+    low, high = tf.where(is_always_in, low - noise, 0), tf.where(is_ever_in, high + noise, 0)
     reach = window.reach + margin
     # A moment sums a row and then the rows, in the model and here. The canvas is the longer.
     rounding = worst_share(2 * (sum(shape) + 4 * margin + 2 * SPREAD + 8))
@@ -64,8 +63,8 @@ def framed(
         for end, shift in zip(ends, (shifts[:, ::-1, 1], shifts[:, ::-1, 0]), strict=True)
     )
     doubtful = (is_ever_in & ~always for always in (all_columns, all_rows))
-    cut_off = [tf.reduce_sum(tf.where(mask, noiseless.high, 0), [1, 2, 3]) for mask in doubtful]
-    return Framed(Interval(low, high), first, last, tf.stack(cut_off, 1))
+    cut_off = [tf.reduce_sum(tf.where(mask, noiseless, 0), [1, 2, 3]) for mask in doubtful]
+    return Framed(is_always_in, is_ever_in, first, last, tf.stack(cut_off, 1))
 
 
 def each_window(first: np.ndarray, last: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -76,3 +75,12 @@ def each_window(first: np.ndarray, last: np.ndarray) -> tuple[np.ndarray, np.nda
     numbers = np.arange(len(cells)) - (np.cumsum(counts) - counts)[cells]
     offsets = first[cells] + np.stack(np.divmod(numbers, sides[cells, 1]), axis=1)
     return cells, offsets.astype(np.int32)
+
+
+def cut(window: CentredWindow, canvas: np.ndarray, cells: Any, offsets: np.ndarray) -> np.ndarray:
+    """Those windows [..., height, width, 1, W] of canvases [..., H, W, 1, N] that hold them."""
+    *first, height, width, _, count = canvas.shape
+    corners = np.subtract((height, width), window.size) // 2 + offsets
+    within = np.arange(window.size[0])[:, None] * width + np.arange(window.size[1])
+    places = (within[..., None, None] + corners @ [width, 1]) * count + cells
+    return canvas.reshape(*first, -1).take(places, axis=-1)

@@ -1,4 +1,4 @@
-"""The checker's own bounds on a program's margins, in float64."""
+"""The checker's bounds for proofs of releases up to 0.4, whose leaves hold on intervals."""
 
 from typing import Any
 
@@ -7,7 +7,16 @@ import numpy as np
 from tf_crobust.proofs import rounding
 from tf_crobust.proofs.cells import Claim
 from tf_crobust.proofs.checker.steps import AffineMap, MaxPool, PiecewiseLinear, picker, step_of
-from tf_crobust.proofs.program import ADAPTIVE_RAMP, FLAT_RAMP, RAMP_GAIN, Program
+from tf_crobust.proofs.program import (
+    FLAT_RAMP,
+    LEANING_RAMP,
+    RAMP_GAIN,
+    Pooling,
+    Program,
+    Rectifier,
+    Sum,
+    Weighted,
+)
 from tf_crobust.proofs.rounding import Slack
 
 Box = tuple[np.ndarray, np.ndarray]
@@ -15,11 +24,12 @@ Box = tuple[np.ndarray, np.ndarray]
 Ball = tuple[Box, float] | None
 # More would not stay in the processor's cache.
 _BOXES_AT_ONCE, _FUNCTIONS_AT_ONCE = 64, 256
+_MAX_REFINED_UNITS = 4096
 # The 16 roundings that `Slack.FIXED` demands.
 _FIXED_SHARE = 16 * rounding.UNIT
 
 
-class CheckedNetwork:
+class IntervalNetwork:
     """Upper bounds on margins, which allow the model that slack in each sum."""
 
     def __init__(self, program: Program, slack: Slack) -> None:
@@ -28,7 +38,7 @@ class CheckedNetwork:
             place: (step_of(node, nodes[node.sources[0]].shape), node.sources)
             for place, node in enumerate(nodes[1:], 1)
         }
-        self._refinable, counts = program.refinable(), rounding.roundings(program)
+        self._refinable, counts = _refinable(program), rounding.roundings(program)
         self._shares = [rounding.worst_share(count) for count in counts]
         if slack == Slack.FIXED:
             rounds = [n and not program.is_pixelwise(place) for place, n in enumerate(counts)]
@@ -159,13 +169,27 @@ class CheckedNetwork:
         width = np.maximum(high - low, 1e-300)
         upper = lower = (step(high) - step(low)) / width
         if step.ceiling == np.inf:
-            ramp = ADAPTIVE_RAMP if adaptive else FLAT_RAMP
+            ramp = LEANING_RAMP if adaptive else FLAT_RAMP
             lean = RAMP_GAIN * np.clip(high, 0, width) / width - ramp
             lower = step.leak + (1 - step.leak) * np.clip(lean, 0, 1)
         points = np.array([low, high, np.clip(0, low, high), np.clip(step.ceiling, low, high)])
         lift, drop = (step(points) - upper * points).max(0), (step(points) - lower * points).min(0)
         error = abs(a) * self._error(place, low, high) * max(1, step.leak)
         return rising * upper + falling * lower, rising * lift + falling * drop + error
+
+
+def _refinable(program: Program) -> set[int]:
+    """The inputs of ReLUs and maxima whose intervals a linear bound can tighten."""
+    found = set()
+    for step, sources, _ in program.nodes:
+        if isinstance(step, Rectifier) or (isinstance(step, Pooling) and step.is_max):
+            before, reads, shape = program.nodes[sources[0]]
+            is_mean = isinstance(before, Pooling) and not before.is_max
+            is_linear = isinstance(before, Weighted | Sum) or is_mean
+            is_exact = len(reads) == 1 and program.is_pixelwise(reads[0])
+            if is_linear and not is_exact and np.prod(shape) <= _MAX_REFINED_UNITS:
+                found.add(sources[0])
+    return found
 
 
 def _through(
