@@ -93,6 +93,8 @@ class Proofs:
             arrays[f"{name}_transform"] = transforms[name]
             for field, (joined, ends) in JOINED.items():
                 parts = [getattr(attempt, field) for attempt in attempts]
+                if field == "noise" and not any(map(len, parts)):  # As in all finished results.
+                    continue
                 arrays[f"{name}_{joined}"] = np.concatenate(parts)
                 arrays[f"{name}_{ends}"] = np.cumsum([len(part) for part in parts])
         return arrays | {"slack": np.array(self.slack, np.uint8)}
@@ -102,15 +104,17 @@ class Proofs:
         """The inverse of `as_arrays`."""
 
         def attempts(name: str) -> list[Attempt]:
-            trees, boxes, noises = (
-                np.split(arrays[f"{name}_{joined}"], arrays[f"{name}_{ends}"][:-1])
-                for joined, ends in JOINED.values()
-            )
+            parts = {
+                field: np.split(arrays[f"{name}_{joined}"], arrays[f"{name}_{ends}"][:-1])
+                for field, (joined, ends) in JOINED.items()
+                if field != "noise" or f"{name}_{joined}" in arrays
+            }
             ends, cells, ats = (arrays[f"{name}_{n}"] for n in ("outcome", "cells", "transform"))
-            rows = zip(
-                map(ProofStatus, ends), cells.tolist(), trees, ats, boxes, noises, strict=True
-            )
-            return [Attempt(*row) for row in rows]
+            rows = zip(map(ProofStatus, ends), cells.tolist(), ats, *parts.values(), strict=True)
+            return [
+                Attempt(end, spent, transform=at, **dict(zip(parts, own, strict=True)))
+                for end, spent, at, *own in rows
+            ]
 
         found = {name: attempts(name) for name in SEARCHED if f"{name}_outcome" in arrays}
         return cls(found, Slack(int(arrays["slack"])))

@@ -76,7 +76,7 @@ def check_proofs(arrays: Mapping[str, np.ndarray], count: int, attack_version: i
     forms: dict[str, tuple[str, Shape]] = {
         "transform": ("f", (count, None)),
         "nodes": ("iu", (None,)),
-        "boxes": ("u", (None,)),
+        "boxes": ("iu", (None,)),
         "noise": ("f", (None,)),
         "slack": ("iu", ()),
     }

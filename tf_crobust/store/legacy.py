@@ -111,8 +111,7 @@ def update_proofs(arrays: Record, attack_version: int) -> None:
     """Up to 0.4 proofs listed no boxes. Up to 0.3 they had no slack, and at first no transform."""
     for name in [name for name in arrays if name.endswith("_outcome") and attack_version <= 6]:
         count, search = arrays[name].size, name.removesuffix("_outcome")
-        lacking = {"boxes": np.zeros(0, np.uint8), "noise": np.zeros(0, np.float32)}
-        lacking |= dict.fromkeys(("boxends", "noiseends"), np.zeros(count, int))
+        lacking = {"boxes": np.zeros(0, np.uint8), "boxends": np.zeros(count, int)}
         if proof_slack(attack_version) == 1:
             lacking["transform"] = np.zeros((count, 3), np.float32)
             arrays.setdefault("slack", np.array(1, np.uint8))
