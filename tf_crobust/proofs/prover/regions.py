@@ -136,12 +136,14 @@ def _pixels(claim: Claim, cells: CellBatch, margin: int, names: tuple[str, ...])
 
 @functools.cache
 def _traced(settings: Any, names: tuple[str, ...]) -> Callable[..., tf.Tensor]:
+    fill, window, families, margin = settings
+
     def stacked(image: tf.Tensor, centres: tf.Tensor, radii: tf.Tensor) -> tf.Tensor:
-        given = image, centres, radii
-        low, high = pixels.pixel_ranges(*given, *settings)
+        given = image, centres, radii, fill, window, families, margin
+        low, high = pixels.pixel_ranges(*given)
         if not names:
             return tf.stack([low, high])
-        found = pixels.pixel_planes(*given, *settings, names)
+        found = pixels.pixel_planes(*given, names)
         low = tf.maximum(low, found.centre - found.reach)
         high = tf.minimum(high, found.centre + found.reach)
         return tf.stack([low, high, found.radius, found.centre, *map(found.slopes.get, names)])
