@@ -35,7 +35,7 @@ def both_planes(image, cell, fill):
     """The prover's and the checker's, each as a centre, slopes by name and a radius."""
     with support.eagerly():
         given = map(tf.constant, (image[None], *np.float32(cell)))
-        ours = pixels.pixel_planes(*given, fill, 4, SPACE.families, 0, NAMES)
+        _, ours = pixels.ranges_and_planes(*given, fill, 4, SPACE.families, 0, NAMES)
     ours = ours.centre.numpy(), {n: s.numpy() for n, s in ours.slopes.items()}, ours.radius.numpy()
     return ours, cell_bounds(image, *np.float64(cell), fill, SPACE, 0, NAMES)[1]
 

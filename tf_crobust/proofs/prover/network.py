@@ -1,5 +1,6 @@
 """A program's operations, and the bounds that they carry forward from a batch of cells."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -91,11 +92,17 @@ class BoundedNetwork:
 
     def logits(self, inputs: np.ndarray) -> np.ndarray:
         """The model's own logits [N, classes] of inputs [N, ...], with none of them clipped."""
-        inputs, nodes = np.moveaxis(np.asarray(inputs, np.float32), 0, -1), [*self._given.nodes]
-        if not (clip := self._given.sigmoid_clip):
+        inputs = np.moveaxis(np.asarray(inputs, np.float32), 0, -1)
+        if not self._given.sigmoid_clip:
             return self(inputs).T
+        return self._unclipped(inputs).T / SIGMOID_SCALE - SIGMOID_LIMIT
+
+    @functools.cached_property
+    def _unclipped(self) -> "BoundedNetwork":
+        nodes, clip = [*self._given.nodes], self._given.sigmoid_clip
+        assert clip
         nodes[clip] = nodes[clip]._replace(step=Rectifier(leak=1))
-        return BoundedNetwork(Program(nodes))(inputs).T / SIGMOID_SCALE - SIGMOID_LIMIT
+        return BoundedNetwork(Program(nodes))
 
 
 class Propagation:

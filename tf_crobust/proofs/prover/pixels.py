@@ -50,11 +50,10 @@ def pixel_ranges(
         margin: also bound so many pixels beyond each edge of the frame.
     """
     reads, spans = _reads(images, _moves(centres, radii, families), fill, window, margin)
-    low, high = hardware.compiled(_extremes)(reads, *spans)
-    return _adjusted(low, high, (centres - radii, centres + radii), families)
+    return _ranges(reads, spans, centres, radii, families)
 
 
-def pixel_planes(
+def ranges_and_planes(
     images: tf.Tensor,
     centres: tf.Tensor,
     radii: tf.Tensor,
@@ -63,8 +62,8 @@ def pixel_planes(
     families: Sequence[Transform],
     margin: int = 0,
     varying: Sequence[str] = (),
-) -> AffineImages:
-    """As `pixel_ranges`, but to first order in the `varying` parameters. All families are ours."""
+) -> tuple[_Pair, AffineImages]:
+    """`pixel_ranges`, and planes in `varying` from the same reads. All families are ours."""
     moves, (height, width) = _moves(centres, radii, families), images.shape[1:3]
     at, within = (tf.unstack(rows[..., None, None], axis=1) for rows in (centres, radii))
     tangents = [
@@ -79,7 +78,8 @@ def pixel_planes(
         assert isinstance(family, BuiltIn)
         found = found._replace(radius=found.radius + PIXEL_SLACK)
         found = hardware.compiled(_after)(family, found, centres[:, own], radii[:, own])
-    return hardware.compiled(AffineImages.clipped)(found) if later else found
+    found = hardware.compiled(AffineImages.clipped)(found) if later else found
+    return _ranges(reads, spans, centres, radii, families), found
 
 
 def window_for(
@@ -94,6 +94,17 @@ def window_for(
         lever = math.hypot(*image_shape[:2]) / 2 + math.hypot(*space.high[1:3]) + shift
     reach = space.stretch * (shift + lever * (turn + turn**2 / 2 + others))
     return 3 + math.floor(2 * reach + 0.01)
+
+
+def _ranges(
+    reads: tf.Tensor,
+    spans: list[tf.Tensor],
+    centres: tf.Tensor,
+    radii: tf.Tensor,
+    families: Sequence[Transform],
+) -> _Pair:
+    low, high = hardware.compiled(_extremes)(reads, *spans)
+    return _adjusted(low, high, (centres - radii, centres + radii), families)
 
 
 def _adjusted(

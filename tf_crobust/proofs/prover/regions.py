@@ -140,10 +140,9 @@ def _traced(settings: Any, names: tuple[str, ...]) -> Callable[..., tf.Tensor]:
 
     def stacked(image: tf.Tensor, centres: tf.Tensor, radii: tf.Tensor) -> tf.Tensor:
         given = image, centres, radii, fill, window, families, margin
-        low, high = pixels.pixel_ranges(*given)
         if not names:
-            return tf.stack([low, high])
-        found = pixels.pixel_planes(*given, names)
+            return tf.stack(pixels.pixel_ranges(*given))
+        (low, high), found = pixels.ranges_and_planes(*given, names)
         low = tf.maximum(low, found.centre - found.reach)
         high = tf.minimum(high, found.centre + found.reach)
         return tf.stack([low, high, found.radius, found.centre, *map(found.slopes.get, names)])
