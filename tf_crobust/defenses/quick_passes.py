@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_crobust.runtime import compat, hardware, winograd
+from tf_crobust.runtime import compat, winograd
 
 
 class QuickPasses:
@@ -52,11 +52,8 @@ class QuickPasses:
 
     def _convolved(self, layer: Any, batch_norm: Any, images: tf.Tensor) -> tf.Tensor:
         same = layer.padding == "same"
-        is_tiled = (
-            images.dtype == tf.float32
-            and {*layer.strides, *layer.dilation_rate} == {1}
-            and not hardware.has_accelerator()
-            and winograd.is_quicker(images.shape, tf.TensorShape(layer.kernel.shape), same)
+        is_tiled = {*layer.strides, *layer.dilation_rate} == {1} and winograd.is_quicker(
+            images, tf.TensorShape(layer.kernel.shape), same
         )
         if (key := (id(layer), id(batch_norm), is_tiled)) not in self._kernels:
             # Made outside the search's loops, they cost once a step.

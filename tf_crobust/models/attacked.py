@@ -1,6 +1,7 @@
 """Make of a model the copy that attacks can do their best on."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -10,6 +11,7 @@ from tf_crobust.findings import Finding, note
 from tf_crobust.models.classifier import TINY, Classifier
 from tf_crobust.models.keras import graphs
 from tf_crobust.models.keras.half_precision import in_bfloat16
+from tf_crobust.models.keras.winograd_graph import with_winograd
 from tf_crobust.models.outputs import agree
 from tf_crobust.models.protocol import Copies, Guide, Head, Model, Scores
 from tf_crobust.runtime import hardware, steps
@@ -95,8 +97,21 @@ def _copies_of(classifier: Classifier) -> Copies:
     if bypassing and not bypassed:  # It differs only in how SiLU's gradient is worked out.
         plain, bypassing = bypassing, None
     return Copies(
-        plain, bypassing, bypassed, lambda chosen: in_bfloat16(bypassing if chosen else plain), head
+        _with_fewer_products(classifier, plain),
+        bypassing and _with_fewer_products(classifier, bypassing),
+        bypassed,
+        lambda chosen: in_bfloat16(bypassing if chosen else plain),
+        head,
     )
+
+
+def _with_fewer_products(classifier: Classifier, flat: Any) -> Any:
+    """The graph by Winograd's method, unless the model magnifies that method's rounding."""
+    tiled = None if classifier.randomised else with_winograd(flat)
+    if tiled is None:
+        return flat
+    scores = [classifier.run(copy, classifier.sample) for copy in (flat, tiled)]
+    return tiled if agree(*scores) else flat
 
 
 def _with_quick(

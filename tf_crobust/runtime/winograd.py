@@ -9,6 +9,8 @@ import math
 import numpy as np
 import tensorflow as tf
 
+from tf_crobust.runtime import hardware
+
 _TILE, _POINTS = 4, 6
 _NODES = np.array([0.0, 1, -1, 2, -2])  # Where the polynomials are compared, besides infinity.
 # Below this many channels, moving the values costs more than the products that it saves.
@@ -25,8 +27,11 @@ _OF_KERNEL, _OF_OUTPUTS = _evaluation(3), _evaluation(_TILE).T
 _OF_INPUTS = np.linalg.inv(_evaluation(_POINTS)).T
 
 
-def is_quicker(image_shape: tf.TensorShape, kernel_shape: tf.TensorShape, same: bool) -> bool:
-    """Whether it takes about half of the direct method's products or fewer, for these images."""
+def is_quicker(images: tf.Tensor, kernel_shape: tf.TensorShape, same: bool) -> bool:
+    """Whether it takes half of the direct method's products or fewer, on a CPU in float32."""
+    image_shape = images.shape
+    if images.dtype != tf.float32 or hardware.has_accelerator():
+        return False
     if not image_shape[1:].is_fully_defined() or kernel_shape[:2] != (3, 3):
         return False
     height, width = (side if same else side - 2 for side in image_shape[1:3])
