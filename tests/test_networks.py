@@ -16,7 +16,9 @@ def test_parameter_counts_are_the_published_ones():
 
 
 @pytest.mark.parametrize(
-    "name", ["small_cnn", "half_width_cnn", "strided_cnn", "compact_resnet", "pooled_resnet"]
+    "name",
+    ["small_cnn", "half_width_cnn", "strided_cnn", "compact_resnet"]
+    + ["pooled_resnet", "small_pooled_resnet"],
 )
 def test_non_square_colour_images_give_float32_logits(name):
     logits = getattr(cr.networks, name)((17, 22, 3), 4)(np.zeros((2, 17, 22, 3), np.float32))

@@ -30,6 +30,7 @@ NETWORKS = (
     "wide_interval_cnn",
     "compact_resnet",
     "pooled_resnet",
+    "small_pooled_resnet",
 )
 KERAS_SUFFIXES = (".keras", ".h5", ".hdf5")
 WIDE_RESNET = re.compile(r"wrn[-_](\d+)[-_](\d+)", re.IGNORECASE)

@@ -15,7 +15,7 @@ from tf_crobust.runtime import compat
 # The share of a run over which ε grows, unless the user says otherwise.
 EPSILON_RAMP_SHARE = 0.3
 _WARM_UP_SHARE = 0.05
-_POOLED = "pooled_resnet"
+_POOLED = ("pooled_resnet", "small_pooled_resnet")
 _SMALL_NOISE = 8 / 255
 # With fewer training images, large batches would leave too few steps.
 _MANY_IMAGES = 10_000
@@ -73,7 +73,7 @@ class FastRecipe:
 
     def ramp_share(self, config: TrainConfig) -> float:
         """The share of the run over which ε grows."""
-        return 0.2 if config.network == _POOLED else EPSILON_RAMP_SHARE
+        return 0.2 if config.network in _POOLED else EPSILON_RAMP_SHARE
 
     def defaults(self, config: TrainConfig, shape: tuple[int, ...], size: int) -> dict[str, Any]:
         """A value for each open setting, for `size` training images of that shape."""
@@ -81,7 +81,7 @@ class FastRecipe:
         if looks_like_digits(shape):
             return values
         return values | {
-            "network": _POOLED,
+            "network": _POOLED[0],
             "batch_size": 128 if size >= _MANY_IMAGES else self.batch_size,
             "learning_rate": 5e-4 if config.init_from else 3e-3,
             # With one step there is no clean image, and the warps already move the others.
@@ -113,7 +113,7 @@ class FastRecipe:
         """The optimiser, with a schedule that peaks at the config's rate."""
         assert config.learning_rate is not None
         peak, options = config.learning_rate / MATRIX_RATE_SHARE, compat.optimizer_options()
-        if config.network != _POOLED or config.init_from:
+        if config.network not in _POOLED or config.init_from:
             return OrthogonalAdam(WarmUpCosine(peak, total_steps), **options)
         # Behind batch norm, kernels that never decayed would grow until no step could turn them.
         options |= {"beta_2": 0.99, "iterations_of_muon": 3, "kernel_decay": 0.4}

@@ -5,7 +5,7 @@ from tf_crobust.networks.convolutional import half_width_cnn, small_cnn, strided
 from tf_crobust.networks.input_scale import with_input_scale
 from tf_crobust.networks.interval import centred_interval_cnn, interval_cnn, wide_interval_cnn
 from tf_crobust.networks.logits import Logits
-from tf_crobust.networks.pooled import pooled_resnet
+from tf_crobust.networks.pooled import pooled_resnet, small_pooled_resnet
 from tf_crobust.networks.residual import compact_resnet, wide_resnet
 from tf_crobust.networks.window import CentredWindow
 
@@ -19,6 +19,7 @@ __all__ = [
     "interval_cnn",
     "pooled_resnet",
     "small_cnn",
+    "small_pooled_resnet",
     "steep_centring_cnn",
     "strided_cnn",
     "wide_interval_cnn",
