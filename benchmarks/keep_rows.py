@@ -35,6 +35,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("study", type=Path, help="a study, or any folder of evaluated runs")
     parser.add_argument("copy", type=Path, help="such as benchmarks/results/mnist")
+    parser.add_argument("--models", type=Path, help="a folder for the models of seed 0")
     args = parser.parse_args()
     for row in sorted(path.parent for path in args.study.glob("*/results.json")):
         kept = args.copy / row.name
@@ -45,6 +46,8 @@ def main() -> None:
             arrays: dict[str, Any] = files.read_arrays(path)
             with files.staged(kept / path.relative_to(row)) as draft:
                 np.savez_compressed(draft, **arrays)
+        if args.models and row.name.endswith("-seed0"):
+            files.write_bytes(args.models / f"{row.name}.keras", (row / "model.keras").read_bytes())
     for record in args.study.glob("study.json"):
         copy_record(record, args.copy / record.name)
 
