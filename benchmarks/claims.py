@@ -50,14 +50,10 @@ def claims() -> Iterator[Claim]:
             for attack in ("aaa_comp_rt", "robust_composition")
         ],
     )
-    yield Claim(
-        "A higher β helps against ℓ∞",
-        [(f"{defense}-beta6 aaa", f"{defense}-beta1 aaa") for defense in ("linf", "all")],
-    )
+    yield Claim("A higher β helps against ℓ∞", [(f"{best} aaa", "all-beta1 aaa")])
     for cost, measure in (("natural", "clean"), ("RT", "rt")):
         yield Claim(
-            f"A higher β costs {cost} accuracy",
-            [(f"{d}-beta1 {measure}", f"{d}-beta6 {measure}") for d in ("linf", "rt", "all")],
+            f"A higher β costs {cost} accuracy", [(f"all-beta1 {measure}", f"{best} {measure}")]
         )
     yield Claim(
         "RT training gives the best natural accuracy",

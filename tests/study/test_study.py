@@ -122,7 +122,7 @@ def test_shards_share_out_every_row_once(count, seeds):
     [
         ("paper_mnist", (28, 28, 1), ("small_cnn", 100, 40, 0.01, 0.01, 0), 16),
         ("paper_cifar10", (32, 32, 3), ("wrn-34-10", 76, 10, 0.007, 0.1, 2e-4), 16),
-        ("two_cores_mnist", (28, 28, 1), ("small_cnn", 3), 21),
+        ("two_cores_mnist", (28, 28, 1), ("half_width_cnn", 3), 21),
         ("two_cores_cifar10", (32, 32, 3), ("small_pooled_resnet", 4, 3), 21),
     ],
 )
