@@ -152,7 +152,7 @@ def trade_off(
     by_beta.plot(betas, robust, "s", color=ORANGE, label=threat)
     by_beta.set(xscale="log", xlabel="β", ylabel="Validation accuracy")
     ticks = [2.0**power for power in range(-10, 21) if min(betas) <= 2.0**power <= max(betas)]
-    ticks = ticks[:: 1 + len(ticks) // 8] if len(ticks) > 1 else sorted({min(betas), max(betas)})
+    ticks = ticks[:: 1 + len(ticks) // 8] if len(ticks) > 2 else sorted({min(betas), max(betas)})
     by_beta.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
     by_beta.xaxis.set_minor_formatter(NullFormatter())
     by_beta.legend()
@@ -160,7 +160,7 @@ def trade_off(
     against.plot(clean, robust, "o", color=ORANGE)
     for beta, *point in zip(betas, clean, robust, strict=True):
         against.annotate(f"β = {beta:g}", point, (4, 4), textcoords="offset points", fontsize=8)
-    against.set(xlabel="Clean accuracy", ylabel=f"{threat} accuracy")
+    against.set(xlabel="Clean accuracy", ylabel=f"Accuracy under {threat}")
     against.margins(0.2)
     against.locator_params(nbins=5)
     for axis in (against.xaxis, against.yaxis):
