@@ -110,8 +110,8 @@ def _with_fewer_products(classifier: Classifier, flat: Any) -> Any:
     tiled = None if classifier.randomised else with_winograd(flat)
     if tiled is None:
         return flat
-    scores = [classifier.run(copy, classifier.sample) for copy in (flat, tiled)]
-    return tiled if agree(*scores) else flat
+    given, rewritten = (classifier.run(copy, classifier.sample) for copy in (flat, tiled))
+    return tiled if agree(given, rewritten) else flat
 
 
 def _with_quick(
