@@ -12,7 +12,10 @@ from sklearn.linear_model import LogisticRegression
 import tf_crobust as cr
 from tests import support
 from tests.support import THREAT
+from tf_crobust.attacks.engine.pool import Pool
+from tf_crobust.attacks.engine.stage import Stage
 from tf_crobust.evaluation import plan
+from tf_crobust.models.protocol import Model
 
 
 @functools.cache
@@ -71,6 +74,21 @@ def test_linf_matches_the_closed_form(classes):
     for name in ("pgd", "square"):
         assert (found[name] >= expected).all()
         assert found[name].sum() - expected.sum() <= (found["clean"].sum() - expected.sum()) / 3
+
+
+def test_a_search_on_a_rounded_copy_ends_at_the_closed_form():
+    weights, bias, images, labels = linear(2)
+    threat, rounded = cr.ThreatModel(0.07), np.round(2 * weights) / 2
+
+    def logits_by(kernel):
+        return lambda batch: tf.reshape(batch, [-1, len(kernel)]) @ kernel + bias
+
+    rough = {"quick_logits": logits_by(rounded), "quick_error": abs(rounded - weights).sum()}
+    pool = Pool(Model(logits_by(weights), logits_by(weights), 2, **rough)).variant(quick=True)
+    stage = Stage(pool, images, np.int32(labels), threat, cr.AttackConfig())
+    with support.unoptimised():
+        cr.attacks.Restarts().search(stage, np.arange(len(labels)))
+    np.testing.assert_array_equal(~stage.broken, exact(2, threat, [(0, 0, 0)]))
 
 
 def test_joint_is_no_higher_than_the_closed_form_on_the_grid():

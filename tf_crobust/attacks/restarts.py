@@ -28,6 +28,8 @@ _WORTHWHILE, _MOST_REPEATS = 0.05, 2
 _TARGET_WEIGHT = 0.8
 # For each long ascent: the share of the survivors that it takes, its steps, and its first step.
 _SETTLING = ((0.5, 60, 0.3), (0.1, 150, 0.1))
+# The steps of the ascent in float32 that follows a search in bfloat16, and its first step.
+_FINISHING = (30, 0.1)
 # How far a start strays from a class's worst transform, and from the best, as shares of the limits.
 _NEAR_TARGET, _NEAR_BEST = 0.15, 0.3
 
@@ -75,6 +77,8 @@ class Restarts(GradientAttack):
             moved, broken = stage.moved.copy(), stage.broken.sum()
             square.where_gradients_fail(stage, opening, stage.standing(search.best).best())
             stage.moved, stage.record["by_square"] = moved, int(stage.broken.sum() - broken)
+        if stage.pool.quick:
+            search.finish_in_float32()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,6 +143,21 @@ class _Rounds:
         for share, steps, size in _SETTLING:
             steps = self.stage.scaled(steps)
             self._improve(self.best, share, 1, functools.partial(self._settled, steps, size))
+
+    def finish_in_float32(self) -> None:
+        """Goes on from the points that bfloat16 puts at a break, or within its error of one.
+
+        An ascent keeps the point that rounding flatters most, and can stall there short of a break.
+        """
+        stage, quick = self.stage, self.stage.pool
+        self.best = stage.standing(self.best.take(self.best.margin >= -quick.tolerance))
+        self.best.margin[:] = -np.inf
+        stage.pool = quick.variant(quick=False, guide=quick.guide)
+        # A share of 2 takes both rows of every example.
+        self._improve(self.best, 2, 1, functools.partial(self._settled, *_FINISHING))
+        for _ in range(self.plan.refinements):
+            self._improve(self.best, 1, 2, self._refined)
+        stage.pool = quick
 
     def _settled(self, steps: int, size: float, best: Candidates, **_: int) -> Candidates:
         ascend(self.stage, best, steps, size, size / 50, move=self.move / 3)
