@@ -219,6 +219,22 @@ def test_a_run_goes_back_when_it_collapses_and_stops_if_that_does_not_help(digit
         supervisor.review(250, figures_of(plan, 0 * labels), ["constant"])
 
 
+def test_hardening_goes_back_only_from_one_answer_twice_in_a_row_or_at_its_end(parts):
+    plan = make_plan(hardening(epochs=100))
+    supervisor = Supervisor(plan, None, checkpoints.Supervision(has_learnt=True), ["original"])
+    constant = figures_of(plan, 0 * plan.validation.labels)
+    steps = (10, 20, 30, 40, 50)
+    assert [supervisor.review(step, constant, ["constant"]) for step in steps] == [
+        None,
+        ["original"],
+        None,
+        ["original"],
+        None,
+    ]
+    supervisor.state.was_constant = False
+    assert supervisor.review(plan.total_steps, constant, ["constant"]) == ["original"]
+
+
 def test_a_run_whose_weights_are_wrecked_recovers(digits_npz, tmp_path):
     config = support.train_config(
         digits_npz, defense="natural", network="tests.tiny_networks:smooth", epochs=13

@@ -47,6 +47,7 @@ class Supervision:
         kept_step: the step of the weights to go back to, and `kept_robustness` their figure.
         last_loss: what was wrong with the last checkpoint that gained and was passed over.
         collapses: how often the run went back, each time to half its learning rate.
+        was_constant: whether its present weights gave one answer at the last validation.
         refusal: why no model may be written from this checkpoint.
     """
 
@@ -60,6 +61,7 @@ class Supervision:
     has_learnt: bool = False
     best_under_pgd: float = 0.0
     collapses: int = 0
+    was_constant: bool = False
     takes_more_steps: bool = False
     refusal: str | None = None
 

@@ -92,8 +92,11 @@ class Supervisor:
         """Judges the weights of a step. Returns other ones if the run must go back to those."""
         state, is_last = self.state, step == self.plan.total_steps
         is_early = step < max(_STEPS_TO_LEARN, self.plan.total_steps / 4) and not state.has_learnt
-        if is_constant := self._is_constant(figures):
-            return None if is_early else self._recover(step, is_last, is_constant)
+        was_constant, state.was_constant = state.was_constant, self._is_constant(figures)
+        if is_constant := state.was_constant:
+            # A confident model often passes through one answer on its way to a robust one.
+            may_pass = self.plan.is_guarded and not (was_constant or is_last)
+            return None if is_early or may_pass else self._recover(step, is_last, is_constant)
         if not state.takes_more_steps and self._defeats_few_steps(figures):
             return self._recover(step, is_last, is_constant)
         state.has_learnt = step >= _STEPS_TO_LEARN or state.has_learnt
@@ -195,6 +198,7 @@ class Supervisor:
             raise DivergedError(f"{trouble}. Try {remedy}, in a new --output_dir.")
         if is_constant:
             state.collapses += goes_back
+            state.was_constant = not goes_back
             state.clean_share = min(0.75, state.clean_share + 0.25)
         state.takes_more_steps |= not is_constant
         remedy = "more clean images" if is_constant else "more steps of PGD"
